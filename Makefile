@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := demo
 
-.PHONY: run test lint clean
+.PHONY: run test lint bench clean
 
 run: .venv/installed $(DEMO)/models
 	@echo "Drop more .onnx files into $(abspath $(DEMO)/models)"
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 clean:
 	rm -rf .venv .cache $(DEMO)

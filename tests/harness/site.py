@@ -45,7 +45,7 @@ class Site:
         self.process = None
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("TRTD_")}
         self.env |= {"XDG_STATE_HOME": str(root / "home"), "XDG_CONFIG_HOME": str(root / "home")}
-        self.models.mkdir(parents=True)
+        self.models.mkdir(parents=True, exist_ok=True)
         self.configure()
 
     def configure(self, text="", **watch):
@@ -84,6 +84,11 @@ class Site:
         return self.status()["daemon"]["builds_started"]
 
     def start(self, *arguments, prefix=()):
+        self.launch(*arguments, prefix=prefix)
+        eventually(self._answers, self.describe)
+        return self
+
+    def launch(self, *arguments, prefix=()):
         with (self.root / "daemon.log").open("ab") as log:
             self.process = subprocess.Popen(
                 [*prefix, TRTD, "run", *map(str, arguments)],
@@ -93,8 +98,6 @@ class Site:
                 stdout=log,
                 stderr=log,
             )
-        eventually(self._answers, self.describe)
-        return self
 
     def stop(self, how=signal.SIGTERM):
         process, self.process = self.process, None

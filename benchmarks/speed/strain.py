@@ -1,0 +1,78 @@
+"""How trtd behaves while a huge model is hashed and built on every core."""
+
+import os
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from benchmarks.speed import gauges
+from benchmarks.speed.figures import MEGABYTES, MILLISECONDS, Figure, flush
+from tests.harness import models
+from tests.harness.site import TRTD, Site
+
+WIDTH, LAYERS = 8192, 10  # 2.5 GiB of weights.
+STATUS_PAUSE = 0.5
+
+
+def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
+    cores = len(os.sched_getaffinity(0))
+    # One more profile than there are cores, so that one is always ahead of the small model.
+    sidecar = "".join(f"[profiles.p{n}]\nbatch = [1, 1, {n + 1}]\n" for n in range(cores + 1))
+    site.drop("huge.toml", sidecar)
+    site.configure("[store]\nmax_size = '1GiB'\ngrace = '0s'")
+    site.start()
+    pid, added, slowest, behind, alone = site.process.pid, [], [], [], []
+    weights, graph = _write_huge(site.root)
+    for _ in range(rounds):
+        _alter(weights)
+        alone.append(_small_model(site))
+        before, slots = gauges.memory(pid), [f"huge@p{n}" for n in range(cores + 1)]
+        old, answers = {slot: gauges.published(site, slot) for slot in slots}, []
+        gauges.reset_peak_memory(pid)
+        weights.replace(site.models / weights.name)
+        site.drop("huge.onnx", graph)
+        while any(gauges.published(site, slot) == old[slot] for slot in slots):
+            answers.append(gauges.seconds_of([TRTD, "status"], site))
+            time.sleep(STATUS_PAUSE)
+            if len(behind) < len(alone) and site.workers():
+                behind.append(_small_model(site))
+        added.append(gauges.memory(pid, "VmHWM") - before)
+        slowest.append(max(answers))
+        (site.models / "huge.onnx").unlink()
+        (site.models / weights.name).replace(weights)
+        site.trtd("gc", "--retire")
+    yield Figure("The daemon's added memory, for a 2.5 GiB model", MEGABYTES, added, 30e6)
+    yield Figure("The slowest `status` meanwhile", MILLISECONDS, slowest, 0.2)
+    yield Figure("A small model behind it, to published", MILLISECONDS, behind, 5, "Alone", alone)
+
+
+def _small_model(site: Site) -> float:
+    staged = site.root / "small.onnx"
+    onnx.save(models.scale_model(random.random()), staged)
+    return gauges.rename_in(site, {"small": staged})
+
+
+def _write_huge(folder: Path) -> tuple[Path, onnx.ModelProto]:
+    nodes = [helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(LAYERS)]
+    ends = ([models.tensor(f"x{n}", ["batch", WIDTH])] for n in (0, LAYERS))
+    graph, weights = models.model_of(nodes, *ends), folder / "huge.data"
+    with weights.open("wb") as file:
+        for n in range(LAYERS):
+            offset = file.tell()
+            length = file.write(np.random.default_rng(n).random((WIDTH, WIDTH), np.float32))
+            tensor = graph.graph.initializer.add(name=f"w{n}", dims=[WIDTH, WIDTH], raw_data=b"")
+            tensor.data_type = models.FLOAT
+            onnx.external_data_helper.set_external_data(tensor, weights.name, offset, length)
+            tensor.ClearField("raw_data")
+    return weights, graph
+
+
+def _alter(weights: Path) -> None:
+    with weights.open("r+b") as file:
+        file.write(np.float32(random.random()).tobytes())
+    flush()
