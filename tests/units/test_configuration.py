@@ -8,9 +8,10 @@ import msgspec
 import pytest
 
 from trtd.config import units
-from trtd.config.decoding import decode, parse_toml
+from trtd.config.decoding import decode
 from trtd.config.loading import Origin, load
 from trtd.config.schema import Config, Sidecar
+from trtd.config.syntax import parse_toml
 from trtd.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,8 @@ def test_other_spellings_mean_the_same(variant):
     [
         ('[build]\nprecison = "fp16"', 'unknown key "build.precison". Did you mean "precision"?'),
         ('precision = "fp16"', 'unknown key "precision". It belongs under [build].'),
+        ("[build]\nbatch = 1", "It belongs under [profiles.NAME]."),
+        ("[build]\ntf32 = true\ntf32 = false", "It is set earlier too; keep one: tf32 = false"),
         ('[build]\nprecision = "half"', 'build.precision: "half" is not one of "fp32", "fp16"'),
         ("[build]\nworkspace = 4096", 'build.workspace: 4096 has no unit. Write "4096MiB"'),
         ("[build]\nprecision = fp16", "double quotes"),
@@ -91,6 +94,10 @@ def test_a_fault_is_named_with_its_file_and_cure(text, words):
         ('models_dir = "m"\nengines_dir = "m/engines"', "trtd never writes there"),
         ('models_dir = "/m"\nremote.url = "file:///m/cache"', "trtd never writes there"),
         ('models_dir = "m"\n[watch]\nrescan = "0s"', "watch.rescan: it must be longer than zero"),
+        ('models_dir = "m"\n[watch]\nsettle = "9999999d"', 'The most is "100000d"'),
+        ('models_dir = "m"\n[watch]\nstate_dir = "s"', "It belongs at the top"),
+        ('models_dir = "m"\n[targets.a]\nprecision = "fp16"', "under [targets.a.build]"),
+        ('models_dir = "m"\naudit.schedule = "0 1-sun * * *"', "not a crontab hour"),
         ('models_dir = "m"\n[targets.a]\nexpect_version = 10.10', "as text"),
         ('models_dir = "m"\n[[overrides]]\nmatch = "a"\ntargets = ["defualt"]', 'mean "default"'),
         ('models_dir = "m"\n[[overrides]]\nmatch = "a"\nname = "../b"', "not a model name"),
@@ -106,6 +113,30 @@ def test_paths_start_at_the_files_folder_and_state_sits_beside_engines(tmp_path)
 
     assert (found.models_dir, found.state_dir) == (tmp_path / "m", tmp_path / "v/state")
     assert found.targets["a"].python == str(tmp_path / "env/py")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_folders_are_found_past_a_fault_in_the_rest(tmp_path, encoding):
+    (tmp_path / "trtd.toml").write_text('models_dir = "m"\n"engines_dir" = "e"\n[bro', encoding)
+    found = load(Origin(str(tmp_path / "trtd.toml")), folders_only=True)
+
+    assert (found.models_dir, found.engines_dir) == (tmp_path / "m", tmp_path / "e")
+
+
+def test_one_target_can_be_chosen_although_the_file_names_others_elsewhere(tmp_path):
+    found = config(
+        tmp_path,
+        """
+        models_dir = "m"
+        targets = { a = {}, b = {} }
+        overrides = [{ match = "*", targets = ["b"] }]
+        exports = [{ kind = "triton", repository = "r", target = "b" }]
+        """,
+    )
+
+    assert list(found.with_one_target("a").with_one_target(None).targets) == ["a"]
+    with pytest.raises(ConfigError, match='"a", "b" with --target'):
+        found.with_one_target(None)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 
 from trtd.config.decoding import decode
+from trtd.config.layering import Layers
 from trtd.config.profiles import Profile
+from trtd.config.schema import Sidecar
 from trtd.errors import ModelError
 from trtd.models.limits import Limits
 from trtd.models.outline import Tensor
-from trtd.recipes import shapes
+from trtd.recipes import naming, shapes
+from trtd.recipes.overlay import under_flags
 from trtd.recipes.starter import starter
 
 
@@ -79,13 +82,42 @@ def test_what_tensorrt_would_accept_in_silence_is_refused(text, tensors, words):
 
 
 def test_names_that_the_model_lacks_are_listed_with_the_real_ones():
-    (of_input, of_axis) = shapes.unmatched(profile('dims.seqence = 1\ninputs.id = "1x1"'), TEXT)
+    (of_input, of_axis) = naming.unmatched(profile('dims.seqence = 1\ninputs.id = "1x1"'), TEXT)
 
     assert of_input == 'it has no input "id". Did you mean "ids"? Its inputs: "ids", "mask".'
     assert 'Did you mean "sequence"?' in of_axis
 
 
-@pytest.mark.parametrize("given", ["", 'dims = { "seq*" = 7, other = 1 }\ninputs.absent = "1"'])
+def test_a_sum_of_an_axis_that_the_model_lacks_names_that_part():
+    (sentence,) = naming.unmatched(profile('dims = { "old + 1" = "old + nwe" }'), CACHE)
+    assert sentence.startswith(
+        'dims gives "old + 1" as "old + nwe", but it has no dynamic axis "nwe".'
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "flags", "expected"),
+    [
+        ("dims = { batch = 2, sequence = 3 }", "batch = 4", "4x3"),
+        ('inputs."[im]*" = "2x3"', "batch = 4", "4x3"),
+        ('inputs.mask = "2x3"', "dims.sequence = 5", "2x5"),
+        ("batch = 2\ndims.sequence = 3", 'dims."s*" = 5', "2x5"),
+        ('inputs = { mask = "2x3", scalar = [] }', 'inputs.ids = "4x5"', "4x5"),
+        ("batch = 2\ndims.absent = 3", "dims.sequence = 5", "2x5"),
+    ],
+)
+def test_a_flag_wins_on_its_own_axes_and_leaves_the_others(base, flags, expected):
+    tensors = (*TEXT, *inputs(scalar=()))
+    layers = Layers({}, {"p": profile(base)}, "host", Sidecar())
+    result = under_flags(layers, profile(flags), tensors).profiles["p"]
+
+    assert naming.unmatched(result, tensors) == []
+    assert {str(shape) for shape in shapes.resolve(result, tensors).shapes.values()} == {expected}
+
+
+@pytest.mark.parametrize(
+    "given", ["", 'dims = { "seq*" = 7, other = 1 }\ninputs.absent = "1"', 'dims.new = "nwe + 1"']
+)
 @pytest.mark.parametrize(
     "tensors",
     [TEXT, CACHE, inputs(x=(None, 3, None, None)), inputs(**{"a.b": ("n", "odd name", None, "n")})],
@@ -93,11 +125,11 @@ def test_names_that_the_model_lacks_are_listed_with_the_real_ones():
 def test_a_suggested_profile_covers_the_model_and_names_nothing_else(given, tensors):
     suggested = profile("\n".join(starter("p", profile(given), tensors, Limits())[1:]))
 
-    assert shapes.unmatched(suggested, tensors) == []
+    assert naming.unmatched(suggested, tensors) == []
     assert shapes.resolve(suggested, tensors).shapes.keys() == {t.name for t in tensors}
 
 
-def test_a_suggestion_keeps_to_the_models_image_size():
-    tensors = inputs(images=("batch", 3, "height", "width"))
-    lines = starter("p", Profile(), tensors, Limits(image=(480, 640)))
+@pytest.mark.parametrize("shape", [("n", 3, "height", "width"), ("n", "height", "width", 3)])
+def test_a_suggestion_keeps_to_the_models_image_size(shape):
+    lines = starter("p", Profile(), inputs(images=shape), Limits(image=(480, 640)))
     assert lines[-1] == "dims = { height = [480, 480, 480], width = [640, 640, 640] }"

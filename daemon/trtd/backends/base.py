@@ -19,9 +19,7 @@ class Backend(ABC):
     uses_gpu: ClassVar[bool] = True  # Its engines run on a GPU.
     loads_plugins: ClassVar[bool] = True
     parses_everything: ClassVar[bool] = False  # Whatever a partitioned model's CPU pieces can run.
-    times_tactics: ClassVar[bool] = (
-        False  # Its builds need a GPU to themselves, and a timing cache.
-    )
+    times_tactics: ClassVar[bool] = False  # Its builds need a GPU, and keep a timing cache.
 
     # A builder setting that is in neither set is refused.
     honours: ClassVar[frozenset[str]] = frozenset()

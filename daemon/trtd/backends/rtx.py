@@ -46,7 +46,7 @@ class TensorRtRtx(Backend):
     ) -> dict[str, str | int]:
         chosen = list(settings.compute_capabilities)
         # The library's own set also covers GPUs that it cannot name, so it is kept if possible.
-        if not chosen and gpu and gpu.capability in set(_supported(library)) - {*_default(library)}:
+        if not chosen and gpu and gpu.capability in _beyond_default(library):
             chosen = sorted([gpu.capability, *_default(library)])
         return {"capabilities": " ".join(map(str, chosen)) or LIBRARY_DEFAULT}
 
@@ -76,3 +76,7 @@ def _supported(library: Library) -> list[int]:
 
 def _default(library: Library) -> list[int]:
     return [number for number in _supported(library) if number >= _LOWEST_BY_DEFAULT]
+
+
+def _beyond_default(library: Library) -> list[int]:
+    return [number for number in _supported(library) if number < _LOWEST_BY_DEFAULT]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from trtd.builds.outcomes import Setback
 from trtd.builds.pipeline import Job, Pipeline
@@ -15,12 +15,13 @@ from trtd.config.schema import Config
 from trtd.errors import TrtdError, quoted
 from trtd.fleet.extra import require_extra
 from trtd.fleet.supply import Request, Supply
-from trtd.fleet.vetting import Unavailable
+from trtd.fleet.troubles import Unavailable
 from trtd.host.survey import Survey
 from trtd.models.finding import Found
 from trtd.models.outline import Outline
 from trtd.models.reading import Invalid, Model, Reading, read_model
 from trtd.recipes.orders import Tools, Unbuildable, Unknown, make_order
+from trtd.recipes.overlay import under_flags
 from trtd.store import scratch
 from trtd.store.entries import Entries, Entry
 from trtd.store.layout import Layout
@@ -49,7 +50,7 @@ def read_single(config: Config, found: Found) -> tuple[Reading, Model]:
 async def build_single(
     config: Config,
     found: Found,
-    flags: Callable[[Profile, Outline], Profile | None],
+    flags: Callable[[Outline], Profile | None],
     only: str | None,
     tickets: dict[str, Ticket],
 ) -> dict[str, Built]:
@@ -64,9 +65,8 @@ async def build_single(
     )
     assert reading.layers
     layers = reading.layers
-    bases = layers.profiles if layers.profiles_from == "sidecar" else {"default": Profile()}
-    if flagged := {n: over for n, base in bases.items() if (over := flags(base, model.outline))}:
-        layers = replace(layers, profiles=flagged, profiles_from="flags")
+    if flagged := flags(model.outline):
+        layers = under_flags(layers, flagged, model.outline.inputs)
     if only and only not in layers.profiles:
         raise TrtdError(f'{found.file} has no profile "{only}". It has {quoted(layers.profiles)}.')
     (target,) = survey.targets.values()

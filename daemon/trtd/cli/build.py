@@ -20,7 +20,7 @@ from trtd.config.build import Build, Calibration, Precision
 from trtd.config.profiles import Span, parse_span
 from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
-from trtd.errors import ConfigError, TrtdError, quoted
+from trtd.errors import ConfigError, TrtdError
 from trtd.models.finding import SUFFIX, Found
 from trtd.status.report import Progress, Row
 from trtd.text import harmless
@@ -82,7 +82,7 @@ def build(
     samples = Calibration(Path(os.path.abspath(calibration))) if calibration else None
     settings = Build(precision=precision, calibration=samples, workspace=workspace)
     config = without_models(origin_of(named_file(config_file), **flags))
-    config, found = _for_one_file(config, file, target, settings)
+    config, found = _for_one_file(config.with_one_target(target), file, settings)
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -94,26 +94,19 @@ def build(
         _deliver(one, _destination(output, stem, one, several=len(built) > 1), file)
 
 
-def _for_one_file(
-    config: Config, file: Path, target: str | None, settings: Build
-) -> tuple[Config, Found]:
+def _for_one_file(config: Config, file: Path, settings: Build) -> tuple[Config, Found]:
     if not file.name.lower().endswith(SUFFIX):
         raise ConfigError(f"{file} does not end in {SUFFIX}. Rename it, or pass an ONNX file.")
-    name = target or (next(iter(config.targets)) if len(config.targets) == 1 else "default")
-    if name not in config.targets:
-        raise ConfigError(f"Choose one of the targets {quoted(config.targets)} with --target.")
     file = Path(os.path.abspath(file))
     root = config.models_dir if file.is_relative_to(config.models_dir) else file.parent
     # The user named these files, so they may be links to anywhere, as in a Hugging Face cache.
     named = [path.resolve() for path in settings.data_files()]
     roots = (*config.watch.allowed_roots, file.resolve().parent, *named)
-    overrides = (*config.overrides, Override("**", build=settings))
     config = structs.replace(
         config,
         models_dir=root,
         watch=structs.replace(config.watch, allowed_roots=roots),
-        targets={name: config.targets[name]},
-        overrides=tuple(structs.replace(override, targets=None) for override in overrides),
+        overrides=(*config.overrides, Override("**", build=settings)),
     )
     relative = str(file.relative_to(root))
     return config, Found(relative[: -len(SUFFIX)], relative)
@@ -123,7 +116,7 @@ async def _with_progress(
     config: Config, found: Found, shapes: ShapeFlags, only: str | None
 ) -> dict[str, Built]:
     tickets: dict[str, Ticket] = {}
-    work = asyncio.create_task(build_single(config, found, shapes.over, only, tickets))
+    work = asyncio.create_task(build_single(config, found, shapes.profile, only, tickets))
     with display.following() as update:
         while not (await asyncio.wait([work], timeout=POLL))[0]:
             update([_row(found.name, name, ticket) for name, ticket in tickets.items()])

@@ -54,12 +54,12 @@ def _lines(row: Row, layout: Layout) -> Iterator[str]:
 
 def _published(entry: Entry, row: Row) -> Iterator[str]:
     manifest, host = entry.manifest, entry.manifest.built_with
-    yield f"  key       {manifest.key}"
-    yield f"  built     {manifest.built_at} in {format_duration(manifest.build_seconds)}, " + (
-        format_size(entry.size)
-    )
-    yield f"  on        {f'{host.gpu}, driver {host.driver}' if host.gpu else 'a host with no GPU'}"
+    took = format_duration(manifest.build_seconds)
+    place = f"{host.gpu}, driver {host.driver}" if host.gpu else "a host with no GPU"
     cosine = "" if row.detail.cosine is None else f"; cosine {row.detail.cosine:.6f}"
+    yield f"  key       {manifest.key}"
+    yield f"  built     {manifest.built_at} in {took}, {format_size(entry.size)}"
+    yield f"  on        {place}"
     yield f"  verified  {manifest.verified}{cosine}"
 
 

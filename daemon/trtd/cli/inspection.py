@@ -13,8 +13,8 @@ from trtd.errors import ModelError, TrtdError
 from trtd.models.limits import Limits, read_limits
 from trtd.models.opening import Bounds
 from trtd.models.outline import Outline, Tensor, read_outline
+from trtd.recipes.axes import describe, dynamic_places
 from trtd.recipes.settings import precision_of
-from trtd.recipes.shapes import describe, dynamic_places
 from trtd.recipes.starter import starter
 from trtd.text import harmless
 

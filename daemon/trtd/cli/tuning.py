@@ -15,7 +15,7 @@ from trtd.cli.options import config_option, target_option
 from trtd.concurrency import in_thread
 from trtd.config.schema import Config
 from trtd.config.units import format_size
-from trtd.errors import ConfigError, TrtdError, quoted
+from trtd.errors import TrtdError
 from trtd.host.readings import Target
 from trtd.host.survey import Survey
 from trtd.store.records import Records
@@ -61,10 +61,10 @@ def import_timings(file: Path, target: str | None, config_file: str | None) -> N
 
 
 def _move(file: Path, name: str | None, config_file: str | None, importing: bool) -> None:
-    config = without_models(located(config_file))
+    config = without_models(located(config_file)).with_one_target(name)
     logs.configure()
     try:
-        size = asyncio.run(_transfer(config, name, file, importing))
+        size = asyncio.run(_transfer(config, file, importing))
     except Setback as setback:
         raise TrtdError(f"{file}: {setback}. Nothing was changed.") from None
     except OSError as error:
@@ -72,12 +72,13 @@ def _move(file: Path, name: str | None, config_file: str | None, importing: bool
     click.echo(f"{'Imported' if importing else 'Exported'} {format_size(size)}.", err=True)
 
 
-async def _transfer(config: Config, name: str | None, file: Path, importing: bool) -> int:
+async def _transfer(config: Config, file: Path, importing: bool) -> int:
     layout = layout_of(config)
     layout.prepare()
     survey = Survey(config, layout.jobs, Records(layout))
     await survey.probe()
-    target = _tuned_target(survey.targets, name)
+    (target,) = survey.targets.values()
+    _check_is_tuned(target)
     compatibility = config.build.under(target.config.build).hardware_compatibility or "none"
     cache = TimingCache(layout.tuning, target, compatibility)
     if not importing:
@@ -91,12 +92,8 @@ async def _transfer(config: Config, name: str | None, file: Path, importing: boo
     return len(timings)
 
 
-def _tuned_target(targets: dict[str, Target], name: str | None) -> Target:
-    target = targets.get(name or (next(iter(targets)) if len(targets) == 1 else "default"))
-    if not target:
-        raise ConfigError(f"Choose one of the targets {quoted(targets)} with --target.")
+def _check_is_tuned(target: Target) -> None:
     if target.problem or not target.library:
         raise TrtdError(f"Target {target.name}: {target.problem}")
     if not backend_named(target.library.backend).times_tactics:
         raise TrtdError(f"{target.library.backend} keeps no timings. Only classic TensorRT does.")
-    return target

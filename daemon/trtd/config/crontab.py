@@ -56,16 +56,21 @@ def _field(
     what: str, text: str, low: int, high: int, names: tuple[str, ...] = ()
 ) -> frozenset[int]:
     def number(word: str) -> int:
-        return names.index(word) + low if word in names else int(word) if word.isdecimal() else -1
+        if word in names:
+            return names.index(word) + low
+        return int(word) if word.isdecimal() else -1
 
     chosen: set[int] = set()
     for part in text.split(","):
         span, slash, step = part.partition("/")
         start, dash, end = span.partition("-")
         first = low if span == "*" else number(start)
-        last = number(end) if dash else high if span == "*" or slash else first
-        if end == "sun" and first > 0:
+        if not dash:
+            last = high if span == "*" or slash else first
+        elif end == "sun" and names == WEEKDAYS and first > 0:
             last = 7
+        else:
+            last = number(end)
         if not low <= first <= last <= high or (slash and number(step) < 1):
             raise ValueError(f'"{part}" is not a crontab {what}. Use numbers from {low} to {high}')
         chosen.update(range(first, last + 1, number(step) if slash else 1))

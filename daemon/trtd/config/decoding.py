@@ -1,24 +1,23 @@
-"""Turns TOML into the schema's structs, with errors that name the file, the key and the cure.
+"""Turns TOML tables into the schema's structs, with errors that name the file, the key and the cure.
 
 msgspec checks the leaves. The walk is ours, since its own errors omit the keys of tables.
 """
 
-import codecs
 import functools
-import json
 import os
 import re
-import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
+from msgspec import Struct
 
+from trtd.config.syntax import toml_key
 from trtd.errors import ConfigError, did_you_mean, quoted
 
-S = TypeVar("S", bound=msgspec.Struct)
+S = TypeVar("S", bound=Struct)
 
 
 class Parse(NamedTuple):
@@ -27,45 +26,20 @@ class Parse(NamedTuple):
     read: Callable[[Any], object]
 
 
-def parse_toml(content: bytes, label: str) -> dict[str, Any]:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = re.sub(r"\r\n?", "\n", content.decode("utf-16" if utf16 else "utf-8-sig"))
-        return tomllib.loads(text)
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{label}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
-    except RecursionError:
-        raise ConfigError(f"{label}: its values are nested too deeply. Flatten them.") from None
-    except ValueError as error:
-        raise ConfigError(f"{label}: not valid TOML: {error}.{_toml_hint(text, error)}") from None
-
-
-def _toml_hint(text: str, error: ValueError) -> str:
-    place = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-    if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
-        return f" The line has the character U+{ord(odd[0]):04X}; retype it: {line.strip()[:80]}"
-    cure = "Put text, sizes and shapes in double quotes, and mend" if "=" in line else "Mend"
-    return f" {cure}: {line.strip()[:80]}"
-
-
 def decode(table: dict[str, Any], schema: type[S], label: str, folder: Path) -> S:
     """Read `table`, which came from the file called `label`. Relative paths start at `folder`."""
-    return cast(S, _Decoder(label, folder).value(table, schema, ""))
-
-
-def toml_key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
+    return cast(S, _Decoder(label, folder, schema).value(table, schema, ""))
 
 
 @functools.cache
-def _fields(schema: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
+def _fields(schema: type[Struct]) -> dict[str, msgspec.structs.FieldInfo]:
     return {field.name: field for field in msgspec.structs.fields(schema)}
 
 
 class _Decoder(NamedTuple):
     label: str
     folder: Path
+    root: type[Struct]
 
     def value(self, raw: Any, kind: Any, key: str) -> object:
         try:
@@ -98,7 +72,7 @@ class _Decoder(NamedTuple):
             if not isinstance(raw, str) or not raw or "\0" in raw:
                 raise ValueError("it must be a path, in quotes")
             return Path(os.path.abspath(self.folder / os.path.expanduser(raw)))
-        if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        if _is_struct(kind):
             return self._struct(_table(raw), kind, key)
         return msgspec.convert(raw, kind)
 
@@ -106,7 +80,7 @@ class _Decoder(NamedTuple):
         fields = _fields(schema)
         for name in table:
             if name not in fields:
-                cure = _cure_for_unknown(name.lower(), schema)
+                cure = _cure_for_unknown(name.lower(), schema, key, self.root)
                 raise ConfigError(f'{self.label}: unknown key "{_dotted(key, name)}".{cure}')
         for name, field in fields.items():
             if field.required and name not in table:
@@ -119,12 +93,34 @@ class _Decoder(NamedTuple):
         )
 
 
-def _cure_for_unknown(name: str, schema: type[msgspec.Struct]) -> str:
+def _cure_for_unknown(name: str, schema: type[Struct], key: str, root: type[Struct]) -> str:
     fields = _fields(schema)
-    for section, field in fields.items():
-        if isinstance(field.default, msgspec.Struct) and name in field.default.__struct_fields__:
-            return f" It belongs under [{section}]."
+    if name not in fields:
+        # Below this table first: "precision" in [targets.a] means [targets.a.build].
+        for section, keys in (*_sections(schema, re.sub(r"\[\d+\]", "", key)), *_sections(root)):
+            if name in keys and section:
+                return f" It belongs under [{section}]."
+            if name in keys:
+                return " It belongs at the top, above every [section]."
     return did_you_mean(name, fields) or f" Valid keys: {quoted(fields, 30)}."
+
+
+def _sections(schema: type[Struct], key: str = "") -> Iterator[tuple[str, Collection[str]]]:
+    """The header and keys of `schema`'s own table, and of each one directly below it."""
+    yield key, _fields(schema)
+    for name, field in _fields(schema).items():
+        header = _dotted(key, name)
+        if get_origin(field.type) is dict:
+            header += ".NAME"
+        elif get_origin(field.type) is tuple:
+            header = f"[{header}]"
+        for kind in (field.type, *get_args(field.type)):
+            if _is_struct(kind):
+                yield header, _fields(kind)
+
+
+def _is_struct(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Struct)
 
 
 def _table(raw: object) -> dict[str, Any]:

@@ -2,18 +2,19 @@
 
 import itertools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
-from trtd.config.decoding import decode, parse_toml
+from trtd.config.decoding import decode
 from trtd.config.exports import check_repositories
 from trtd.config.schema import Config, TargetConfig
+from trtd.config.syntax import parse_keys, parse_toml
 from trtd.errors import ConfigError
 
 SYSTEM_FILE = Path("/etc/trtd/config.toml")
+_FOLDERS = ("models_dir", "engines_dir", "state_dir")
 
 
 class Origin(Struct, frozen=True):
@@ -67,30 +68,29 @@ def _read(file: Path, folders_only: bool) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}. Pass a readable file to --config.") from None
     if folders_only:
-        content = b"\n".join(re.findall(rb"(?m)^\s*(?:models|engines|state)_dir\s*=.*$", content))
+        return parse_keys(content, str(file), _FOLDERS)
     return parse_toml(content, str(file))
 
 
 def _apply_flags(table: dict[str, Any], origin: Origin, label: str) -> None:
-    folders = {
-        "models_dir": origin.models,
-        "engines_dir": origin.engines,
-        "state_dir": origin.state,
-    }
-    table.update({key: value for key, value in folders.items() if value})
+    table.update(
+        _given(models_dir=origin.models, engines_dir=origin.engines, state_dir=origin.state)
+    )
     engines = table.setdefault("engines_dir", str(state_home() / "engines"))
     table.setdefault("state_dir", os.path.join(str(engines), os.pardir, "state"))
 
     targets = table["targets"] = table.get("targets") or {"default": {}}
-    if flags := {
-        key: getattr(origin, key) for key in ("backend", "python") if getattr(origin, key)
-    }:
+    if flags := _given(backend=origin.backend, python=origin.python):
         first, *others = targets.values() if isinstance(targets, dict) else [None]
         if others or not isinstance(first, dict):
             raise ConfigError(
                 f"{label}: --backend and --python need exactly one target. Set them in the file."
             )
         first.update(flags)
+
+
+def _given(**flags: str | None) -> dict[str, str]:
+    return {key: value for key, value in flags.items() if value}
 
 
 def _check_folders(config: Config, label: str) -> None:
@@ -117,7 +117,7 @@ def _check_folders(config: Config, label: str) -> None:
             f"{label}: remote.url is inside models_dir, and trtd never writes there. "
             "Choose another folder."
         )
-    own = {key: getattr(config, key) for key in ("models_dir", "engines_dir", "state_dir")}
+    own = {key: getattr(config, key) for key in _FOLDERS}
     check_repositories(config.exports, own, label)
 
 

@@ -1,6 +1,7 @@
 """A profile as written: every way to give a range of shapes."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 from msgspec import Struct
@@ -29,6 +30,10 @@ class Range(Struct, frozen=True):
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Range":
+        return cls(*zip(*spans, strict=True))
 
     def spans(self) -> list[Span]:
         return [Span(*axis) for axis in zip(self.min, self.opt, self.max, strict=True)]
@@ -77,9 +82,8 @@ def parse_input(value: object) -> InputRanges:
 
 
 def parse_range(value: object) -> Range:
-    bounds = [
-        parse_numbers(b) for b in (_bounds(value) if isinstance(value, dict) else [value] * 3)
-    ]
+    written = _bounds(value) if isinstance(value, dict) else [value] * 3
+    bounds = [parse_numbers(bound) for bound in written]
     if len({len(bound) for bound in bounds}) > 1:
         ranks = ", ".join(str(len(bound)) for bound in bounds)
         raise ValueError(f"min, opt and max have different ranks ({ranks}). Give each every axis")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trtd.config.build import Build
 from trtd.config.crontab import Crontab, parse_schedule
@@ -14,10 +14,11 @@ from trtd.config.fleet import Pool, Remote, check_fleet
 from trtd.config.metrics import Metrics
 from trtd.config.profiles import Profile
 from trtd.config.units import Window, parse_duration, parse_period, parse_size, parse_window
-from trtd.errors import did_you_mean
+from trtd.errors import ConfigError, did_you_mean, quoted
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 MOST_PROFILES = 256
+_ALIAS = re.compile(r"[^./\0][^/\0]*(/[^./\0][^/\0]*)*")
 
 
 def parse_name(value: object) -> str:
@@ -36,9 +37,7 @@ def parse_profile_name(value: object) -> str:
 
 
 def parse_alias(value: object) -> str:
-    if not isinstance(value, str) or any(
-        not p or p[0] == "." or "\0" in p for p in value.split("/")
-    ):
+    if not isinstance(value, str) or not _ALIAS.fullmatch(value):
         raise ValueError(f'"{value}" is not a model name. Write one like "vision/resnet50"')
     return value
 
@@ -136,6 +135,16 @@ class Config(Struct, frozen=True):
                         f'the override for "{override.match}" names the target "{name}", '
                         f"which has no [targets.{name}].{did_you_mean(name, self.targets)}"
                     )
+
+    def with_one_target(self, name: str | None) -> "Config":
+        """For a command that works on one target: the one named, the only one, or "default"."""
+        name = name or (next(iter(self.targets)) if len(self.targets) == 1 else "default")
+        if name not in self.targets:
+            raise ConfigError(f"Choose one of the targets {quoted(self.targets)} with --target.")
+        # Overrides and exports may name the targets that go.
+        overrides = tuple(structs.replace(override, targets=None) for override in self.overrides)
+        targets = {name: self.targets[name]}
+        return structs.replace(self, targets=targets, overrides=overrides, exports=())
 
     def builds(self) -> list[Build]:
         """Every `[build]` table in the operator's file."""

@@ -6,10 +6,17 @@ from typing import NamedTuple
 
 _NUMBER = r"(\d{1,19}(?:\.\d+)?)\s*"
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_LONGEST_DAYS = 100_000  # Much more would overflow a date.
 _PREFIXES = "KMGT"
 
 
 def parse_duration(value: object) -> float:
+    if (seconds := _seconds(value)) > _LONGEST_DAYS * _SECONDS["d"]:
+        raise ValueError(f'"{value}" is too long. The most is "{_LONGEST_DAYS}d"')
+    return seconds
+
+
+def _seconds(value: object) -> float:
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)

@@ -57,7 +57,7 @@ class Survey:
             self._probed_at, began = time.monotonic(), time.time()
             before = (self.targets, self.plugins, self.converters, self.stamps)
             await self._read_all()
-            files = [file for t in self.targets.values() if t.library for file in _watched(t)]
+            files = [file for target in self.targets.values() for file in _watched(target)]
             self.stamps = {path: disk.stamp(path) for path in (*files, *map(str, self.plugins))}
             # A file that changed around the probe may be newer than what the probe loaded.
             self._unsure = any(target.problem for target in self.targets.values()) or any(

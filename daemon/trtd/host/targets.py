@@ -42,9 +42,9 @@ def assess(
     if before and config.backend not in ("auto", before.library.backend):
         before = None
     target = _with_library(Target(name, config), before, library)
-    if not target.library:
+    if not (last_good := target.library):
         return target, None
-    backend = backend_named(target.library.backend)
+    backend = backend_named(last_good.backend)
     source = before.gpu_source if before else "none"
     if not backend.uses_gpu or config.gpus == ():
         target, source = structs.replace(target, gpu_known=True), "none"
@@ -53,13 +53,10 @@ def assess(
     elif problem := _gpu_trouble(target, before, gpus):
         target = _as_before(target, before, problem)
     else:
-        target, source = _with_gpus(target, before, gpus), gpus.source
-    if target.gpu_known and target.library:
-        target = structs.replace(
-            target, gpu_problem=backend.gpu_problem(target.library, target.gpu)
-        )
-    assert target.library
-    return target, Remembered(target.library, target.gpu, target.driver, source)
+        target, source = _with_gpus(target, last_good, before, gpus), gpus.source
+    if target.gpu_known:
+        target = structs.replace(target, gpu_problem=backend.gpu_problem(last_good, target.gpu))
+    return target, Remembered(last_good, target.gpu, target.driver, source)
 
 
 def eligible(config: TargetConfig, gpus: Gpus) -> list[Gpu]:
@@ -89,7 +86,9 @@ def _with_library(
 
 
 def _gpu_trouble(target: Target, before: Remembered | None, gpus: Gpus) -> str | None:
-    if before and before.gpu and (not gpus.gpus or before.gpu_source == "nvml" != gpus.source):
+    # PyCUDA names the driver another way, so going on with it would look like a new driver.
+    lost_nvml = before and before.gpu_source == "nvml" and gpus.source != "nvml"
+    if before and before.gpu and (lost_nvml or not gpus.gpus):
         return (
             f"The NVIDIA driver ({before.driver}) or its {before.gpu} is gone. Reinstall the "
             f"driver; if this host no longer has a GPU, set gpus = [] in [targets.{target.name}]."
@@ -108,11 +107,10 @@ def _as_before(target: Target, before: Remembered | None, problem: str) -> Targe
     return structs.replace(target, gpu=gpu, driver=driver, gpu_problem=problem)
 
 
-def _with_gpus(target: Target, before: Remembered | None, gpus: Gpus) -> Target:
+def _with_gpus(target: Target, library: Library, before: Remembered | None, gpus: Gpus) -> Target:
     choice = eligible(target.config, gpus)
     kinds = [gpu.kind for gpu in choice]
-    assert target.library
-    library, backend = target.library, backend_named(target.library.backend)
+    backend = backend_named(library.backend)
     runnable = [kind for kind in kinds if not backend.gpu_problem(library, kind)]
     kind = before.gpu if before and before.gpu in kinds else next(iter(runnable or kinds), None)
     notes = list(target.notes)

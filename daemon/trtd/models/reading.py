@@ -13,9 +13,10 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from trtd import disk
-from trtd.config.decoding import decode, parse_toml
+from trtd.config.decoding import decode
 from trtd.config.layering import Layers, layer
 from trtd.config.schema import Config, Sidecar
+from trtd.config.syntax import parse_toml
 from trtd.errors import ConfigError, ModelError, unforeseen
 from trtd.models.finding import Found
 from trtd.models.limits import Limits, read_limits

@@ -54,8 +54,9 @@ def differences(published: Recipe, wanted: Recipe) -> list[Difference]:
 
 def summary(changes: list[Difference]) -> str:
     shown = [f"{name} {old} -> {new}" for name, old, new in changes[:_MOST_IN_SUMMARY]]
-    more = len(changes) - len(shown)
-    return ", ".join(shown) + (f", and {more} more" if more else "") or "the recipe changed"
+    if more := len(changes) - len(shown):
+        shown.append(f"and {more} more")
+    return ", ".join(shown) or "the recipe changed"
 
 
 def _text(value: object) -> str:

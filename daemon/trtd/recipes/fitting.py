@@ -7,7 +7,8 @@ from trtd.config.layering import DEFAULT_BATCH, Layers
 from trtd.errors import ModelError, quoted
 from trtd.models.finding import Found
 from trtd.models.reading import Model
-from trtd.recipes import shapes
+from trtd.recipes import naming, shapes
+from trtd.recipes.axes import dynamic_places
 from trtd.recipes.starter import starter
 
 
@@ -15,9 +16,11 @@ def resolve_profile(
     found: Found, model: Model, layers: Layers, name: str
 ) -> tuple[shapes.Resolved, list[str]]:
     profile, inputs, source = layers.profiles[name], model.outline.inputs, layers.profiles_from
-    unmatched = shapes.unmatched(profile, inputs)
-    if unmatched and source in ("sidecar", "flags"):
-        where = f"[profiles.{name}]" if source == "sidecar" else "the flag"
+    unmatched = naming.unmatched(profile, inputs)
+    if unmatched and source == "sidecar":
+        raise ModelError(f"{unmatched[0]} Correct [profiles.{name}].")
+    if unmatched and source == "flags":
+        where = "the flag, or the sidecar" if layers.sidecar.profiles else "the flag"
         raise ModelError(f"{unmatched[0]} Correct {where}.")
     try:
         resolved = shapes.resolve(profile, inputs)
@@ -26,12 +29,13 @@ def resolve_profile(
             raise ModelError(f"{error} Give it a range with --dim or --optShapes.") from None
         where = "its [[overrides]]" if source == "override" else f"{found.stem}.toml"
         lines = "\n".join(starter(name, profile, inputs, model.limits))
-        raise ModelError(f"{error} Put in {where}:\n{textwrap.indent(lines, '    ')}") from None
+        cause = next(iter(naming.broken_sums(profile, inputs)), error)
+        raise ModelError(f"{cause} Put in {where}:\n{textwrap.indent(lines, '    ')}") from None
 
     notes = [f"skipped in its override: {text}" for text in unmatched if source == "override"]
     if source == "override" and layers.sidecar.profiles:
         notes.append("the sidecar's profiles have no effect: an override replaces them")
-    if any(place.position == 0 for place in shapes.dynamic_places(inputs)):
+    if any(place.position == 0 for place in dynamic_places(inputs)):
         if source == "nowhere":
             notes.append(f"no profile is configured, so batch = {DEFAULT_BATCH}")
     elif inputs and inputs[0].shape and (profile.batch or not resolved.shapes):

@@ -8,9 +8,10 @@ from trtd.config.profiles import LARGEST_AXIS, InputRanges, Profile, Range, Span
 from trtd.errors import ModelError
 from trtd.models.outline import Tensor
 from trtd.recipes import shapes as resolving
+from trtd.recipes.axes import Place, dynamic_places, terms
 from trtd.recipes.recipe import fingerprint
 from trtd.recipes.requests import Shapes, named_sizes
-from trtd.recipes.shapes import Place, Resolved, dynamic_places, terms
+from trtd.recipes.shapes import Resolved
 from trtd.store.names import LEARNED
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from trtd.config.profiles import LARGEST_AXIS, Range
 from trtd.errors import ModelError, did_you_mean, quoted
 from trtd.models.outline import Tensor
-from trtd.recipes.shapes import Place, describe, dynamic_places
+from trtd.recipes.axes import Place, describe, dynamic_places
 
 Shapes = Mapping[str, Sequence[int]]
 

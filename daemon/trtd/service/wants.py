@@ -9,7 +9,7 @@ from trtd.errors import unforeseen
 from trtd.host.readings import Target
 from trtd.models.catalogue import Catalogue
 from trtd.models.reading import Incomplete, InFlux, Invalid, Model, Reading
-from trtd.recipes import shapes
+from trtd.recipes import naming, shapes
 from trtd.recipes.orders import Order, Tools, Unbuildable, Unknown, make_order
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
@@ -116,7 +116,7 @@ def _gaps(layers: Layers, model: Model) -> dict[str, str]:
     gaps, inputs = {}, model.outline.inputs
     for name, profile in layers.profiles.items():
         try:
-            if layers.profiles_from != "sidecar" or not shapes.unmatched(profile, inputs):
+            if layers.profiles_from != "sidecar" or not naming.unmatched(profile, inputs):
                 shapes.resolve(profile, inputs)
         except shapes.Uncovered as error:
             gaps[name] = f'the profile "{name}" has no range for {error.place}'

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _DTYPES = {"float": "float32", "double": "float64"}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate", re.I)
+_NOISE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from \S+ failed:)?")
 
 
 def build(request: protocol.BuildRequest) -> protocol.Made:
@@ -82,7 +83,7 @@ def _bindings(tensors: list[Any]) -> list[protocol.Binding]:
     return [
         {
             "name": tensor.name,
-            "dtype": _DTYPES.get(dtype := tensor.type.removeprefix("tensor(").rstrip(")"), dtype),
+            "dtype": _dtype(tensor.type),
             "shape": [axis if isinstance(axis, int) else -1 for axis in tensor.shape],
             "is_shape_tensor": False,
         }
@@ -90,8 +91,10 @@ def _bindings(tensors: list[Any]) -> list[protocol.Binding]:
     ]
 
 
+def _dtype(onnx_type: str) -> str:
+    name = onnx_type.removeprefix("tensor(").rstrip(")")
+    return _DTYPES.get(name, name)
+
+
 def _tidy(error: Exception) -> str:
-    text = " ".join(str(error).split())
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from \S+ failed:)?", "", text)[
-        :600
-    ]
+    return _NOISE.sub("", " ".join(str(error).split()))[:600].rstrip(".")

@@ -1,0 +1,54 @@
+"""From a file's bytes to TOML tables, with errors that show the line to mend."""
+
+import codecs
+import json
+import re
+import tomllib
+from typing import Any
+
+from trtd.errors import ConfigError
+
+
+def parse_toml(content: bytes, label: str) -> dict[str, Any]:
+    return _parse(_text(content, label), label)
+
+
+def parse_keys(content: bytes, label: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Reads only the lines that set `keys`, past any fault in the rest."""
+    setting = re.compile(rf"""\s*["']?({"|".join(keys)})["']?\s*=""")
+    lines = _text(content, label, errors="replace").split("\n")
+    return _parse("\n".join(line if setting.match(line) else "" for line in lines), label)
+
+
+def toml_key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
+
+
+def _text(content: bytes, label: str, errors: str = "strict") -> str:
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if utf16 else "utf-8-sig", errors))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{label}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _parse(text: str, label: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{label}: its values are nested too deeply. Flatten them.") from None
+    except ValueError as error:
+        raise ConfigError(f"{label}: not valid TOML: {error}.{_hint(text, error)}") from None
+
+
+def _hint(text: str, error: ValueError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    shown = line.strip()[:80]
+    if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
+        return f" The line has the character U+{ord(odd[0]):04X}; retype it: {shown}"
+    if re.search("overwrite|twice|Duplicate", str(error)):
+        return f" It is set earlier too; keep one: {shown}"
+    if "=" in line:
+        return f" Put text, sizes and shapes in double quotes, and mend: {shown}"
+    return f" Mend: {shown}"
