@@ -1,7 +1,12 @@
 """What is done with a fresh engine before it is published. PyCUDA is real."""
 
+import json
+import subprocess
+from pathlib import Path
+
 from onnx import helper
 
+import trtd
 from tests.harness.models import INT64, model_of, scale_model, shape_tensor_model, tensor
 from tests.harness.site import sha256
 
@@ -41,6 +46,14 @@ def test_shape_tensors_and_data_dependent_outputs_are_run_too(site, running):
         runs = [run.ok for run in running.calls("execute") if run.model == sha256(model)]
         assert len(runs) > 3  # The bounds, and then the samples that the gate compared.
         assert all(runs)
+
+    script, source = Path(__file__).with_name("rerun_plan.py"), Path(trtd.__file__).parents[1]
+    command = [running.python, script, source, "found"]
+    done = subprocess.run(command, cwd=site.root, env=site.env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    small, large, *again, dropped = json.loads(done.stdout)
+    assert 0 < small < large
+    assert (again, dropped) == ([large] * 2, 0), "GPU buffers are reused, and go with the session"
 
 
 def test_without_pycuda_an_engine_is_only_loaded_and_everything_says_so(site, classic):

@@ -1,4 +1,4 @@
-"""Turns TOML tables into the schema's structs, with errors that name the file, the key and the cure.
+"""Turns TOML tables into the schema's structs. An error names the file, the key and the cure.
 
 msgspec checks the leaves. The walk is ours, since its own errors omit the keys of tables.
 """

@@ -20,7 +20,9 @@ _ALIGNMENT = 256
 
 
 class IExecutionContext:
-    __slots__ = ("_addresses", "_allocators", "_gpu", "_logger", "_plan", "_session", "_shapes")
+    __slots__ = (
+        "_addresses", "_allocators", "_gpu", "_kept", "_logger", "_plan", "_session", "_shapes"
+    )  # fmt: skip
 
     def __init__(self, logger: ILogger, gpu: Gpu, plan: Plan) -> None:
         from ._graphs import open_session
@@ -30,6 +32,7 @@ class IExecutionContext:
         self._shapes = {tensor.name: tensor.shape for tensor in self._inputs()}
         self._addresses = {tensor.name: 0 for tensor in plan.tensors}
         self._allocators: dict[str, IOutputAllocator] = {}
+        self._kept: list[IOutputAllocator] = []  # The real bindings never let one go.
 
     def set_input_shape(self, name: str, shape) -> bool:
         sizes = list(Dims(shape))
@@ -48,6 +51,7 @@ class IExecutionContext:
 
     def set_output_allocator(self, name: str, output_allocator: IOutputAllocator) -> bool:
         self._allocators[name] = expect(output_allocator, IOutputAllocator)
+        self._kept.append(output_allocator)
         return name in self._addresses
 
     def infer_shapes(self) -> list[str]:

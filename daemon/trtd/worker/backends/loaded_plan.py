@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
-import importlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import protocol
 from ..failures import Refused, Unavailable
 from .bindings import dtype_name, trt
+from .device import Device, import_pycuda
 from .interface import CannotRun
 from .messages import LOGGER, is_kernel_fault
 from .plugins import load_plugins
 
 if TYPE_CHECKING:
     from .interface import Arrays
-
 
 # Freeing a runtime that failed to start can crash the process before it has reported why.
 _NEVER_FREED: list[trt.Runtime] = []
@@ -50,89 +46,78 @@ class LoadedPlan:
         ]
 
     def prepare(self) -> None:
+        cuda = import_pycuda()
         try:
-            self._cuda: Any = importlib.import_module("pycuda.driver")
-        except ImportError as error:
-            if (error.name or "").startswith("pycuda") and isinstance(error, ModuleNotFoundError):
-                raise CannotRun("PyCUDA is not installed in the target's interpreter") from None
-            raise CannotRun(f"PyCUDA does not load: {error}") from None
-        try:
-            self._device_context = _primary_context(self._cuda)
-            with self._on_the_device():
-                self._stream = self._cuda.Stream()
+            self._device = Device(cuda)
+            with self._device.current():
                 context = self._engine.create_execution_context()
-        except self._cuda.Error as error:
+        except cuda.Error as error:
             raise CannotRun(f"PyCUDA failed to start: {error}") from None
         if context is None:
             raise _run_failure("TensorRT could not prepare to run the engine")
         self._context = context
+        # One for good: the context keeps alive every allocator that it is ever given.
+        self._allocator = _Allocator(self._device)
 
     def run(self, inputs: Arrays, case: str) -> Arrays:
         LOGGER.errors.clear()
+        cuda, failure = self._device.cuda, f"the engine does not run on {case}"
         try:
-            with self._on_the_device():
-                return self._execute(inputs, f"the engine does not run on {case}")
-        except self._cuda.MemoryError:  # PyCUDA's own, which is not the builtin.
+            with self._device.current():
+                return self._execute(inputs, failure)
+        except cuda.MemoryError:  # PyCUDA's own, which is not the builtin.
             raise CannotRun(f"the GPU has too little free memory for {case}") from None
-        except self._cuda.Error as error:
+        except cuda.Error as error:
             if not is_kernel_fault(str(error)):
                 raise CannotRun(f"CUDA failed on {case}: {error}") from None
-            raise Refused(
-                f"the engine does not run on {case}: {error}. Check the profile's shapes."
-            ) from None
-
-    @contextlib.contextmanager
-    def _on_the_device(self) -> Iterator[None]:
-        """A client calls from any thread, and PyCUDA aborts at exit if a context is left pushed."""
-        self._device_context.push()
-        try:
-            yield
-        finally:
-            with contextlib.suppress(self._cuda.Error):  # It must not hide a kernel's fault.
-                self._device_context.pop()
+            raise Refused(f"{failure}: {error}. Check the profile's shapes.") from None
 
     def _execute(self, inputs: Arrays, failure: str) -> Arrays:
         import numpy as np
 
-        context, cuda = self._context, self._cuda
-        held = [self._bind_input(name, array, failure) for name, array in inputs.items()]
-        outputs: Arrays = {}
-        buffers: dict[str, Any] = {}
-        allocator = _Allocator(cuda)
-        for name in (name for name in self._names if name not in inputs):
-            shape = _axes(context.get_tensor_shape(name))
-            if min(shape, default=0) < 0:
-                context.set_output_allocator(name, allocator)
-                continue
-            outputs[name] = np.empty(shape, self._numpy_dtype(name))
-            if self._is_on_host(name):
-                context.set_tensor_address(name, outputs[name].ctypes.data)
-            else:
-                buffers[name] = cuda.mem_alloc(max(outputs[name].nbytes, 1))
-                context.set_tensor_address(name, int(buffers[name]))
-        if not context.execute_async_v3(self._stream.handle):
-            raise allocator.failure or _run_failure(failure)
-        self._stream.synchronize()
-        del held
-        outputs |= {n: np.empty(s, self._numpy_dtype(n)) for n, s in allocator.shapes.items()}
-        for name, buffer in (buffers | allocator.buffers).items():
-            if outputs[name].size:
-                cuda.memcpy_dtoh(outputs[name], buffer)
-        return outputs
+        # Held until the end, since TensorRT points into those that stay on the host.
+        arrays = {n: np.asarray(a, self._numpy_dtype(n), order="C") for n, a in inputs.items()}
+        for name, array in arrays.items():
+            self._bind_input(name, array, failure)
+        outputs = {name: self._bind_output(name) for name in self._names if name not in inputs}
+        if not self._context.execute_async_v3(self._device.stream.handle):
+            raise self._allocator.take_failure() or _run_failure(failure)
+        self._device.stream.synchronize()
+        return {name: self._collect(name, array) for name, array in outputs.items()}
 
-    def _bind_input(self, name: str, array: Any, failure: str) -> object:
-        """Returns the memory that TensorRT now points at, for the caller to keep alive."""
-        array = array.astype(self._numpy_dtype(name), order="C")
+    def _bind_input(self, name: str, array: Any, failure: str) -> None:
         if not self._context.set_input_shape(name, array.shape):
             raise _run_failure(failure)
+        address = array.ctypes.data if self._is_on_host(name) else self._device.upload(name, array)
+        self._context.set_tensor_address(name, address)
+
+    def _bind_output(self, name: str) -> Any:
+        """The array that will hold it, or None if its shape depends on the data."""
+        shape = _axes(self._context.get_tensor_shape(name))
+        if min(shape, default=0) < 0 and name not in self._allocator.shapes:
+            self._allocator.shapes[name] = []
+            self._context.set_output_allocator(name, self._allocator)
+        if name in self._allocator.shapes:
+            return None
+        array = self._empty(name, shape)
         if self._is_on_host(name):
             self._context.set_tensor_address(name, array.ctypes.data)
+        else:
+            self._context.set_tensor_address(name, self._device.reserve(name, array.nbytes))
+        return array
+
+    def _collect(self, name: str, array: Any) -> Any:
+        if array is None:
+            array = self._empty(name, self._allocator.shapes[name])
+        elif self._is_on_host(name):
             return array
-        buffer = self._cuda.mem_alloc(max(array.nbytes, 1))
-        if array.size:
-            self._cuda.memcpy_htod(buffer, array)
-        self._context.set_tensor_address(name, int(buffer))
-        return buffer
+        self._device.download(name, array)
+        return array
+
+    def _empty(self, name: str, shape: list[int]) -> Any:
+        import numpy as np
+
+        return np.empty(shape, self._numpy_dtype(name))
 
     def _is_on_host(self, name: str) -> bool:
         """Shape tensors are, as a rule."""
@@ -153,20 +138,22 @@ class LoadedPlan:
 class _Allocator(trt.IOutputAllocator):
     """For outputs whose size depends on the data, and is known only as the engine runs."""
 
-    def __init__(self, cuda: Any) -> None:
+    def __init__(self, device: Device) -> None:
         trt.IOutputAllocator.__init__(self)
-        self._cuda = cuda
-        self.buffers: dict[str, Any] = {}
-        self.shapes: dict[str, list[int]] = {}
-        self.failure: Exception | None = None
+        self._device = device
+        self.shapes: dict[str, list[int]] = {}  # Of each output that it serves, in the last run.
+        self._failure: Exception | None = None
+
+    def take_failure(self) -> Exception | None:
+        failure, self._failure = self._failure, None
+        return failure
 
     def reallocate_output(self, tensor_name: str, memory: Any, size: Any, alignment: Any) -> int:
         try:
-            self.buffers[tensor_name] = self._cuda.mem_alloc(max(size, 1))
-        except self._cuda.Error as error:  # An exception cannot cross the library's frames.
-            self.failure = error
+            return self._device.reserve(tensor_name, size)
+        except self._device.cuda.Error as error:  # An exception cannot cross the library's frames.
+            self._failure = error
             return 0
-        return int(self.buffers[tensor_name])
 
     def reallocate_output_async(
         self, tensor_name: str, memory: Any, size: Any, alignment: Any, stream: Any
@@ -175,15 +162,6 @@ class _Allocator(trt.IOutputAllocator):
 
     def notify_shape(self, tensor_name: str, shape: Any) -> None:
         self.shapes[tensor_name] = _axes(shape)
-
-
-@functools.cache
-def _primary_context(cuda: Any) -> Any:
-    """TensorRT uses the primary context, and buffers must come from the same one."""
-    cuda.init()
-    context = cuda.Device(0).retain_primary_context()
-    atexit.register(context.detach)  # Left to its destructor, it is released in the wrong way.
-    return context
 
 
 def _new_runtime() -> trt.Runtime:
