@@ -1,15 +1,17 @@
 """Finding published engines, by name and by shape."""
 
+import inspect
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import trtd.client
 from tests.harness.models import scale_model, sequence_model
 from tests.shapes.targets import PATIENCE, batch, ones
-from trtd.client import Client, NoEngine, Pending
+from trtd.client import Client, Engine, NoEngine, Pending, Session, TrtdError
 
 PROFILES = """
 [profiles]
@@ -29,11 +31,37 @@ def test_the_client_imports_nothing_heavy():
     assert "asyncio" not in loaded
 
 
-def test_the_public_names_are_these_and_each_is_documented():
-    names = trtd.client.__all__
+def public_names_of(instance):
+    return {name for name in dir(instance) if not name.startswith("_")}
+
+
+def call_of(function):
+    """Its signature, without `self` or types."""
+    _, *parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_the_public_surface_is_this_and_all_of_it_is_in_the_manual(tmp_path):
+    names, client = trtd.client.__all__, Client(engines_dir=tmp_path)
+    calls = {
+        "Client(config=None, *, engines_dir=None)": Client.__init__,
+        "engine(model, profile=None, *, shapes=None, target=None, wait=0.0)": Client.engine,
+        "session(model, *, target=None)": Client.session,
+        "run(inputs)": Session.run,
+    }
+    manual = (Path(__file__).parents[2] / "docs/client.md").read_text()
 
     assert names == ["Client", "Engine", "NoEngine", "Pending", "Session", "TrtdError"]
-    assert all(getattr(trtd.client, name).__doc__ for name in names)
+    assert public_names_of(trtd.client) == set(names)
+    assert public_names_of(client) == {"engine", "session"}
+    assert public_names_of(client.session("a")) == {"run", "ran"}
+    assert public_names_of(Engine(tmp_path, "default", {})) == {"path", "profile", "manifest"}
+    for name in names:
+        assert getattr(trtd.client, name).__doc__
+        assert f"`{name}" in manual
+    for call, function in calls.items():
+        assert call.endswith(call_of(function))
+        assert call in manual
 
 
 def test_the_tightest_engine_is_found_in_a_copy_of_engines_dir_alone(site, tmp_path):
@@ -52,13 +80,17 @@ def test_the_tightest_engine_is_found_in_a_copy_of_engines_dir_alone(site, tmp_p
     with pytest.raises(NoEngine, match=r"x=65x64.*small \(x=1..4x64\); middle.*wide"):
         client.engine("vision/a", shapes=batch(65))
     with pytest.raises(NoEngine, match='"vision/a@small" has no engine for those shapes'):
-        client.engine("vision/a", "small", batch(5))
+        client.engine("vision/a", "small", shapes=batch(5))
     with pytest.raises(NoEngine, match="several profiles"):
         client.engine("vision/a")
     with pytest.raises(NoEngine, match='Did you mean "vision/a"'):
         client.engine("vison/a")
     with pytest.raises(NoEngine, match="not a model name"):
         client.engine("../rtx/vision/a")
+    with pytest.raises(NoEngine, match="not a target name"):
+        client.engine("a", "wide", target="rtx/vision")
+    with pytest.raises(TrtdError, match=r'"x" is a list. Pass a NumPy array'):
+        client.session("vision/a").run({"x": [[1.0] * 64]})
 
     printed = site.trtd("path", "vision/a", "--shape", "x=5x64").stdout
     assert printed == f"{site.engine('vision/a@middle', 'rtx')}\n"
@@ -66,7 +98,7 @@ def test_the_tightest_engine_is_found_in_a_copy_of_engines_dir_alone(site, tmp_p
     assert "names no input" in site.trtd("path", "vision/a", "--shape", "5x64", expect=2).stderr
 
 
-def test_one_client_follows_a_model_from_before_it_exists(site):
+def test_one_client_follows_a_model_from_before_it_exists_and_to_another_target(site):
     client = Client(site.config)
     site.start().drop("a.onnx", scale_model(2))
     first = client.engine("a", wait=PATIENCE)
@@ -75,6 +107,11 @@ def test_one_client_follows_a_model_from_before_it_exists(site):
     site.wait()
 
     assert first.path != client.engine("a").path == site.engine("a").resolve()
+
+    site.configure("[targets.renamed]")
+    site.trtd("reload")
+    site.drop("a.onnx", scale_model(2))  # The retiring target keeps the other weights.
+    site.eventually(lambda: client.engine("a", wait=PATIENCE) == first)
 
 
 def test_without_on_demand_a_miss_lists_the_ranges_and_builds_nothing(site):

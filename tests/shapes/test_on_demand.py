@@ -27,10 +27,8 @@ def profiles(site):
 def test_200_requests_cause_seven_builds_and_after_a_restart_none(site):
     site.configure(ON_DEMAND_ONLY)
     site.drop("a.onnx", scale_model())
-    client, sizes = (
-        Client(site.config),
-        [*range(1, 65), *random.Random(0).choices(range(1, 65), k=136)],
-    )
+    client = Client(site.config)
+    sizes = [*range(1, 65), *random.Random(0).choices(range(1, 65), k=136)]
     ranges = [(1, 1, 1), (2, 2, 2), (3, 4, 4), (5, 8, 8), (9, 16, 16), (17, 32, 32), (33, 64, 64)]
     expected = [next(limits for limits in ranges if size <= limits[2]) for size in sizes]
 

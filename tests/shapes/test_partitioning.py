@@ -159,7 +159,7 @@ def test_piper_gets_real_engines_for_most_of_its_weights_and_its_pieces_match_it
     explained = site.trtd("explain", "piper", "--target", "rtx").stdout
     assert all(f"{p['weight_share']:.1%}  {p['why']}" in explained for p in manifest["pieces"])
 
-    session, untraced = Client(site.config).session("piper", "cpu"), piper_inputs(43)
+    session, untraced = Client(site.config).session("piper", target="cpu"), piper_inputs(43)
     assert_same(session.run(untraced), whole(piper(), untraced), tolerance=1e-3)
     assert sum(map(bool, session.ran)) == len(piece_links(site, "cpu")) > 0
 

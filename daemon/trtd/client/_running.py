@@ -1,7 +1,7 @@
 """Loads engines and graphs as they are needed, with the code that checks them before publishing."""
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ _CASE = "these inputs"
 
 
 class CannotLoad(TrtdError):
-    pass
+    """As opposed to an engine that loads, and fails on some inputs."""
 
 
 class Runners:
@@ -31,16 +31,13 @@ class Runners:
 
     def run_engine(self, shelf: Shelf, engine: Engine, arrays: "Arrays") -> "Arrays":
         if engine not in self._engines:
-            # What is no longer published goes first, to make room on the GPU.
-            self._engines = {
-                kept: (origin, loaded)
-                for kept, (origin, loaded) in self._engines.items()
-                if any(offer.engine == kept for offer in origin.offers())
-            }
-            self._unloadable.add(engine)
-            with _reported_as(CannotLoad, engine.path):
-                self._engines[engine] = (shelf, _load(engine))
-            self._unloadable.remove(engine)
+            self._drop_unpublished()  # First, to make room on the GPU.
+            try:
+                with _reported_as(CannotLoad, engine.path):
+                    self._engines[engine] = (shelf, _load(engine))
+            except CannotLoad:
+                self._unloadable.add(engine)
+                raise
         with _reported_as(TrtdError, engine.path):
             return self._engines[engine][1].run(arrays, _CASE)
 
@@ -55,6 +52,25 @@ class Runners:
 
     def keep_graphs_in(self, folders: Container[Path]) -> None:
         self._graphs = {path: held for path, held in self._graphs.items() if path.parent in folders}
+
+    def _drop_unpublished(self) -> None:
+        self._engines = {
+            engine: (shelf, loaded)
+            for engine, (shelf, loaded) in self._engines.items()
+            if any(offer.engine == engine for offer in shelf.offers())
+        }
+
+
+def as_arrays(inputs: Mapping[str, object]) -> "Arrays":
+    """NumPy's arithmetic gives scalars where a model's input of rank 0 needs an array."""
+    import numpy as np
+
+    arrays = {}
+    for name, given in inputs.items():
+        if not isinstance(given, np.ndarray | np.generic):
+            raise TrtdError(f'The input "{name}" is a {type(given).__name__}. Pass a NumPy array.')
+        arrays[name] = np.asarray(given)
+    return arrays
 
 
 def measure(arrays: "Arrays") -> tuple[Shapes, Shapes]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtd.client._errors import NoEngine, Pending
-from trtd.client._running import CannotLoad, Runners, check_inputs, measure
+from trtd.client._running import CannotLoad, Runners, as_arrays, check_inputs, measure
 from trtd.client._shelf import Engine, Shelf
-from trtd.client._site import Site, no_cover
+from trtd.client._site import Site
+from trtd.client._standing import Said
 from trtd.errors import TrtdError
 from trtd.store.names import piece_name
 
@@ -35,15 +36,17 @@ class Session:
     Threads may share one, and then take turns.
     """
 
-    ran: tuple[Engine | None, ...]
-    """What ran each piece in the last call: an engine, or None for ONNX Runtime."""
-
     def __init__(self, site: Site, model: str, target: str | None) -> None:
-        self.ran = ()
         self._site, self._model, self._target = site, model, target
         self._runners = Runners()
         self._stages: dict[Engine, list[_Stage]] = {}
         self._turn = threading.Lock()
+        self._ran: tuple[Engine | None, ...] = ()
+
+    @property
+    def ran(self) -> tuple[Engine | None, ...]:
+        """What ran each piece in the last call: an engine, or None for ONNX Runtime."""
+        return self._ran
 
     def run(self, inputs: "Mapping[str, NDArray[Any]]") -> "dict[str, NDArray[Any]]":
         """The model's outputs, by name.
@@ -51,26 +54,31 @@ class Session:
         What no engine covers is reported to the daemon, and runs on ONNX Runtime meanwhile.
         A whole model does that only while an engine is on its way, and otherwise raises `NoEngine`.
         """
-        arrays = dict(inputs)
+        arrays = as_arrays(inputs)
         with self._turn:
-            shelf = self._site.shelf(self._model, self._target)
-            shapes, values = measure(arrays)
-            engine, is_current = self._site.choose(shelf, shapes, values)
-            if not is_current:
-                # Pieces take any shape, whichever profile they were traced for.
-                other, is_current = self._site.choose(shelf, {}, {})
-                if other in _partitioned(shelf) and (is_current or not engine):
-                    engine = other
-                elif engine:
-                    self._site.report_miss(shelf, shapes, values)
-            if not engine:
+            said = self._site.standing.read()
+            shelf = self._site.shelf(said, self._model, self._target)
+            if not (engine := self._choose(said, shelf, arrays)):
                 return self._run_source(shelf, arrays)
             check_inputs(self._model, engine, arrays)
             self._site.note_use(shelf, engine)
-            if engine.manifest["kind"] == "partitioned":
+            if _is_partitioned(engine):
                 return self._run_pieces(shelf, engine, arrays)
-            self.ran = (engine,)
+            self._ran = (engine,)
             return self._runners.run_engine(shelf, engine, arrays)
+
+    def _choose(self, said: Said, shelf: Shelf, arrays: "Arrays") -> Engine | None:
+        shapes, values = measure(arrays)
+        engine, is_current = said.choose(shelf, shapes, values)
+        if is_current:
+            return engine
+        # Pieces take any shape, whichever profile they were traced for.
+        other = said.choose(shelf, {}, {})
+        if other.engine and _is_partitioned(other.engine) and (other.is_current or not engine):
+            return other.engine
+        if engine:
+            self._site.report_miss(shelf, shapes, values)
+        return engine
 
     def _run_source(self, shelf: Shelf, arrays: "Arrays") -> "Arrays":
         """A plan's entry holds no graph, so a whole model's miss runs from `models_dir`."""
@@ -78,15 +86,15 @@ class Session:
         try:
             promised = self._site.demand(shelf, shapes, values)
         except TrtdError as refusal:
-            raise NoEngine(no_cover(shelf, shapes, refusal)) from None
+            raise NoEngine(f"{shelf.describe_miss(shapes)} {refusal}") from None
         if not promised.source or not os.access(promised.source, os.R_OK):
-            raise Pending(no_cover(shelf, shapes, promised.progress))
-        self.ran = (None,)
+            raise Pending(f"{shelf.describe_miss(shapes)} {promised.progress}")
+        self._ran = (None,)
         return self._runners.run_graph(Path(promised.source), arrays, promised.version)
 
     def _run_pieces(self, shelf: Shelf, entry: Engine, tensors: "Arrays") -> "Arrays":
         if entry not in self._stages:
-            published = _partitioned(shelf)
+            published = {offer.engine for offer in shelf.offers()}
             self._stages = {e: stages for e, stages in self._stages.items() if e in published}
             self._stages[entry] = _stages_of(entry, shelf, self._site.engines_dir)
             self._runners.keep_graphs_in({engine.path.parent for engine in self._stages})
@@ -95,7 +103,7 @@ class Session:
             engine, outputs = self._run_stage(stage, {name: tensors[name] for name in stage.inputs})
             ran.append(engine)
             tensors = {n: t for n, t in (tensors | outputs).items() if n in stage.needed_later}
-        self.ran = tuple(ran)
+        self._ran = tuple(ran)
         return {output["name"]: tensors[output["name"]] for output in entry.manifest["outputs"]}
 
     def _run_stage(self, stage: _Stage, arrays: "Arrays") -> "tuple[Engine | None, Arrays]":
@@ -112,8 +120,8 @@ class Session:
         return None, self._runners.run_graph(stage.graph, arrays)
 
 
-def _partitioned(shelf: Shelf) -> list[Engine]:
-    return [o.engine for o in shelf.offers() if o.engine.manifest["kind"] == "partitioned"]
+def _is_partitioned(engine: Engine) -> bool:
+    return bool(engine.manifest["kind"] == "partitioned")
 
 
 def _stages_of(entry: Engine, shelf: Shelf, engines_dir: Path) -> list[_Stage]:

@@ -70,8 +70,7 @@ class Shelf:
 
     def __init__(self, engines_dir: Path, target: str, model: str) -> None:
         self.target, self.model = target, model
-        self._folder, _, name = f"{engines_dir}/{target}/{model}".rpartition("/")
-        self._name = name
+        self._folder, _, self._name = f"{engines_dir}/{target}/{model}".rpartition("/")
         # Replaced whole, so threads need no lock.
         self._listing = _Listing(None, 0.0, True, (), {})
 
@@ -91,6 +90,10 @@ class Shelf:
 
     def describe(self) -> str:
         return f"On offer: {'; '.join(map(str, self.offers())) or 'nothing'}."
+
+    def describe_miss(self, shapes: Shapes) -> str:
+        asked = ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
+        return f'No engine of "{self.model}" covers {asked or "that"}. {self.describe()}'
 
     def _current(self) -> _Listing:
         stat, before = os.stat(self._folder), self._listing

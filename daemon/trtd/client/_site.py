@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 import time
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from trtd.client._errors import NoEngine
 from trtd.client._shelf import Engine, Shapes, Shelf
-from trtd.client._standing import Standing
-from trtd.errors import NoDaemon, TrtdError, did_you_mean, quoted
+from trtd.client._standing import Said, Standing, usual_target_among
+from trtd.errors import NoDaemon, TrtdError
 from trtd.store.names import LEARNED, owner_of
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ class Site:
         self.standing = Standing(engines_dir)
         self._state_dir = state_dir
         self._missed_at: dict[object, float] = {}
-        self._shelves: dict[tuple[str, str | None], Shelf] = {}
+        self._shelves: dict[tuple[str, str], Shelf] = {}
         self._reported_at: dict[tuple[str, str, str], float] = {}
 
     @classmethod
@@ -43,29 +42,18 @@ class Site:
             config = load(located(file), folders_only=True)
         return cls(engines_dir or config.engines_dir, config.state_dir)
 
-    def shelf(self, model: str, target: str | None) -> Shelf:
-        if shelf := self._shelves.get((model, target)):
+    def shelf(self, said: Said, model: str, target: str | None) -> Shelf:
+        target = target or said.usual_target(model) or self._likely_target(said, model)
+        if shelf := self._shelves.get((target, model)):
             return shelf
-        if any(not part or part[0] == "." or "\0" in part for part in model.split("/")):
+        if not all(map(_is_plain, model.split("/"))):
             raise NoEngine(f'"{model}" is not a model name. Write one like "vision/resnet50".')
-        shelf = Shelf(self.engines_dir, target or self._usual_target(model), model)
-        if shelf.offers():  # Until then the target may be a guess, and the name a typo.
-            self._shelves[model, target] = shelf
+        if "/" in target or not _is_plain(target):
+            raise NoEngine(f'"{target}" is not a target name. `trtd status` lists them.')
+        shelf = Shelf(self.engines_dir, target, model)
+        if shelf.offers():  # Until then the name may be a typo, and there is no end of those.
+            self._shelves[target, model] = shelf
         return shelf
-
-    def hint(self, model: str) -> str:
-        known = {row["model"] for row in self.standing.read().rows}
-        return "" if model in known else did_you_mean(model, known)
-
-    def choose(self, shelf: Shelf, shapes: Shapes, values: Shapes) -> tuple[Engine | None, bool]:
-        """The tightest engine, and whether it is current. A stale or retiring one comes last."""
-        outdated, fallback = self.standing.read().outdated, None
-        for offer in shelf.offers():
-            if offer.covers(shapes, values):
-                if (shelf.target, shelf.model, offer.engine.profile, offer.entry) not in outdated:
-                    return offer.engine, True
-                fallback = fallback or offer.engine
-        return fallback, False
 
     def is_served(self) -> bool:
         from trtd.store.layout import Layout
@@ -75,11 +63,9 @@ class Site:
 
     def report_miss(self, shelf: Shelf, shapes: Shapes, values: Shapes) -> None:
         """For a caller that has something else to run, whatever the daemon says."""
-        now, recent = time.monotonic(), self._missed_at.copy().items()
+        now, recent = time.monotonic(), self._missed_at.copy().items()  # Threads may be adding.
         self._missed_at = {miss: at for miss, at in recent if now < at + MISS_REPORTS_EVERY}
-        # Near shapes lead to one profile, so one report stands for them all.
-        numbers = (int(n) for group in (*shapes.values(), *values.values()) for n in group)
-        miss = (shelf.target, shelf.model, *((n - 1).bit_length() if n else -1 for n in numbers))
+        miss = (shelf.target, shelf.model, _roughly(shapes), _roughly(values))
         if miss not in self._missed_at:
             self._missed_at[miss] = now
             with contextlib.suppress(TrtdError):
@@ -108,17 +94,20 @@ class Site:
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=_report_use, args=(self._state_dir, *use)).start()
 
-    def _usual_target(self, model: str) -> str:
-        # The report also names targets that have yet to publish, whose place no other may take.
-        said = self.standing.read()
-        names = (
-            {row["target"] for row in said.rows if row["model"] == model}
-            or set(said.targets)
-            or {os.path.basename(folder) for folder in self.engines_dir.glob("[!.]*/")}
-        )
-        if len(names) > 1 and "default" not in names:
-            raise NoEngine(f'"{model}" has the targets {quoted(sorted(names))}. Pass target=.')
-        return names.pop() if len(names) == 1 else "default"
+    def _likely_target(self, said: Said, model: str) -> str:
+        """For a model that the report does not have."""
+        names = said.targets or [folder.name for folder in self.engines_dir.glob("[!.]*/")]
+        return usual_target_among(names, model)
+
+
+def _is_plain(name: str) -> bool:
+    return bool(name) and not name.startswith(".") and "\0" not in name
+
+
+def _roughly(shapes: Shapes) -> tuple[int, ...]:
+    """Equal for near shapes. They lead to one profile, so one report stands for them all."""
+    sizes = (int(size) for shape in shapes.values() for size in shape)
+    return tuple((size - 1).bit_length() if size else -1 for size in sizes)
 
 
 def _plain(shapes: Shapes) -> dict[str, tuple[int, ...]]:
@@ -132,8 +121,3 @@ def _report_use(state_dir: Path, target: str, model: str, profile: str) -> None:
 
     with contextlib.suppress(TrtdError, OSError):
         ask(state_dir, Used(target, model, profile), object, timeout=1.0)
-
-
-def no_cover(shelf: Shelf, shapes: Shapes, why: object) -> str:
-    asked = ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
-    return f'No engine of "{shelf.model}" covers {asked or "that"}. {shelf.describe()} {why}'

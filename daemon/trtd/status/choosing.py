@@ -4,7 +4,7 @@ import time
 
 from msgspec import structs
 
-from trtd.client._client import find
+from trtd.client._finding import find
 from trtd.client._site import Site
 from trtd.config.schema import Config
 from trtd.control.messages import Selection
