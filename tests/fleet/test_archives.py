@@ -2,14 +2,16 @@
 
 import io
 import json
+import subprocess
 import tarfile
 
 import pytest
 
 from tests.fleet.hosts import counts
 from tests.harness.models import scale_model
-from tests.harness.site import Site, sha256
-from trtd.fleet.vetting import Unfit, read_manifest
+from tests.harness.site import TRTD, Site, sha256
+from trtd.fleet.troubles import Unfit
+from trtd.fleet.vetting import read_manifest
 
 pytestmark = pytest.mark.xdist_group("archives")
 
@@ -49,6 +51,17 @@ def test_imported_engines_are_published_with_no_build_before_or_after_their_mode
         assert site.manifest(here) == origin.manifest(there)
         assert site.engine(here).read_bytes() == origin.engine(there).read_bytes()
     assert counts(site) == (0, 2)
+
+
+def test_an_export_goes_through_a_link_to_a_pipe_and_leaves_the_link(origin, tmp_path):
+    (link := tmp_path / "stdout").symlink_to("/proc/self/fd/1")  # As /dev/stdout is.
+
+    piped = subprocess.check_output(
+        [TRTD, "export", "*", "-o", link], cwd=origin.root, env=origin.env
+    )
+
+    assert piped == (origin.root / "both.tar").read_bytes()
+    assert link.is_symlink()
 
 
 def test_a_bad_archive_stores_nothing_and_writes_nowhere(origin, site, tmp_path):

@@ -14,6 +14,7 @@ POOL = '[pool]\naddress = "127.0.0.1:7233"\n'
     [
         ('[remote]\nurl = "ftp://engines"', "remote.url: write a URL"),
         ('[remote]\nurl = "file://engines"', "remote.url: write a URL"),
+        ('[remote]\nurl = "file:engines"', "remote.url: write a URL"),
         ('[remote]\nurl = "s3://id:hunter2@engines"', "environment variables"),
         (REMOTE + 'endpoint = "http://127.0.0.1:1/?sig=hunter2"', "environment variables"),
         (POOL, "Add a [remote]"),

@@ -121,6 +121,17 @@ def test_a_bad_model_fails_once_and_a_builder_loads_no_plugin_of_a_hosts(fleet, 
     assert (builds(builder), second.builds_started) == (2, 1)
 
 
+def test_a_host_stops_following_a_workflow_that_temporal_does_not_have(fleet, temporal):
+    host = fleet.host(NEVER_HERE).start()
+    host.drop("a.onnx", scale_model(19))
+    host.until("a", **reason_has("waiting for a builder"))
+
+    temporal.stop()  # It keeps its workflows in memory.
+    temporal.ready()
+
+    host.eventually(lambda: "no longer has its workflow" in host.log())
+
+
 def test_a_host_builds_for_itself_without_a_builder_temporal_or_the_remote(
     fleet, bucket, temporal, seaweed
 ):

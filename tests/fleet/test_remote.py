@@ -36,19 +36,21 @@ def test_a_second_host_gets_minilm_with_no_build_unless_its_library_differs(
     subprocess.run([*pip, f"tensorrt-rtx=={OLD_RTX}"], check=True)
     first, second = fleet.host(), fleet.host()
     other = fleet.host(f'mode = "read-only"\n[targets.default]\npython = "{old}/bin/python"')
-    for host in (first, second, other):
+    for host in (first, second):
         host.drop("minilm.toml", MINILM_SIDECAR)
         host.drop("minilm.onnx", minilm())
+    for host in (first, second, other):
+        host.drop("a.onnx", scale_model())
         host.trtd("run", "--once")
 
-    assert [counts(host) for host in (first, second, other)] == [(1, 0), (0, 1), (1, 0)]
+    assert [counts(host) for host in (first, second, other)] == [(2, 0), (0, 2), (1, 0)]
     assert second.manifest("minilm") == first.manifest("minilm")
     assert sha256(second.engine("minilm").read_bytes()) == sha256(
         first.engine("minilm").read_bytes()
     )
-    assert other.manifest("minilm")["recipe"]["library"] == OLD_RTX
-    manifests = [item["path"] for item in obstore.list(bucket, "manifests").collect()]
-    assert manifests == [f"manifests/{first.manifest('minilm')['key']}.json"]
+    assert other.manifest("a")["recipe"]["library"] == OLD_RTX
+    manifests = {item["path"] for item in obstore.list(bucket, "manifests").collect()}
+    assert manifests == {f"manifests/{first.manifest(m)['key']}.json" for m in ("a", "minilm")}
 
 
 def test_bad_entries_are_never_published_and_are_mended_and_a_rebuild_goes_past(fleet, bucket):

@@ -92,14 +92,29 @@ def test_a_manifest_that_no_digest_would_fault_is_refused_and_replaced(fleet, sh
         assert json.loads(path.read_text()) == host.manifest("a")
 
 
-def test_a_rebuild_replaces_an_entry_from_a_host_whose_clock_is_ahead(fleet, shared):
-    host = fleet.host().start()
-    host.drop("a.onnx", scale_model())
-    (path,) = host.eventually(lambda: list(shared.glob("manifests/*.json")))
-    path.write_text(json.dumps(host.manifest("a") | {"built_at": "2999-01-01T00:00:00Z"}))
+def test_only_a_rebuild_replaces_a_sound_entry_whatever_the_clocks_say(fleet, shared):
+    def reload(tables):
+        host.configure(tables)
+        host.trtd("reload")
 
+    host = fleet.host('mode = "read-only"').start()
+    host.drop("a.onnx", scale_model())
+    key = host.until("a", state="ready")["key"]
+    (path := shared / f"manifests/{key}.json").parent.mkdir()
+    theirs = json.dumps(host.manifest("a") | {"built_at": "2001-01-01T00:00:00Z"})
+    path.write_text(theirs)
+
+    reload(fleet.tables)
+    host.eventually(lambda: list(host.entry("a").parent.glob("*.remote-*")))  # Its receipt.
+    assert path.read_text() == theirs
+
+    reload(fleet.tables + 'mode = "read-only"')
     host.trtd("rebuild", "a", "--wait")
-    host.eventually(lambda: json.loads(path.read_text()) == host.manifest("a"))
+    assert host.stop() == 0
+    host.configure(fleet.tables)
+    path.write_text(json.dumps(host.manifest("a") | {"built_at": "2999-01-01T00:00:00Z"}))
+    host.trtd("run", "--once")
+    assert json.loads(path.read_text()) == host.manifest("a")
 
 
 def test_nothing_is_uploaded_before_the_model_settles(fleet, shared):

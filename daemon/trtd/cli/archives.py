@@ -37,7 +37,7 @@ AUDIT_PATIENCE = 600.0
     "--output",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The file.",
+    help="The file, or a pipe such as /dev/stdout.",
 )
 @options.target_option
 @options.config_option
@@ -77,11 +77,17 @@ def _with_pieces(
 
 def _fit_to_share(entries: Entries, slot: Slot, id: str) -> Entry:
     found = entries.open(id)
-    found = entries.verify_digests(found) if isinstance(found, Entry) else found
-    fault = found.reason if isinstance(found, Damaged) else why_unshared(found.manifest)
-    if fault or isinstance(found, Damaged):
-        raise TrtdError(f"{slot} is not fit to share: {fault}. Run `trtd rebuild {slot.label}`.")
+    if isinstance(found, Entry):
+        found = entries.verify_digests(found)
+    if isinstance(found, Damaged):
+        raise _unfit(slot, found.reason)
+    if doubt := why_unshared(found.manifest):
+        raise _unfit(slot, doubt)
     return found
+
+
+def _unfit(slot: Slot, fault: str) -> TrtdError:
+    return TrtdError(f"{slot} is not fit to share: {fault}. Run `trtd rebuild {slot.label}`.")
 
 
 @click.command("import")
@@ -113,6 +119,7 @@ async def _import(config: Config, file: Path) -> set[str]:
     verbs: set[str] = set()
     with open_archive(file) as archive:
         async for key, verb, why in import_archive(config, archive):
-            click.echo(harmless(f"{verb:10}{key[:12]}{why and ': '}{why}"))
+            line = f"{verb:10}{key[:12]}"
+            click.echo(harmless(f"{line}: {why}" if why else line))
             verbs.add(verb)
     return verbs

@@ -14,7 +14,11 @@ from trtd.config.units import parse_period
 def _parse_url(value: object, schemes: tuple[str, ...], example: str) -> str:
     # No message repeats the value, which may be one that holds a secret.
     parts = urlsplit(str(value))
-    if parts.scheme not in schemes or bool(parts.netloc) == (parts.scheme == "file"):
+    if parts.scheme == "file":
+        has_place = not parts.netloc and parts.path.startswith("/")
+    else:
+        has_place = bool(parts.netloc)
+    if parts.scheme not in schemes or not has_place:
         raise ValueError(f"write a URL like {example}")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError(

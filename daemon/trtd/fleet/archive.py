@@ -16,19 +16,31 @@ import msgspec
 from trtd import disk
 from trtd.errors import TrtdError
 from trtd.fleet import vetting
-from trtd.fleet.vetting import Intake, Unfit
+from trtd.fleet.troubles import Unfit
+from trtd.fleet.vetting import Intake
 from trtd.store import manifest as manifests
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest
 
 
 def write_archive(path: Path, entries: Iterable[Entry]) -> None:
+    with _sink(path) as sink, tarfile.open(fileobj=sink, mode="w|") as tar:
+        for entry in entries:
+            _add_entry(tar, entry)
+
+
+@contextlib.contextmanager
+def _sink(path: Path) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all. A pipe, a device or a link must not be replaced."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as sink:
+            yield sink
+        return
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as sink:
-            with tarfile.open(fileobj=sink, mode="w") as tar:
-                for entry in entries:
-                    _add_entry(tar, entry)
+            yield sink
             sink.flush()
             os.fsync(sink.fileno())  # It is about to be unplugged.
         partial.replace(path)

@@ -13,7 +13,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore, from_url
 
 from trtd.config.fleet import Remote
-from trtd.fleet.vetting import Unavailable
+from trtd.fleet.troubles import Unavailable
 
 ANSWER_TIMEOUT = 5.0
 STALL_TIMEOUT = 60.0

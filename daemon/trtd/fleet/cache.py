@@ -14,7 +14,8 @@ import msgspec
 from trtd.concurrency import in_thread
 from trtd.config.fleet import Remote
 from trtd.fleet import vetting
-from trtd.fleet.vetting import Intake, Unavailable, Unfit
+from trtd.fleet.troubles import Unavailable, Unfit
+from trtd.fleet.vetting import Intake
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest, StoredFile
 
@@ -45,6 +46,13 @@ class SharedCache:
                 await self.check()
             return None
         return vetting.read_manifest(bytes(content), key)
+
+    async def sound_manifest(self, key: str) -> Manifest | None:
+        """To an uploader, one that is unfit is as good as none."""
+        try:
+            return await self.manifest(key)
+        except Unfit:
+            return None
 
     async def download(
         self, manifest: Manifest, folder: Path, on_progress: Callable[[float], None]
@@ -90,10 +98,9 @@ class SharedCache:
     ) -> None:
         with await in_thread(lambda: path.open("xb")) as sink:
             intake = Intake(sink, path.name, file.size, file.sha256)
+            chunks = self._bucket.read(f"{area}/{file.sha256}")
             try:
-                async with contextlib.aclosing(
-                    self._bucket.read(f"{area}/{file.sha256}")
-                ) as chunks:
+                async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         await in_thread(intake.write, chunk)
                         advance(len(chunk))

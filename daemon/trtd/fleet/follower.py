@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 from trtd.builds.pipeline import Job
 from trtd.concurrency import in_thread
 from trtd.exports.rounds import Rounds
+from trtd.fleet.fetching import Request
 from trtd.fleet.remote import RemoteLink
-from trtd.fleet.supply import Request, Supply
-from trtd.fleet.troubles import POOL, REMOTE, in_the_pool
-from trtd.fleet.vetting import Unavailable
+from trtd.fleet.supply import Supply
+from trtd.fleet.troubles import POOL, REMOTE, Unavailable, in_the_pool
 from trtd.service import staleness
 from trtd.service.board import SlotState
 from trtd.service.jobs import BuildHere
@@ -48,10 +48,7 @@ class Fleet(Rounds):
 
     async def round(self) -> None:
         link = self._supply.link()
-        published = [
-            state.entry for state in self._parts.board.everything() if link and state.entry
-        ]
-        self._owed = {entry.id: entry for entry in published if link and link.is_owed(entry)}
+        self._owed = self._owed_to(link) if link else {}
         self.setbacks.keep_only(self._owed)
         if link:
             await self._upload(link)
@@ -71,6 +68,10 @@ class Fleet(Rounds):
         elif self._owed:
             yield f"{plural(len(self._owed), 'engine')} will be uploaded once the remote works."
 
+    def _owed_to(self, link: RemoteLink) -> dict[str, Entry]:
+        published = (state.entry for state in self._parts.board.everything())
+        return {entry.id: entry for entry in published if entry and link.is_owed(entry)}
+
     async def _upload(self, link: RemoteLink) -> None:
         # Those that failed go last, so that one bad entry cannot hold up the rest.
         for id in sorted(self._owed, key=lambda id: id in self.setbacks):
@@ -87,9 +88,8 @@ class Fleet(Rounds):
         if time.monotonic() < self._rechecked_at + RECHECK:
             return
         self._rechecked_at, troubles = time.monotonic(), self._supply.troubles
-        keys = {
-            state.row.key for state in self._parts.board.everything() if state.row and state.row.key
-        }
+        rows = (state.row for state in self._parts.board.everything())
+        keys = {row.key for row in rows if row and row.key}
         troubles.keep_only({REMOTE, POOL, *keys, *map(in_the_pool, keys)})
         if REMOTE in troubles and not self._owed:
             with contextlib.suppress(Unavailable):
@@ -100,10 +100,9 @@ class Fleet(Rounds):
 
     def _needs_this_driver(self, state: SlotState) -> bool:
         """Whether the slot would pass over an entry that another driver built."""
-        rebuilds = self._parts.config.audit.on_driver_change == "rebuild"
         if isinstance(state.published, Damaged):
             return True
-        if not rebuilds or not state.order:
+        if self._parts.config.audit.on_driver_change != "rebuild" or not state.order:
             return False
         return bool(staleness.driver_change(state.published, state.record, state.order.target))
 

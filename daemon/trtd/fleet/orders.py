@@ -6,7 +6,7 @@ from pathlib import Path
 from trtd import disk
 from trtd.backends import backend_named
 from trtd.errors import ModelError
-from trtd.fleet.vetting import Unfit
+from trtd.fleet.troubles import Unfit
 from trtd.host.readings import Target
 from trtd.models.limits import Limits
 from trtd.models.opening import Bounds

@@ -12,14 +12,13 @@ from trtd.builds.pipeline import Job, Pipeline
 from trtd.concurrency import in_thread
 from trtd.config.fleet import Remote
 from trtd.fleet.cache import SharedCache
-from trtd.fleet.troubles import REMOTE, Troubles
-from trtd.fleet.vetting import Unavailable, Unfit, has_driver, why_unshared
+from trtd.fleet.troubles import REMOTE, Troubles, Unavailable, Unfit
+from trtd.fleet.vetting import has_driver, why_unshared
 from trtd.logs import log
 from trtd.recipes.recipe import fingerprint
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.layout import Layout
 from trtd.store.manifest import Manifest
-from trtd.text import timestamp
 
 LOOKUPS_AT_ONCE = 32
 DOWNLOADS_AT_ONCE = 8
@@ -49,6 +48,7 @@ class RemoteLink:
         self._downloads = asyncio.Semaphore(DOWNLOADS_AT_ONCE)
         # Kept beside each entry that this remote has, so a restart knows what is still owed.
         self._receipt = f"remote-{fingerprint(Remote(remote.url, remote.endpoint))[:16]}"
+        self._replacement = f"{self._receipt}-replacement"
         self._not_owed: set[str] = set()
 
     @contextlib.asynccontextmanager
@@ -96,6 +96,16 @@ class RemoteLink:
         await self._save_receipt(entry)
         return entry
 
+    def note_slowness(self) -> None:
+        self._troubles.note(
+            REMOTE, f"The remote {self.remote.url} is slow, so a build started on this host."
+        )
+
+    async def mark_as_replacement(self, entry: Entry) -> None:
+        """It was built because the remote's would not do, so its upload may overwrite that."""
+        with contextlib.suppress(OSError):  # At worst the remote keeps what it has.
+            await in_thread(self._entries.save_verdict, entry.id, self._replacement, Verdict())
+
     def is_owed(self, entry: Entry) -> bool:
         if not self.remote.is_writable or entry.id in self._not_owed:
             return False
@@ -106,28 +116,25 @@ class RemoteLink:
         return entry.id not in self._not_owed
 
     async def share(self, entry: Entry) -> None:
+        """Only a replacement overwrites: an old engine must not undo another host's rebuild.
+
+        Hosts' clocks may differ, so `built_at` has no say.
+        """
         key = entry.manifest.key
         if not isinstance(await in_thread(self._entries.verify_digests, entry), Entry):
             return
+        replaces = key in self._troubles or self._entries.verdict(entry.id, self._replacement)
         async with self.cache() as cache:
-            if not await self._has_newer(cache, entry.manifest):
+            # Asked in any case, since an upload takes minutes to give up on a silent remote.
+            if not await cache.sound_manifest(key) or replaces:
                 await cache.upload(entry)
                 log.info("uploaded", key=key[:12], remote=self.remote.url)
         self._troubles.clear(key)
         await self._save_receipt(entry)
 
-    async def _has_newer(self, cache: SharedCache, ours: Manifest) -> bool:
-        """An engine from before a rebuild, kept by some host, must not undo that rebuild."""
-        with contextlib.suppress(Unfit):
-            theirs = await cache.manifest(ours.key)
-            # A time still to come is only another host's wrong clock.
-            is_newer = theirs is not None and timestamp() >= theirs.built_at > ours.built_at
-            return is_newer and ours.key not in self._troubles
-        return False
-
     async def _save_receipt(self, entry: Entry) -> None:
         self._not_owed.add(entry.id)
-        with contextlib.suppress(OSError):  # At worst it is uploaded again after a restart.
+        with contextlib.suppress(OSError):  # At worst it is owed again after a restart.
             await in_thread(self._entries.save_verdict, entry.id, self._receipt, Verdict())
 
     def _refuse(self, job: Job, fault: str) -> None:

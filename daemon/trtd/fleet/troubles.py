@@ -1,11 +1,20 @@
-"""What is amiss with the remote, the pool, or one key in them. Each is logged once."""
+"""What can be amiss with the remote, the pool, or one key in them."""
 
 from collections.abc import Callable, Container, Iterator
 
+from trtd.errors import TrtdError
 from trtd.logs import log
 
 REMOTE = "remote"
 POOL = "pool"
+
+
+class Unfit(TrtdError):
+    """What arrived is not what it claims to be, or is of no use to this host."""
+
+
+class Unavailable(TrtdError):
+    """The remote or the pool cannot serve us now, which says nothing about any engine."""
 
 
 def in_the_pool(key: str) -> str:
@@ -14,6 +23,8 @@ def in_the_pool(key: str) -> str:
 
 
 class Troubles:
+    """The notes for `status`, by subject. Each is logged once."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._by_subject: dict[str, str] = {}

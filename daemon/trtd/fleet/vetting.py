@@ -11,7 +11,7 @@ import msgspec
 
 from trtd.builds.steps import CONTENDED, STARVED
 from trtd.config.units import format_size
-from trtd.errors import TrtdError
+from trtd.fleet.troubles import Unfit
 from trtd.store import manifest as manifests
 from trtd.store.manifest import Manifest
 
@@ -20,14 +20,6 @@ NO_DRIVER = "none"
 DIGEST = re.compile(r"[0-9a-f]{64}")
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,254}")
 _MOST_FILES = 4096
-
-
-class Unfit(TrtdError):
-    """What arrived is not what it claims to be, or is of no use to this host."""
-
-
-class Unavailable(TrtdError):
-    """The remote or the pool cannot serve us now, which says nothing about any engine."""
 
 
 def read_manifest(content: bytes, key: str) -> Manifest:

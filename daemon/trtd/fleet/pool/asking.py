@@ -7,8 +7,6 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import TYPE_CHECKING
 
-from msgspec import structs
-
 from trtd.builds.outcomes import Rejected
 from trtd.builds.pipeline import Job
 from trtd.concurrency import in_thread
@@ -16,9 +14,9 @@ from trtd.config.schema import Config
 from trtd.config.units import format_duration
 from trtd.fleet.pool.commission import Answer, Commission, Heartbeat, Reuse
 from trtd.fleet.pool.sources import send_sources, sources_of
+from trtd.fleet.progress import Progress
 from trtd.fleet.remote import RemoteLink
-from trtd.fleet.troubles import POOL, Troubles, in_the_pool
-from trtd.fleet.vetting import Unavailable, Unfit
+from trtd.fleet.troubles import POOL, Troubles, Unavailable, Unfit, in_the_pool
 from trtd.recipes.orders import Order
 from trtd.store.layout import Layout
 
@@ -27,9 +25,6 @@ if TYPE_CHECKING:
 
 # A short build is noticed soon, and a thousand hosts do not swamp Temporal over a long one.
 SHORTEST_POLL, LONGEST_POLL = 0.5, 15.0
-
-# Takes a phase and its fraction, or neither and what the job waits for.
-Show = Callable[[str | None, float | None, str | None], None]
 
 
 class PoolLink:
@@ -41,18 +36,26 @@ class PoolLink:
         self._sending = asyncio.Lock()  # So that a model's profiles send its files once.
 
     async def ask(
-        self, link: RemoteLink, job: Job, driver: str | None, show: Show
+        self, link: RemoteLink, job: Job, driver: str | None, progress: Progress
     ) -> AsyncGenerator[None, None]:
         """Yields when the remote should have the entry, and tries once more if asked to go on."""
         order = job.order
         sizes = {source.sha256: source.stamp.size for source in sources_of(order)}
-        asked = Commission(order.key, order.recipe, order.label, sizes, driver, "any", job.retune)
         tries: tuple[Reuse, ...] = ("none",) if job.afresh else ("any", "own")
         for reuse in tries:
+            commission = Commission(
+                key=order.key,
+                recipe=order.recipe,
+                label=order.label,
+                sizes=sizes,
+                driver=driver,
+                reuse=reuse,
+                retune=job.retune,
+            )
             try:
-                answer = await self._commission(
-                    link, order, structs.replace(asked, reuse=reuse), show
-                )
+                progress.doing("sending the model to the pool")
+                await self._start(commission, link, order)
+                answer = await self._follow(commission, progress)
             except Unfit as fault:
                 message = f"The pool did not build {order.label}: {str(fault).rstrip('.')}."
                 self._troubles.note(in_the_pool(order.key), message)
@@ -67,10 +70,7 @@ class PoolLink:
             if self._config().pool:
                 await (await self._server()).connect()
 
-    async def _commission(
-        self, link: RemoteLink, order: Order, commission: Commission, show: Show
-    ) -> Answer:
-        show("sending the model to the pool", None, None)
+    async def _start(self, commission: Commission, link: RemoteLink, order: Order) -> None:
         server = await self._server()
         with self._noting_trouble():
             await server.connect()  # First, since an upload for nobody could take minutes.
@@ -81,11 +81,11 @@ class PoolLink:
             raise Unfit("its upload took longer than pool.fallback_after") from None
         with self._noting_trouble():
             await server.start(commission)
-        return await self._follow(server, commission, show)
 
-    async def _follow(self, server: "Temporal", commission: Commission, show: Show) -> Answer:
+    async def _follow(self, commission: Commission, progress: Progress) -> Answer:
         began = attended_at = time.monotonic()
         while True:
+            server = await self._server()  # A reload may have changed or removed it.
             news = None
             # A builder works on without Temporal, which may soon be back.
             with contextlib.suppress(Unavailable), self._noting_trouble():
@@ -95,14 +95,14 @@ class PoolLink:
                 return news
             if isinstance(news, Heartbeat):
                 attended_at = now
-                show(f"{news.phase} on {news.builder}", news.fraction, None)
+                progress.doing(f"{news.phase} on {news.builder}", news.fraction)
             elif patience is not None and now - attended_at > patience:
                 raise Unfit(
                     f"no builder took it within {format_duration(patience)}. "
                     f"Start a `trtd pool-worker` that serves {commission.queue}"
                 )
             else:
-                show(None, None, f"waiting for a builder that serves {commission.queue}")
+                progress.queued(f"waiting for a builder that serves {commission.queue}")
             await asyncio.sleep(min(max((now - began) / 20, SHORTEST_POLL), LONGEST_POLL))
 
     @contextlib.contextmanager
@@ -116,11 +116,10 @@ class PoolLink:
 
     def _patience(self) -> float | None:
         config = self._config()
-        if not config.pool:  # A reload has removed it.
-            return 0.0
-        return config.pool.fallback_after if config.workers.local_builds else None
+        return config.pool.fallback_after if config.pool and config.workers.local_builds else None
 
     async def _server(self) -> "Temporal":
+        # In a thread, since loading temporalio would hold up the loop.
         module = await in_thread(importlib.import_module, "trtd.fleet.pool.temporal")
         if not (pool := self._config().pool):
             raise Unavailable("The pool is no longer configured.")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from trtd import disk
 from trtd.builds.child import job_folder
 from trtd.builds.outcomes import Rejected
-from trtd.builds.pipeline import Job, Pipeline
+from trtd.builds.pipeline import Job
 from trtd.builds.ticket import Ticket
 from trtd.concurrency import in_thread
 from trtd.errors import ModelError
@@ -15,36 +15,32 @@ from trtd.fleet import vetting
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.orders import order_for
 from trtd.fleet.pool.commission import Commission, queues_of
-from trtd.fleet.vetting import Unfit
+from trtd.fleet.troubles import Unfit
+from trtd.fleet.workshop import Workshop
 from trtd.host.readings import Target
-from trtd.host.survey import Survey
 from trtd.logs import log
 from trtd.models.limits import Limits
 from trtd.models.opening import Bounds
 from trtd.models.outline import Outline, read_outline
 from trtd.models.reading import Model, SourceFile
 from trtd.store import eviction
-from trtd.store.entries import Entries, Entry
-from trtd.store.layout import Layout
+from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest
 from trtd.store.scratch import claimed_folder
 
 
 @dataclass(frozen=True)
 class Builder:
-    layout: Layout
-    entries: Entries
-    survey: Survey
-    pipeline: Pipeline
+    workshop: Workshop
     cache: SharedCache
 
     async def fulfil(self, commission: Commission, ticket: Ticket) -> None:
         """Leaves the entry in the remote. `Unfit` means that this builder cannot supply it."""
-        await self.survey.probe_if_changed()
+        await self.workshop.survey.probe_if_changed()
         target = self._target_for(commission)
         if commission.reuse == "any" and await self._is_in_the_remote(commission):
             return
-        entry = await in_thread(self.entries.newest_intact, commission.key)
+        entry = await in_thread(self.workshop.entries.newest_intact, commission.key)
         if not entry or commission.reuse == "none" or not _will_do(entry.manifest, commission):
             await in_thread(self._evict)
             entry = await self._build(commission, target, ticket)
@@ -55,13 +51,13 @@ class Builder:
         log.info("uploaded", model=commission.label, key=commission.key[:12])
 
     def _target_for(self, commission: Commission) -> Target:
-        recipe = commission.recipe
+        recipe, survey = commission.recipe, self.workshop.survey
         if recipe.key != commission.key:
             raise Unfit("its trtd reads the recipe differently. Give it the hosts' version")
         for name, version in recipe.converters.items():
-            if (here := self.survey.converters.get(name)) != version:
+            if (here := survey.converters.get(name)) != version:
                 raise Unfit(f"it converts with {name} {here}, not {version}. Install that version")
-        for target in self.survey.targets.values():
+        for target in survey.targets.values():
             is_ours = target.library and target.library.backend == recipe.backend
             if is_ours and commission.queue in queues_of(target):
                 return target
@@ -69,20 +65,17 @@ class Builder:
 
     async def _is_in_the_remote(self, commission: Commission) -> bool:
         """As it is when the hosts gave up waiting, and built it themselves."""
-        try:
-            manifest = await self.cache.manifest(commission.key)
-        except Unfit:
-            return False
+        manifest = await self.cache.sound_manifest(commission.key)
         return manifest is not None and _will_do(manifest, commission)
 
     async def _build(self, commission: Commission, target: Target, ticket: Ticket) -> Entry:
         recipe, label = commission.recipe, commission.label
-        async with job_folder(self.layout.jobs) as folder:
+        async with job_folder(self.workshop.layout.jobs) as folder:
             ticket.report("fetching the model")
             model = await self._fetch_model(commission, folder)
-            order = order_for(recipe, label, model, target, self.survey.plugins)
+            order = order_for(recipe, label, model, target, self.workshop.survey.plugins)
             ticket.report("queued")
-            return await self.pipeline.build(
+            return await self.workshop.pipeline.build(
                 Job(order, ticket, commission.retune),
                 lambda: log.info("building", model=label, key=commission.key[:12]),
             )
@@ -107,10 +100,11 @@ class Builder:
         return Model(files[recipe.model], outline, external, data, Limits(), Bounds((folder,)))
 
     def _evict(self) -> None:
-        stored = eviction.inventory(self.layout, self.entries)
-        with claimed_folder(self.layout.scratch) as trash:
-            for entry in eviction.choose(stored, (), self.survey.config.store, time.time()).evict:
-                eviction.take_out(self.layout, entry, trash)
+        layout, limits = self.workshop.layout, self.workshop.survey.config.store
+        stored = eviction.inventory(layout, self.workshop.entries)
+        with claimed_folder(layout.scratch) as trash:
+            for entry in eviction.choose(stored, (), limits, time.time()).evict:
+                eviction.take_out(layout, entry, trash)
 
 
 def _will_do(manifest: Manifest, commission: Commission) -> bool:

@@ -23,7 +23,7 @@ ACTIVITY = "build"
 Reuse = Literal["any", "own", "none"]
 
 
-class Commission(Struct, frozen=True):
+class Commission(Struct, frozen=True, kw_only=True):
     key: str  # Shows whether the builder's trtd has understood the whole recipe.
     recipe: Recipe
     label: str
@@ -78,9 +78,13 @@ def _queue(
 ) -> str:
     # A backend that can be told which GPUs to build for does so on any machine.
     builds_anywhere = "compute_capabilities" in backend_named(backend).honours
-    kind = "any" if builds_anywhere else _host_kind(host)
-    words = ("trtd", backend, library, cuda and f"cuda{cuda}", kind, driver and f"driver-{driver}")
-    return "/".join(word for word in words if isinstance(word, str))
+    words = ["trtd", backend, library]
+    if cuda:
+        words.append(f"cuda{cuda}")
+    words.append("any" if builds_anywhere else _host_kind(host))
+    if driver:
+        words.append(f"driver-{driver}")
+    return "/".join(words)
 
 
 def _host_kind(host: Mapping[str, str | int]) -> str:

@@ -9,16 +9,21 @@ from pathlib import Path
 import msgspec
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+)
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
-from temporalio.service import RPCError, TLSConfig
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from trtd.concurrency import in_thread
 from trtd.config.fleet import Pool
 from trtd.fleet.pool.commission import WORKFLOW, Answer, Commission, Heartbeat
 from trtd.fleet.pool.workflow import LIFETIME
-from trtd.fleet.vetting import Unavailable, Unfit
+from trtd.fleet.troubles import Unavailable, Unfit
 
 ANSWER_TIMEOUT = 5.0
 
@@ -56,21 +61,15 @@ class Temporal:
     async def look(self, commission: Commission) -> Answer | Heartbeat | None:
         """None while no builder has the job."""
         async with self._request() as client:
-            id = commission.workflow_id
-            found = await client.get_workflow_handle(id).describe()
-            if found.status != WorkflowExecutionStatus.RUNNING:
-                try:
-                    text = await client.get_workflow_handle(id, run_id=found.run_id).result()
-                except WorkflowFailureError as failure:
-                    raise Unfit(_reason(failure)) from None
-                return msgspec.json.decode(text, type=Answer)
-            for activity in found.raw_description.pending_activities:
-                if activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
-                    beats = await client.data_converter.decode(activity.heartbeat_details.payloads)
-                    if not beats:
-                        return Heartbeat("a builder", "starting", None)
-                    return msgspec.json.decode(beats[0], type=Heartbeat)
-        return None
+            try:
+                found = await client.get_workflow_handle(commission.workflow_id).describe()
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    raise Unfit("Temporal no longer has its workflow") from None
+                raise
+            if found.status == WorkflowExecutionStatus.RUNNING:
+                return await _last_heartbeat(client, found)
+            return await _answer(client, found)
 
     @contextlib.asynccontextmanager
     async def _request(self) -> AsyncIterator[Client]:
@@ -90,6 +89,24 @@ class Temporal:
             raise Unavailable(
                 f"The pool at {pool.address} cannot be used ({cause}). Check Temporal and [pool]."
             ) from None
+
+
+async def _last_heartbeat(client: Client, found: WorkflowExecutionDescription) -> Heartbeat | None:
+    for activity in found.raw_description.pending_activities:
+        if activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
+            beats = await client.data_converter.decode(activity.heartbeat_details.payloads)
+            if not beats:
+                return Heartbeat("a builder", "starting", None)
+            return msgspec.json.decode(beats[0], type=Heartbeat)
+    return None
+
+
+async def _answer(client: Client, found: WorkflowExecutionDescription) -> Answer:
+    try:
+        text = await client.get_workflow_handle(found.id, run_id=found.run_id).result()
+    except WorkflowFailureError as failure:
+        raise Unfit(_reason(failure)) from None
+    return msgspec.json.decode(text, type=Answer)
 
 
 def _tls(pool: Pool) -> TLSConfig | bool:

@@ -14,10 +14,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from trtd.builds.outcomes import Rejected, Setback
-from trtd.builds.pipeline import Pipeline
-from trtd.builds.queue import Queue
 from trtd.builds.ticket import Ticket
 from trtd.concurrency import in_thread
+from trtd.config.fleet import Remote
 from trtd.config.schema import Config
 from trtd.errors import TrtdError
 from trtd.fleet.cache import SharedCache
@@ -25,13 +24,12 @@ from trtd.fleet.pool.builder import Builder
 from trtd.fleet.pool.commission import ACTIVITY, Answer, Commission, Heartbeat, queues_of
 from trtd.fleet.pool.temporal import Temporal
 from trtd.fleet.pool.workflow import BuildWorkflow
-from trtd.fleet.vetting import Unavailable, Unfit
+from trtd.fleet.troubles import Unavailable, Unfit
+from trtd.fleet.workshop import open_workshop
 from trtd.host.survey import Survey
 from trtd.logs import log
 from trtd.store import scratch
-from trtd.store.entries import Entries
 from trtd.store.layout import Layout
-from trtd.store.records import Records
 
 T = TypeVar("T")
 
@@ -40,27 +38,24 @@ RECONNECT = 5.0
 
 
 async def serve(config: Config) -> None:
-    assert config.remote
+    remote = config.remote
+    assert remote
     assert config.pool
     # A store of its own, so that its eviction cannot touch what a daemon here has published.
     layout = Layout(config.state_dir / "builder", config.state_dir)
-    layout.prepare()
-    for folder in (layout.scratch, layout.jobs):
-        scratch.sweep(folder)
-    survey, entries = Survey(config, layout.jobs, Records(layout)), Entries(layout)
-    await survey.probe()
-    queue = Queue(config.workers.jobs, survey.read_gpus)
-    pipeline = Pipeline(layout, entries, queue, config.workers.timeout)
-    cache = await in_thread(SharedCache, config.remote)
-    await _once_available(cache.check)
-    client = await _once_available(Temporal(config.pool).connect)
-    builder = Builder(layout, entries, survey, pipeline, cache)
-    granting = asyncio.create_task(queue.run())
-    try:
+    async with open_workshop(config, layout) as workshop:
+        for folder in (layout.scratch, layout.jobs):
+            scratch.sweep(folder)
+        cache = await _once_available(lambda: _open_cache(remote))
+        client = await _once_available(Temporal(config.pool).connect)
         while True:
-            await _poll_until_the_host_changes(client, builder)
-    finally:
-        granting.cancel()
+            await _poll_until_the_host_changes(client, Builder(workshop, cache))
+
+
+async def _open_cache(remote: Remote) -> SharedCache:
+    cache = await in_thread(SharedCache, remote)
+    await cache.check()
+    return cache
 
 
 async def _once_available(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -73,7 +68,7 @@ async def _once_available(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 async def _poll_until_the_host_changes(client: Client, builder: Builder) -> None:
-    survey = builder.survey
+    survey = builder.workshop.survey
     capacity = _capacity(survey)
     for target in survey.targets.values():
         if target.problem:
@@ -123,7 +118,7 @@ async def _answer(builder: Builder, text: str) -> Answer:
     except (Setback, TrtdError, OSError, msgspec.DecodeError) as error:
         refuses = isinstance(error, Unfit | msgspec.DecodeError)
         log.warning("refused a job" if refuses else "gave a job back", error=str(error))
-        builder.survey.doubt()
+        builder.workshop.survey.doubt()
         raise ApplicationError(
             f"the builder {name} {'refused it' if refuses else 'failed'}: {error}",
             non_retryable=refuses,
