@@ -14,6 +14,7 @@ DECODER = (
     Tensor("cache", "float32", ("batch", "past", 8)),
     Tensor("mask", "int64", ("batch", "past + 1")),
 )
+UNTRACED = Resolved({}, {})
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ def test_a_size_gets_the_range_up_to_the_next_power_of_two(size, span):
 def test_a_sum_is_the_sum_of_its_parts_at_every_bound():
     shapes = {"ids": (1, 3), "cache": (1, 100, 8), "mask": (1, 103)}
 
-    learned = learn(DECODER, shapes, {}, {"past + 1": "past + new"}, None)
+    learned = learn(DECODER, shapes, {}, {"past + 1": "past + new"}, UNTRACED)
 
     assert learned.shapes["mask"] == Range((1, 68), (1, 132), (1, 132))
     assert Learned(learned.shapes).fits(DECODER)
@@ -36,11 +37,11 @@ def test_a_sum_is_the_sum_of_its_parts_at_every_bound():
 def test_axes_of_one_name_must_agree_and_stand_in_for_each_other():
     pair = (Tensor("a", "int64", ("n",)), Tensor("b", "int64", ("n",)))
 
-    assert learn(pair, {"a": (3,)}, {}, {}, None).shapes["b"] == Range((3,), (4,), (4,))
+    assert learn(pair, {"a": (3,)}, {}, {}, UNTRACED).shapes["b"] == Range((3,), (4,), (4,))
     with pytest.raises(ModelError, match=r'input "a" is 3, so .* input "b" cannot be 4'):
         check(pair, {"a": (3,), "b": (4,)})
     with pytest.raises(ModelError, match='shape of its input "cache" too'):
-        learn(DECODER, {"ids": (1, 3)}, {}, {}, None)
+        learn(DECODER, {"ids": (1, 3)}, {}, {}, UNTRACED)
 
 
 def test_what_a_trace_found_constant_is_not_widened():

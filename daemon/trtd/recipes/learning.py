@@ -1,6 +1,6 @@
 """From shapes that missed to a profile that near shapes will share. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -45,7 +45,8 @@ def bucket(size: int) -> Span:
     if size <= 0:
         return Span(size, size, size)
     top = 1 << (size - 1).bit_length()
-    return Span(top // 2 + 1, *[min(top, LARGEST_AXIS)] * 2)
+    most = min(top, LARGEST_AXIS)
+    return Span(top // 2 + 1, most, most)
 
 
 def learn(
@@ -53,52 +54,46 @@ def learn(
     shapes: Shapes,
     values: Shapes,
     sums: Mapping[str, str],
-    traced: Resolved | None,
+    traced: Resolved,
 ) -> Resolved:
     """`sums` corrects mislabelled axes. Axes that a trace found constant, or tied, stay so."""
-    named = named_sizes(inputs, shapes)
-    traced = traced or Resolved({}, {})
-
-    sizes = {place: _size(place, shapes, named) for place in dynamic_places(inputs)}
-    seen = {
-        p: traced.shapes[p.input].spans()[p.position] for p in sizes if p.input in traced.shapes
-    }
-
-    def span(place: Place) -> Span:
-        size = sizes[place]
-        # Rounded up apart, a sum and its parts would disagree at every bound.
-        parts = [
-            (int(term), Span(*[int(term)] * 3))
-            if term.isdecimal()
-            else (named.get(term, -1), bucket(named.get(term, -1)))
-            for term in terms(sums.get(place.name or "", place.name))
-        ]
-        if parts and all(n >= 0 for n, _ in parts) and sum(n for n, _ in parts) == size:
-            return Span(*map(sum, zip(*(part for _, part in parts), strict=True)))
-        if place not in seen:
-            return bucket(size)
-        leaders = sorted((sizes[other], seen[other]) for other in seen if sizes[other] < size)
-        followed = (_following(size, seen[place], *leader) for leader in leaders)
-        return next(filter(None, followed), _around(size, seen[place]))
-
-    spans = {(place.input, place.position): span(place) for place in sizes}
-    ranges = {
-        t.name: _range(
-            [
-                Span(axis, axis, axis) if isinstance(axis, int) else spans[t.name, position]
-                for position, axis in enumerate(t.shape or ())
-            ]
-        )
-        for t in inputs
-        if dynamic_places([t])
-    }
+    spans = _spans(inputs, shapes, sums, traced.shapes)
+    ranges = {t.name: _shape_range(t, spans) for t in inputs if dynamic_places([t])}
     value_ranges = {
-        name: _range([*map(_around, values[name], limits.spans())])
-        if len(values.get(name, ())) == len(limits.min)
-        else limits
-        for name, limits in traced.values.items()
+        name: _value_range(values.get(name, ()), limits) for name, limits in traced.values.items()
     }
     return Resolved(ranges, value_ranges)
+
+
+def _spans(
+    inputs: tuple[Tensor, ...], shapes: Shapes, sums: Mapping[str, str], traced: Mapping[str, Range]
+) -> dict[Place, Span]:
+    named = named_sizes(inputs, shapes)
+    sizes = {place: _size(place, shapes, named) for place in dynamic_places(inputs)}
+    seen = {p: traced[p.input].spans()[p.position] for p in sizes if p.input in traced}
+    leaders = sorted((sizes[place], span) for place, span in seen.items())
+    spans = {}
+    for place, size in sizes.items():
+        if summed := _summed(size, terms(sums.get(place.name or "", place.name)), named):
+            spans[place] = summed
+        elif place in seen:
+            followed = (_following(size, seen[place], *leader) for leader in leaders)
+            spans[place] = next(filter(None, followed), _around(size, seen[place]))
+        else:
+            spans[place] = bucket(size)
+    return spans
+
+
+def _summed(size: int, parts: list[str], named: Mapping[str, int]) -> Span | None:
+    """Rounded up apart, a sum and its parts would disagree at every bound."""
+    constant = sum(int(part) for part in parts if part.isdecimal())
+    names = [part for part in parts if not part.isdecimal()]
+    if not parts or any(name not in named for name in names):
+        return None
+    if constant + sum(named[name] for name in names) != size:
+        return None
+    spans = [Span(constant, constant, constant), *(bucket(named[name]) for name in names)]
+    return Span(*map(sum, zip(*spans, strict=True)))
 
 
 def _size(place: Place, shapes: Shapes, named: Mapping[str, int]) -> int:
@@ -115,7 +110,7 @@ def _around(size: int, traced: Span) -> Span:
 
 def _following(size: int, traced: Span, leader: int, leader_traced: Span) -> Span | None:
     """The range of an axis that has always been `factor * leader + offset`, if this one has."""
-    if leader_traced.min == leader_traced.max:
+    if leader >= size or leader_traced.min == leader_traced.max:
         return None
     factor = (traced.max - traced.min) // (leader_traced.max - leader_traced.min)
     offset = size - factor * leader
@@ -124,5 +119,18 @@ def _following(size: int, traced: Span, leader: int, leader_traced: Span) -> Spa
     return Span(*(max(0, factor * n + offset) for n in bucket(leader)))
 
 
-def _range(spans: list[Span]) -> Range:
+def _shape_range(tensor: Tensor, spans: Mapping[Place, Span]) -> Range:
+    return _range(
+        Span(axis, axis, axis) if isinstance(axis, int) else spans[Place(tensor.name, at, axis)]
+        for at, axis in enumerate(tensor.shape or ())
+    )
+
+
+def _value_range(numbers: Sequence[int], traced: Range) -> Range:
+    if len(numbers) != len(traced.min):
+        return traced
+    return _range(map(_around, numbers, traced.spans()))
+
+
+def _range(spans: Iterable[Span]) -> Range:
     return Range(*zip(*spans, strict=True))

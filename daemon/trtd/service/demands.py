@@ -61,14 +61,14 @@ def answer(parts: Parts, demand: Demand) -> Promised:
         raise TrtdError(
             f'It has no target "{demand.target}", only {quoted(reading.layers.builds)}.'
         )
-    dims = (dim for profile in reading.layers.profiles.values() for dim in profile.dims.items())
-    sums = {axis: dim for axis, dim in dims if isinstance(dim, str)}
     if name != demand.model:
         return Promised(_promise(parts, demand, _piece(parts, demand, build)))
     states = [s for s in parts.board.of_model(name).values() if s.slot.target == demand.target]
     if any(_is_rolled_back(state, model) for state in states):
         raise TrtdError(f"It is rolled back, so it learns nothing until `trtd unpin {name}`.")
     values = next((s.order.recipe.values for s in states if s.order), {})
+    dims = (dim for profile in reading.layers.profiles.values() for dim in profile.dims.items())
+    sums = {axis: dim for axis, dim in dims if isinstance(dim, str)}
     subject = _Subject(build, model.outline.inputs, states, sums, Resolved({}, values))
     version = " ".join(file.sha256 for file in (model.graph, *model.external.values()))
     return Promised(_promise(parts, demand, subject), model.graph.path, version)
@@ -110,9 +110,8 @@ def _promise(parts: Parts, demand: Demand, subject: _Subject) -> str:
     # A wide profile may fail where a narrow one builds, but a learned one would fail again.
     learns = subject.build.learns_pieces if subject.piece else subject.build.on_demand
     for state in covering:
-        if isinstance(state.action, Fail) and (
-            not learns or state.slot.profile.startswith(LEARNED)
-        ):
+        is_final = not learns or state.slot.profile.startswith(LEARNED)
+        if is_final and isinstance(state.action, Fail):
             raise TrtdError(f'The profile "{state.slot.profile}" failed: {state.action.message}')
     if problem := parts.survey.targets[demand.target].library_problem:
         return problem
@@ -121,19 +120,24 @@ def _promise(parts: Parts, demand: Demand, subject: _Subject) -> str:
     return _learn(parts, demand, subject)
 
 
-def _learn(parts: Parts, demand: Demand, subject: _Subject) -> str:
-    build, name = subject.build, owner_of(demand.model)
+def _profile_for(demand: Demand, subject: _Subject) -> Learned:
     values = {n: numbers for n, numbers in demand.values.items() if n in subject.known.values}
     ranges = learning.learn(subject.inputs, demand.shapes, values, subject.sums, subject.known)
     implied = {n: limits.min for n, limits in ranges.shapes.items()}
-    if (count := requests.elements(implied | demand.shapes, values)) > build.most_elements:
+    count, most = requests.elements(implied | demand.shapes, values), subject.build.most_elements
+    if count > most:
         raise ModelError(
-            f"Those are {count} elements, and on_demand_max_elements is {build.most_elements}. "
+            f"Those are {count} elements, and on_demand_max_elements is {most}. "
             "Raise it, or send less at once."
         )
     learned = Learned(ranges.shapes, ranges.values, subject.piece)
     if not learned.fits(subject.inputs):
         raise ModelError("No profile of those shapes suits the model. Write one in its sidecar.")
+    return learned
+
+
+def _learn(parts: Parts, demand: Demand, subject: _Subject) -> str:
+    build, name, learned = subject.build, owner_of(demand.model), _profile_for(demand, subject)
     others = parts.learned.of(demand.target, name)
     is_new = not others.pop(learned.name, None)
     # Forgetting what is still being built would let rival misses cancel each other for ever.
@@ -148,7 +152,7 @@ def _learn(parts: Parts, demand: Demand, subject: _Subject) -> str:
     parts.mark(name)
     if is_new:
         slot = Slot(demand.target, demand.model, learned.name)
-        log.info("learned", slot=str(slot), shapes={n: str(r) for n, r in ranges.shapes.items()})
+        log.info("learned", slot=str(slot), shapes={n: str(r) for n, r in learned.shapes.items()})
     return _on_its_way(learned.name)
 
 
