@@ -1,9 +1,8 @@
 """The `[hooks]` and `[[exports]]` tables."""
 
-import itertools
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -12,7 +11,7 @@ from msgspec import Struct
 
 from trtd.config.decoding import Parse
 from trtd.config.units import parse_period
-from trtd.errors import ConfigError, did_you_mean, quoted
+from trtd.errors import did_you_mean, quoted
 
 _LONGEST_NAME = 255
 
@@ -84,19 +83,4 @@ def check_exports(exports: tuple[Export, ...], targets: Collection[str]) -> None
             raise ValueError(
                 f'the export to {export.repository} names the target "{export.target}", '
                 f"which has no [targets.{export.target}].{did_you_mean(export.target, targets)}"
-            )
-
-
-def check_repositories(exports: tuple[Export, ...], own: Mapping[str, Path], label: str) -> None:
-    """Triton takes every folder in a repository for a model, so each must stand apart."""
-    repositories = [(f"exports[{n}].repository", e.repository) for n, e in enumerate(exports)]
-    for (key, path), (other_key, other) in (
-        *itertools.product(repositories, own.items()),
-        *itertools.combinations(repositories, 2),
-    ):
-        one, two = Path(os.path.realpath(path)), Path(os.path.realpath(other))
-        if one.is_relative_to(two) or two.is_relative_to(one):
-            raise ConfigError(
-                f"{label}: {key} ({path}) overlaps {other_key} ({other}). "
-                "Give the repository a folder of its own."
             )

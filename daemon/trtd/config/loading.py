@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from trtd.config.decoding import decode
-from trtd.config.exports import check_repositories
+from trtd.config.folders import check_repositories, is_inside
 from trtd.config.schema import Config, TargetConfig
 from trtd.config.syntax import parse_keys, parse_toml
 from trtd.errors import ConfigError
@@ -101,28 +101,24 @@ def _check_folders(config: Config, label: str) -> None:
         ("models_dir", "engines_dir", "that holds engines only"),
     ):
         path, around = getattr(config, inner), getattr(config, outer)
-        if _is_inside(path, around):
+        if is_inside(path, around):
             raise ConfigError(
                 f"{label}: {inner} ({path}) is inside {outer}, and {why}. Choose another folder."
             )
     for key, used in itertools.product(("models_dir", "engines_dir"), ("jobs", "logs", "tuning")):
-        if _is_inside(getattr(config, key), config.state_dir / used):
+        if is_inside(getattr(config, key), config.state_dir / used):
             raise ConfigError(
                 f"{label}: {key} is inside {config.state_dir / used}, which trtd uses for itself. "
                 "Choose another state_dir."
             )
     shared = config.remote.folder if config.remote else None
-    if shared and _is_inside(shared, config.models_dir):
+    if shared and is_inside(shared, config.models_dir):
         raise ConfigError(
             f"{label}: remote.url is inside models_dir, and trtd never writes there. "
             "Choose another folder."
         )
     own = {key: getattr(config, key) for key in _FOLDERS}
     check_repositories(config.exports, own, label)
-
-
-def _is_inside(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def _anchor_python(target: TargetConfig, folder: Path) -> TargetConfig:
