@@ -94,8 +94,9 @@ class Hook(Rounds):
             self.ledger.settle(call)
 
     def _matters(self, call: Call) -> bool:
-        state, is_latest = self._state_of(call.slot), self.ledger.latest.get(call.slot) == call.mark
-        return bool(state and is_latest and self.still_shows(state))
+        state = self._state_of(call.slot)
+        is_latest = self.ledger.latest.get(call.slot) == call.mark
+        return state is not None and is_latest and self.still_shows(state)
 
     def _state_of(self, slot: Slot) -> SlotState | None:
         return self.parts.board.of_model(slot.model).get(slot)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from trtd.concurrency import in_thread
 from trtd.config.exports import Export
 from trtd.exports.publishes import Publish, Publishes
-from trtd.exports.rounds import Rounds, summarise
+from trtd.exports.rounds import Rounds
+from trtd.exports.setbacks import summarise
 from trtd.exports.triton.control import NoAnswer, Refused, Verb, ask_triton
 from trtd.exports.triton.repository import Repository
 from trtd.exports.triton.wishes import Wishes, wishes_of
