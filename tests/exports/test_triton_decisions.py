@@ -146,7 +146,7 @@ def test_which_engines_are_exported(kind, backend, allow_rtx, servable):
 @pytest.mark.parametrize(
     ("reply", "outcome", "words"),
     [
-        (b'HTTP/1.1 400 Bad\r\n\r\n{"error": "no GPU"}', Refused, "load it: no GPU"),
+        (b'HTTP/1.1 400 Bad\r\n\r\n{"error": "no GPU;\\n"}', Refused, r"load it: no GPU\Z"),
         (
             b'HTTP/1.1 400\r\nTransfer-Encoding: chunked\r\n\r\ne\r\n{"error":"no"}\r\n0\r\n\r\n',
             Refused,

@@ -10,25 +10,25 @@ from tests.harness.models import scale_model
 
 def test_the_last_accepted_version_outlasts_refusals(site, repository, triton):
     site.configure(repository.table(url=triton.url, keep=1))
-    site.drop("a b.onnx", scale_model(2))
+    site.drop("é+b.onnx", scale_model(2))
     site.start()
-    site.eventually(lambda: triton.loaded == {"a b": 1})
+    site.eventually(lambda: triton.loaded == {"é+b": 1})
 
     triton.refusal = "unable to create TensorRT engine"
-    site.drop("a b.onnx", scale_model(3))
-    problem(site, "version 2 of a b", "Triton refused to load it", triton.refusal)
-    site.drop("a b.onnx", scale_model(4))
-    problem(site, "version 3 of a b")
-    assert repository.versions("a b") == [1, 3]
+    site.drop("é+b.onnx", scale_model(3))
+    problem(site, "version 2 of é+b", "Triton refused to load it", triton.refusal)
+    site.drop("é+b.onnx", scale_model(4))
+    problem(site, "version 3 of é+b")
+    assert repository.versions("é+b") == [1, 3]
 
     triton.refusal = None
     no_problem(site)
-    assert (triton.loaded, repository.versions("a b")) == ({"a b": 3}, [3])
+    assert (triton.loaded, repository.versions("é+b")) == ({"é+b": 3}, [3])
 
-    (site.models / "a b.onnx").unlink()
+    (site.models / "é+b.onnx").unlink()
     site.trtd("gc", "--retire")
     site.eventually(lambda: repository.models() == [])
-    assert triton.requests[-1] == ("unload", "a b", 3)
+    assert triton.requests[-1] == ("unload", "é+b", 3)
 
 
 def test_a_silent_triton_holds_up_nothing_and_is_asked_again(site, repository, triton):
@@ -65,3 +65,21 @@ def test_once_fails_while_triton_is_down_and_uses_no_proxy(site, repository, tri
         site.configure(repository.table(url=triton.url))
         site.trtd("run", "--once")
     assert triton.requests == [("load", "a", 1)]
+
+
+def test_a_name_that_no_route_can_carry_is_refused_until_it_is_given_another(
+    site, repository, triton
+):
+    site.configure(repository.table())
+    site.drop("a b.onnx", scale_model())
+    site.start()
+    repository.until("a b", [1])
+
+    site.configure(repository.table(url=triton.url))
+    site.trtd("reload")
+    problem(site, "cannot take a name with ' ' in it", "export's names")
+
+    site.configure(repository.table('names = { "a b" = "ab" }', url=triton.url))
+    site.trtd("reload")
+    site.eventually(lambda: repository.models() == ["ab"])
+    assert triton.requests == [("load", "ab", 1), ("unload", "a%20b", None)]

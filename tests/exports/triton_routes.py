@@ -1,11 +1,13 @@
-"""A stand-in for Triton's load and unload routes, on loopback. It reads no plan."""
+"""A stand-in for Triton's load and unload routes, on loopback. It reads no plan.
+
+Like Triton 2.51, it takes a name byte for byte, and decodes no escapes.
+"""
 
 import contextlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
 
 
 class TritonRoutes:
@@ -25,6 +27,8 @@ class TritonRoutes:
         newest, refusal = max(self._repository.versions(name), default=None), self.refusal
         self.requests.append((verb, name, newest))
         self.answering.wait()
+        if verb == "load" and not newest:
+            refusal = f"failed to load '{name}', failed to poll from model repository"
         if refusal:
             return 400, json.dumps({"error": refusal}).encode()
         self.loaded[name] = newest if verb == "load" else None
@@ -40,8 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_POST(self):
-        route = re.fullmatch(r"/v2/repository/models/([^/]+)/(load|unload)", self.path)
-        code, body = self.server.routes.answer(route[2], unquote(route[1])) if route else (404, b"")
+        path = self.path.encode("latin-1").decode()
+        route = re.fullmatch(r"/v2/repository/models/([^/?]+)/(load|unload)", path)
+        code, body = self.server.routes.answer(route[2], route[1]) if route else (404, b"")
         with contextlib.suppress(ConnectionError):
             self.send_response(code)
             self.send_header("Content-Length", str(len(body)))

@@ -6,6 +6,7 @@ The connection is asyncio's, since a thread that waits on a silent server cannot
 import asyncio
 import http.client
 import io
+import re
 import socket
 from typing import Literal, cast
 from urllib.parse import quote, urlsplit
@@ -20,6 +21,8 @@ Verb = Literal["load", "unload"]
 LONGEST_REPLY = 1 << 16
 LONGEST_REASON = 1000
 _NEEDS_EXPLICIT_MODE = "explicit model load / unload is not allowed"
+# Triton does not decode escapes in a route, so a name must go as it is. These cannot.
+_BREAKS_A_ROUTE = re.compile(r"[\x00-\x20\x7f?]")
 
 
 class Refused(TrtdError):
@@ -34,10 +37,21 @@ class _Error(msgspec.Struct):
     error: str
 
 
+def why_unroutable(name: str) -> str | None:
+    if found := _BREAKS_A_ROUTE.search(name):
+        return (
+            f"Triton's load route cannot take a name with {found[0]!r} in it. "
+            "Give it another in the export's names."
+        )
+    return None
+
+
 async def ask_triton(url: str, verb: Verb, name: str, timeout: float) -> None:
+    # Such a name is never loaded, but one exported before there was a url may be unloaded.
+    name = _BREAKS_A_ROUTE.sub(lambda found: quote(found[0]), name)
     try:
         async with asyncio.timeout(timeout):
-            reply = await _post(url, f"/v2/repository/models/{quote(name, safe='')}/{verb}")
+            reply = await _post(url, f"/v2/repository/models/{name}/{verb}")
     except TimeoutError:
         raise NoAnswer(
             f"Triton at {url} gave no answer in {format_duration(timeout)}. "
@@ -56,7 +70,7 @@ def judge(reply: bytes, url: str, verb: Verb) -> None:
         response.begin()
         if response.status == http.client.OK:
             return
-        reason = msgspec.json.decode(response.read(LONGEST_REPLY), type=_Error).error
+        reason = msgspec.json.decode(response.read(LONGEST_REPLY), type=_Error).error.rstrip(";\n")
     except (http.client.HTTPException, msgspec.DecodeError, ValueError):
         said = reply.partition(b"\r\n")[0][:80].decode(errors="replace") or "nothing"
         raise NoAnswer(

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from trtd.backends.tensorrt import TensorRt
 from trtd.config.exports import Export
 from trtd.exports.publishes import Publish, Publishes
+from trtd.exports.triton.control import why_unroutable
 from trtd.exports.triton.names import Claim, assign
 from trtd.service.board import SlotState
 from trtd.service.wants import Removed, Unread
 from trtd.store.layout import Slot
+from trtd.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,31 @@ def wishes_of(
     place = {}
     for name, slot in slots.items():
         if slot and (publish := publishes.of(states[slot])):
-            manifest = publish.entry.manifest
-            if why := why_unservable(manifest.kind, manifest.recipe.backend, export.allow_rtx):
+            if why := _why_refused(export, name, publish.entry.manifest):
                 refusals[slot] = why
             else:
                 place[name] = publish
+    unclaimed = {name: holder for name, holder in holders.items() if name not in slots}
+    return Wishes(place, _surely_gone(unclaimed, target, states), refusals)
+
+
+def _surely_gone(
+    unclaimed: Mapping[str, Slot], target: str, states: Mapping[Slot, SlotState]
+) -> tuple[str, ...]:
     # A model that has not been read may have more slots than the board shows, and so may a
     # target that the export has only just been pointed at.
     unread = {s.model for s in states if not s.profile or isinstance(states[s].want, Unread)}
-    gone = (
+    return tuple(
         name
-        for name, holder in holders.items()
-        if name not in slots and holder.model not in unread
-        if holder.target == target or holder not in states
+        for name, holder in unclaimed.items()
+        if holder.model not in unread and (holder.target == target or holder not in states)
     )
-    return Wishes(place, tuple(gone), refusals)
+
+
+def _why_refused(export: Export, name: str, manifest: Manifest) -> str | None:
+    if why := why_unservable(manifest.kind, manifest.recipe.backend, export.allow_rtx):
+        return why
+    return why_unroutable(name) if export.url else None
 
 
 def why_unservable(kind: str, backend: str, allow_rtx: bool) -> str | None:
