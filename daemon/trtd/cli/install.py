@@ -33,10 +33,8 @@ def install(root: Path | None, no_start: bool, dry_run: bool) -> None:
         activation.check_host()
     _write_files(root or Path("/"), program, dry_run)
     commands = activation.commands(start=not no_start)
-    for command in [] if root else commands:
-        click.echo(f"{'run':10}{shlex.join(command)}")
-        if not dry_run:
-            activation.run(command)
+    if not root:
+        _run(commands, dry_run)
     if dry_run:
         advice = "This was a dry run. Nothing was changed."
     elif root:
@@ -53,9 +51,17 @@ def _write_files(root: Path, program: Path, dry_run: bool) -> None:
         for change in files.plan(root, program):
             if not dry_run:
                 change.apply()
-            click.echo(f"{change.verb:10}{change.path}{change.why and ': '}{change.why}")
+            why = f": {change.why}" if change.why else ""
+            click.echo(f"{change.verb:10}{change.path}{why}")
     except OSError as error:
         raise TrtdError(
             f"Cannot install {error.filename or root}: {error.strerror}. "
             "Mend that, or use sudo, and install again."
         ) from None
+
+
+def _run(commands: list[activation.Command], dry_run: bool) -> None:
+    for command in commands:
+        click.echo(f"{'run':10}{shlex.join(command)}")
+        if not dry_run:
+            activation.run(command)

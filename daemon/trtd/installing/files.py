@@ -74,10 +74,10 @@ def _for_file(path: Path, body: bytes) -> list[Change]:
     if _is_sealed(found):
         return [Change("update", path, wanted)]
     kept = Change("keep", path, why="it was edited")
-    if _seal(body) in found:  # It was edited from this very version, so we have no news.
-        return [kept]
-    beside = path.with_name(f"{path.name}.new")
-    return [kept, *([] if path.suffix == ".new" else _for_file(beside, body))]
+    has_news = _seal(body) not in found  # Else it was edited from this very version.
+    if has_news and path.suffix != ".new":
+        return [kept, *_for_file(path.with_name(f"{path.name}.new"), body)]
+    return [kept]
 
 
 def _for_command(link: Path, program: Path) -> Change:

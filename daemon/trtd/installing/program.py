@@ -50,8 +50,8 @@ def _check(step: Path, needed: Path) -> None:
         raise TrtdError(f"The service needs {needed}, and cannot see into {real}. {_CURE}")
     mode = real.stat().st_mode
     if not mode & (stat.S_IXOTH if stat.S_ISDIR(mode) else stat.S_IROTH):
-        folder = sys.prefix if real.is_relative_to(sys.prefix) else None
-        cure = f"chmod -R a+rX {folder}" if folder else f"chmod a+rX {real}"
+        in_venv = real.is_relative_to(sys.prefix)
+        cure = f"chmod -R a+rX {sys.prefix}" if in_venv else f"chmod a+rX {real}"
         raise TrtdError(
             f"The service's user needs {needed}, and may not open {real}. Run: sudo {cure}"
         )

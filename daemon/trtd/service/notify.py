@@ -44,7 +44,7 @@ class Notifier:
     async def serve(self, pulse: Pulse, news: Bell, report: Callable[[], Report]) -> None:
         """Say that the daemon is ready, keep systemd informed, and say when it is stopping."""
         if not self._address:
-            await asyncio.Future()
+            await asyncio.Future()  # Nobody listens, so only wait to be cancelled.
         self._send("READY=1", f"STATUS={summary(report())}")
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -90,11 +90,12 @@ def summary(report: Report) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in states)
     stale = sum(row.serving == "stale" and not row.is_current for row in rows)
     problems = [f"{t.name}: {t.problem}" for t in report.targets if t.problem]
+    problems += report.problems
     parts = (
         f"{plural(len(rows), 'slot')}: {counts}" if rows else "0 slots",
         f"{stale} stale" if stale else "",
         "paused" if report.daemon.paused else "",
-        *[*problems, *report.problems][:1],
+        problems[0] if problems else "",
     )
     # A line break would start another assignment, which a name could choose.
     return " ".join(harmless("; ".join(filter(None, parts))).split())[:LONGEST_STATUS]
