@@ -1,15 +1,36 @@
-"""Which GPU a job gets, and whether it had that GPU to itself."""
+"""Whether a job may start, which GPU it gets, and whether it had that GPU to itself."""
 
 import asyncio
 
 import pytest
 
 from tests.hosts.readings import A100
-from trtd.builds.capacity import Need, NoGpu, choose_gpu
+from trtd.builds.capacity import Need, NoGpu, choose_gpu, has_room, host_memory
 from trtd.host.contention import Contention
 from trtd.host.readings import Gpu, Gpus
 
 GIB = 1 << 30
+SMALL, HUGE = Need(host_memory(90 << 20)), Need(host_memory(3 * GIB))
+ON_A_GPU = Need(SMALL.memory, gpus=("a",))
+
+
+@pytest.mark.parametrize(
+    ("need", "running", "gigabytes", "may_start"),
+    [
+        (HUGE, [SMALL], 64, True),
+        (HUGE, [HUGE], 16, False),
+        (SMALL, [SMALL, SMALL], 64, False),
+        (SMALL, [SMALL, ON_A_GPU], 64, True),
+        (ON_A_GPU, [SMALL, SMALL], 64, True),
+        (SMALL, [HUGE, HUGE], 64, True),
+        (SMALL, [HUGE, HUGE], 19, False),
+        (SMALL, [HUGE, SMALL], 64, False),
+        (SMALL, [HUGE, HUGE, SMALL], 64, False),
+        (HUGE, [HUGE, HUGE], 64, False),
+    ],
+)
+def test_two_cores_take_two_builds_and_a_small_one_past_giants(need, running, gigabytes, may_start):
+    assert has_room(need, running, cores=2, memory=gigabytes * GIB) == may_start
 
 
 def gpu(id, free=40, **use):

@@ -14,6 +14,8 @@ _BASE_MEMORY = 400 << 20
 _BASE_GPU_MEMORY = 512 << 20
 # No job waits for more of a GPU than can ever be free.
 _MOST_OF_A_GPU = 0.8
+# A build is a giant to another if it needs this many times the memory.
+_GIANT = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ def host_memory(model_size: int) -> int:
 
 def gpu_memory(model_size: int, workspace: int | None) -> int:
     return _BASE_GPU_MEMORY + model_size + (model_size if workspace is None else workspace)
+
+
+def has_room(need: Need, running: Sequence[Need], cores: int, memory: int) -> bool:
+    """Whether one more build may start beside these, when `workers.jobs` is "auto"."""
+    if sum(other.memory for other in running) + need.memory > memory:
+        return False
+    on_cores = [other for other in running if not other.gpus]
+    if need.gpus or len(on_cores) < cores:
+        return True
+    # Giants can hold every core for minutes, so one far smaller build may squeeze in.
+    return len(on_cores) == cores and all(need.memory * _GIANT <= o.memory for o in on_cores)
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,8 @@ def free_memory() -> int:
     available = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     assert available
     limit = _cgroup("memory.max") or "max"
-    return min(int(available[1]) << 10, *([] if limit == "max" else [int(limit)]), 1 << 62)
+    free = int(available[1]) << 10
+    return free if limit == "max" else min(free, int(limit))
 
 
 def _cgroup(name: str) -> str | None:

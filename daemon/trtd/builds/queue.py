@@ -100,8 +100,7 @@ class Queue:
             return True
         if self.jobs is not None:
             return len(builds) < self.jobs
-        has_a_core = bool(need.gpus) or sum(not other.gpus for other in builds) < cores
-        return has_a_core and sum(other.memory for other in builds) + need.memory <= self._memory
+        return capacity.has_room(need, builds, cores, self._memory)
 
     def _offer_gpu(self, turn: _Turn, gpus: Gpus | ProbeFailed) -> None:
         if isinstance(gpus, ProbeFailed) or not any(g.id in turn.need.gpus for g in gpus.gpus):
