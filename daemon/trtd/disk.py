@@ -47,16 +47,23 @@ def stamp(path: str | Path) -> Stamp | None:
         return None
 
 
-def digest(source: BinaryIO, copy: BinaryIO | None = None) -> str:
+def digest(source: BinaryIO, copy_to: BinaryIO | None = None) -> str:
     """The SHA-256 of a whole file, read in constant memory and copied on the way if asked."""
     source.seek(0)
     sha256 = hashlib.sha256()
     while chunk := source.read(CHUNK):
         stop_if_abandoned()
         sha256.update(chunk)
-        if copy:
-            copy.write(chunk)
+        if copy_to:
+            copy_to.write(chunk)
     return sha256.hexdigest()
+
+
+def copy(source: BinaryIO, destination: BinaryIO) -> None:
+    while chunk := source.read(CHUNK):
+        stop_if_abandoned()
+        destination.write(chunk)
+    destination.flush()
 
 
 def digest_of(path: Path) -> str:

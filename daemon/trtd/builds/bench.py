@@ -24,6 +24,7 @@ from trtd.store.entries import Entry
 from trtd.worker import protocol
 
 LARGEST_LOG = 4 << 20
+_SNAPSHOT = "model"
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Bench:
     queue: Queue
     gpu: Gpu | None
     deadline: asyncio.Timeout
-    _snapshot: str | None = None
+    _has_snapshot: bool = False
 
     def heading(self, text: str) -> None:
         """Start a section of the key's log, dropping older ones once they are many."""
@@ -62,15 +63,19 @@ class Bench:
         (self.folder / name).mkdir()
         return self.folder / name
 
+    def path_of(self, entry: Entry | None) -> str:
+        """Where `bring` puts an entry's main file or, given None, `snapshot` puts the graph."""
+        if entry:
+            return f"{entry.folder.name}/{entry.manifest.main}"
+        return f"{_SNAPSHOT}/{snapshots.graph_name(self.order.model)}"
+
     async def snapshot(self) -> str:
-        if not self._snapshot:
+        if not self._has_snapshot:
             self.ticket.report("copying the model")
             with _unless_changed():
-                path = await in_thread(
-                    snapshots.copy_model, self.order.model, self.folder / "model"
-                )
-            self._snapshot = str(path.relative_to(self.folder))
-        return self._snapshot
+                await in_thread(snapshots.copy_model, self.order.model, self.folder / _SNAPSHOT)
+            self._has_snapshot = True
+        return self.path_of(None)
 
     async def snapshot_data(self, source: SourceFile | None) -> str | None:
         if source is None:
@@ -84,10 +89,9 @@ class Bench:
 
     async def bring(self, entry: Entry) -> str:
         """Copy an entry in, since a container sees nothing else, and return its main file."""
-        name = entry.folder.name
-        if not (self.folder / name).exists():
-            await in_thread(snapshots.copy_folder, entry.folder, self.folder / name)
-        return f"{name}/{entry.manifest.main}"
+        if not (copy := self.folder / entry.folder.name).exists():
+            await in_thread(snapshots.copy_folder, entry.folder, copy)
+        return self.path_of(entry)
 
     async def exercise(
         self, engine: str, run: Literal["nothing", "bounds", "samples"]

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import zipfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -27,6 +27,7 @@ from trtd.store.scratch import claimed_folder
 from trtd.worker import protocol
 
 T = TypeVar("T")
+Copy = Callable[[], Awaitable[object]]
 
 PROGRESS_POLL = 0.1
 # For a container runner to pass on the closed input, before it is killed and cannot.
@@ -103,16 +104,21 @@ class Child:
     log: Path | None = None
     on_progress: Callable[[str, float | None], None] | None = None
 
-    async def run(self, task: protocol.Task, request: object, answer: type[T]) -> T:
+    async def run(
+        self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None = None
+    ) -> T:
+        """`meanwhile` copies in what the request names, while the worker loads its library."""
         for leftover in (protocol.RESULT, protocol.PROGRESS):
             (self.folder / leftover).unlink(missing_ok=True)
         job = msgspec.json.encode({"task": task, "request": request})
         (self.folder / protocol.REQUEST).write_bytes(job)
+        if meanwhile:
+            (self.folder / protocol.COPYING).touch()
         if self.on_progress:
             self.on_progress(_PHASES.get(task, "starting"), None)
         with (self.log or self.folder / "output").open("a+b", buffering=0) as output:
             begins_at = output.tell()
-            code = await self._supervise(output)
+            code = await self._supervise(output, meanwhile)
             result = _read(self.folder / protocol.RESULT, protocol.Result)
             if result is None:
                 raise _death(code, _last_words(output, begins_at))
@@ -120,7 +126,7 @@ class Child:
             return msgspec.convert(result["value"], answer)
         raise (Rejected if result["outcome"] == "refused" else TryLater)(result["value"])
 
-    async def _supervise(self, output: BinaryIO) -> int:
+    async def _supervise(self, output: BinaryIO, meanwhile: Copy | None) -> int:
         try:
             process = await asyncio.create_subprocess_exec(
                 *self.interpreter.arguments(self.folder, self.gpu),
@@ -137,6 +143,9 @@ class Child:
                 "Correct the target's python or command."
             ) from None
         try:
+            if meanwhile:
+                await meanwhile()
+                (self.folder / protocol.COPYING).unlink()
             while not await _ends_within(process, PROGRESS_POLL):
                 progress = _read(self.folder / protocol.PROGRESS, protocol.Progress)
                 if progress and self.on_progress:

@@ -1,6 +1,7 @@
 """The steps of a build: convert, compile, verify, commit; and the accuracy gate."""
 
 import time
+from functools import partial
 
 from msgspec import structs
 
@@ -43,7 +44,7 @@ async def compile_engine(
 ) -> Manifest:
     """Leaves the engine in the job's `out` folder."""
     order, recipe, began = bench.order, bench.order.recipe, time.monotonic()
-    model = await (bench.bring(converted) if converted else bench.snapshot())
+    model = bench.path_of(converted)
     bench.empty_folder(protocol.OUT)
     saved = await timings.read() if timings and not retune else b""
     if timings:
@@ -51,7 +52,8 @@ async def compile_engine(
     bench.heading(f"build with {recipe.backend} {recipe.library}")
     request = {"recipe": recipe.spelt_out(), "model": model, "plugins": bench.plugins()}
     async with Contention(bench.gpu, bench.queue.read_gpus) as contention:
-        made = await bench.target_child().run("build", request, protocol.Made)
+        copy_in = partial(bench.bring, converted) if converted else bench.snapshot
+        made = await bench.target_child().run("build", request, protocol.Made, meanwhile=copy_in)
 
     draft = _draft(recipe, order.backend.kind, order.backend.main, began)
     doubts = [STARVED] * made["starved"] + [CONTENDED] * contention.was_seen

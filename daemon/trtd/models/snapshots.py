@@ -12,15 +12,18 @@ class SourceChanged(Exception):
     """The file is no longer the one that was read."""
 
 
-def copy_model(model: Model, folder: Path) -> Path:
-    """Copy the graph and its external data into `folder`, and return the graph's path."""
+def graph_name(model: Model) -> str:
+    # No external data can have this name: the graph would have to contain its own digest.
+    return f"{model.graph.sha256[:32]}.onnx"
+
+
+def copy_model(model: Model, folder: Path) -> None:
     for location, source in model.external.items():
         copy_file(source, model.bounds, folder / location)
-    # No location can be this name: the graph would have to contain its own digest.
-    return copy_file(model.graph, model.bounds, folder / f"{model.graph.sha256[:32]}.onnx")
+    copy_file(model.graph, model.bounds, folder / graph_name(model))
 
 
-def copy_file(source: SourceFile, bounds: Bounds, destination: Path) -> Path:
+def copy_file(source: SourceFile, bounds: Bounds, destination: Path) -> None:
     try:
         original = bounds.open(Path(source.path))
     except (OSError, ModelError) as error:
@@ -29,13 +32,10 @@ def copy_file(source: SourceFile, bounds: Bounds, destination: Path) -> Path:
     with original, destination.open("wb") as copy:
         if disk.digest(original, copy) != source.sha256:
             raise SourceChanged(source.path)
-    return destination
 
 
 def copy_folder(source: Path, destination: Path) -> None:
     destination.mkdir()
     for path in source.iterdir():
         with path.open("rb") as original, (destination / path.name).open("wb") as copy:
-            while chunk := original.read(disk.CHUNK):
-                disk.stop_if_abandoned()
-                copy.write(chunk)
+            disk.copy(original, copy)

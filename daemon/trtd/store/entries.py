@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,8 +83,8 @@ class Entries:
         if reason := self._condemned.get(id) or (self.verdict(id, _DAMAGE) or Verdict()).error:
             return Damaged(id, reason)
         try:
-            manifest = msgspec.json.decode((folder / manifests.NAME).read_bytes(), type=Manifest)
-            fault = _fault(folder, manifest)
+            manifest = msgspec.json.decode(_read(f"{folder}/{manifests.NAME}"), type=Manifest)
+            fault = _fault(id, folder, manifest)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             fault = f"{Path(error.filename).name if folder.is_dir() else 'its entry'} is missing"
         except msgspec.DecodeError:
@@ -111,13 +112,13 @@ class Entries:
 
     def verdict(self, id: str, check: str) -> Verdict | None:
         try:
-            return msgspec.json.decode(self._beside(id, check).read_bytes(), type=Verdict)
+            return msgspec.json.decode(_read(self._beside(id, check)), type=Verdict)
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return None
 
     def save_verdict(self, id: str, check: str, verdict: Verdict) -> None:
         with claimed_folder(self._layout.scratch) as scratch:
-            disk.replace_file(self._beside(id, check), msgspec.json.encode(verdict), scratch)
+            disk.replace_file(Path(self._beside(id, check)), msgspec.json.encode(verdict), scratch)
 
     def touch(self, id: str) -> None:
         """The folder's time is when the entry was last in use: for eviction, and for its grace."""
@@ -131,9 +132,8 @@ class Entries:
             staged.mkdir()
             staged.chmod(0o755)
             files = {path.name: _copy(path, staged / path.name) for path in sorted(made.iterdir())}
-            manifest = structs.replace(
-                draft, files=files, header=_header(staged / draft.main).hex()
-            )
+            header = _read(staged / draft.main, HEADER_BYTES)
+            manifest = structs.replace(draft, files=files, header=header.hex())
             text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
             disk.replace_file(staged / manifests.NAME, text, scratch)
 
@@ -146,8 +146,8 @@ class Entries:
         self._digested.update({folder / name: disk.stamp(folder / name) for name in files})
         return Entry(id, folder, manifest)
 
-    def _beside(self, id: str, check: str) -> Path:
-        return self._layout.entries / f"{id}.{check}.json"
+    def _beside(self, id: str, check: str) -> str:
+        return f"{self._layout.entries}/{id}.{check}.json"
 
 
 def _number(name: str) -> int:
@@ -155,18 +155,19 @@ def _number(name: str) -> int:
     return int(number) if number.isdecimal() and "." not in name else 0
 
 
-def _header(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEADER_BYTES)
+def _read(path: str | Path, most: int = -1) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(most)
 
 
-def _fault(folder: Path, manifest: Manifest) -> str | None:
-    if not folder.parent.name == manifest.key == manifest.recipe.key:
+def _fault(id: str, folder: Path, manifest: Manifest) -> str | None:
+    # Paths are joined as text here, since every audit comes this way for every slot.
+    if not id.partition("/")[0] == manifest.key == manifest.recipe.key:
         return "its manifest does not match its key"
     for name, stored in manifest.files.items():
-        if (size := (folder / name).stat().st_size) != stored.size:
+        if (size := os.stat(f"{folder}/{name}").st_size) != stored.size:
             return f"{name} has {size} bytes, not {stored.size}"
-    if _header(folder / manifest.main).hex() != manifest.header:
+    if _read(f"{folder}/{manifest.main}", HEADER_BYTES).hex() != manifest.header:
         return f"the header of {manifest.main} has changed"
     return None
 
@@ -175,7 +176,9 @@ def _copy(source: Path, destination: Path) -> StoredFile:
     # Copied, not moved: a container's worker may own its files, or still have them open.
     with source.open("rb") as original, destination.open("xb") as copy:
         os.fchmod(copy.fileno(), 0o644)
-        sha256 = disk.digest(original, copy)
-        copy.flush()
-        os.fsync(copy.fileno())
+        disk.copy(original, copy)
+        with ThreadPoolExecutor(1) as pool:  # One waits for the disk, the other for a core.
+            synced = pool.submit(os.fsync, copy.fileno())
+            sha256 = disk.digest_of(destination)
+            synced.result()
         return StoredFile(copy.tell(), sha256)

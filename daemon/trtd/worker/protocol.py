@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 REQUEST = "request.json"
 PROGRESS = "progress.json"
 RESULT = "result.json"
+COPYING = "copying"  # Exists until the files that the request names are whole and checked.
 
 OUT = "out"
 SAMPLES = "samples"

@@ -28,7 +28,9 @@ def build(request: protocol.BuildRequest) -> protocol.Made:
     recipe = request["recipe"]
     tether.report("loading the library")
     libraries.require(recipe["backend"], recipe["library"])
-    return libraries.backend(recipe["backend"]).build(request)
+    backend = libraries.backend(recipe["backend"])
+    tether.await_files()
+    return backend.build(request)
 
 
 def merge_timings(request: protocol.MergeRequest) -> protocol.Merged:

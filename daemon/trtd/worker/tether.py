@@ -8,11 +8,13 @@ import json
 import os
 import select
 import threading
+import time
 from pathlib import Path
 
 from . import protocol
 
 _TICK = 0.1
+_FILES_POLL = 0.002
 _latest: list[protocol.Progress] = []
 
 
@@ -27,6 +29,11 @@ def attach() -> None:
 
 def report(phase: str, fraction: float | None = None) -> None:
     _latest[:] = [{"phase": phase, "fraction": fraction}]
+
+
+def await_files() -> None:
+    while os.path.exists(protocol.COPYING):
+        time.sleep(_FILES_POLL)
 
 
 def write_json(name: str, value: object) -> None:

@@ -8,6 +8,7 @@ import sys
 from ..failures import Refused, Unavailable
 from .bindings import trt
 
+_VERBOSE = int(trt.ILogger.Severity.VERBOSE)
 _STARVED = re.compile(r"insufficient memory|memory is insufficient", re.I)
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|MEM_ALLOC_FAILED", re.I)
 _CUDA_FAULT = re.compile(
@@ -36,13 +37,15 @@ class Logger(trt.ILogger):
         self.prints_down_to = trt.ILogger.Severity.INFO
 
     def log(self, severity: trt.ILogger.Severity, msg: str) -> None:
-        if int(severity) <= int(self.prints_down_to):
+        if (level := int(severity)) == _VERBOSE:  # Ten thousand of these in a small build.
+            return
+        if level <= int(self.prints_down_to):
             print(f"[{severity.name.lower()}] {msg}", file=sys.stderr, flush=True)
-        if int(severity) <= int(trt.ILogger.Severity.WARNING) and _STARVED.search(msg):
+        if level <= int(trt.ILogger.Severity.WARNING) and _STARVED.search(msg):
             self.starved = True
             # The builder has survived the allocations that failed for this tactic.
             self.errors[:] = [error for error in self.errors if not _NO_MEMORY.search(error)]
-        elif int(severity) <= int(trt.ILogger.Severity.ERROR):
+        elif level <= int(trt.ILogger.Severity.ERROR):
             self.errors.append(msg)
 
     def failure(self, what: str, cure: str) -> Refused | Unavailable:
