@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
 
 from trtd import disk
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Rings come in bursts, and whatever caused them should get the loop first.
+GATHER = 0.05
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -46,3 +50,13 @@ class Bell:
             async with asyncio.timeout(at_most):
                 await self._rung.wait()
         self._rung.clear()
+
+    async def answer_with(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Do `work` after every ring, but spend a fifth of the time on it at most."""
+        while True:
+            await self._rung.wait()
+            await asyncio.sleep(GATHER)
+            self._rung.clear()
+            began = time.monotonic()
+            await work()
+            await asyncio.sleep(4 * (time.monotonic() - began))

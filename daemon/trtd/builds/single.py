@@ -14,12 +14,14 @@ from trtd.config.profiles import Profile
 from trtd.config.schema import Config
 from trtd.errors import TrtdError, quoted
 from trtd.fleet.extra import require_extra
-from trtd.fleet.supply import Request, Supply
+from trtd.fleet.fetching import Request
+from trtd.fleet.supply import Supply
 from trtd.fleet.troubles import Unavailable
 from trtd.host.survey import Survey
 from trtd.models.finding import Found
 from trtd.models.outline import Outline
-from trtd.models.reading import Invalid, Model, Reading, read_model
+from trtd.models.reader import read_model
+from trtd.models.reading import Invalid, Model, Reading
 from trtd.recipes.orders import Tools, Unbuildable, Unknown, make_order
 from trtd.recipes.overlay import under_flags
 from trtd.store import scratch

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from trtd import disk
 from trtd.concurrency import Bell, in_thread
 from trtd.config.schema import Config
-from trtd.models.finding import Found, Listing, find_models
-from trtd.models.reading import Incomplete, InFlux, Reading, SourceFile, read_model
+from trtd.models.finding import Found, Listing, find_arrival, find_models
+from trtd.models.reader import read_model
+from trtd.models.reading import Incomplete, InFlux, Reading, SourceFile
 from trtd.store.history import History
 
 WRITER_POLL = 0.25
@@ -43,7 +44,9 @@ class Catalogue:
         self._tasks = tasks
         self._on_change = on_change
         self._known: dict[str, SourceFile] = history.source_files()
-        self._bell = Bell()
+        self._scan_bell = Bell()
+        self._arrival_bell = Bell()
+        self._arrivals: set[str] = set()
         self._scanning = asyncio.Lock()
         self._readers = asyncio.Semaphore(READERS)
         self._scanned = False
@@ -68,8 +71,12 @@ class Catalogue:
         for model in self.models.values():
             self._stop_reading(model)
 
-    def hurry(self) -> None:
-        self._bell.ring()
+    def hurry(self, arrival: str | None = None) -> None:
+        """Scan soon. `arrival` is the real path of a file that need not wait for that."""
+        self._scan_bell.ring()
+        if arrival:
+            self._arrivals.add(arrival)
+            self._arrival_bell.ring()
 
     def distrust(self, name: str) -> None:
         """Read a model afresh: its files were found to differ from what was read."""
@@ -83,13 +90,18 @@ class Catalogue:
             used = {path for m in self.models.values() if m.reading for path in m.reading.seen}
             self._forget(list(self._known.keys() - used))
 
-    async def run(self) -> None:
+    async def scan_when_hurried(self) -> None:
+        await self._scan_bell.answer_with(self.scan)
+
+    async def admit_arrivals(self) -> None:
+        """Costs the same however many models there are."""
         while True:
-            await self._bell.wait()
-            began = time.monotonic()
-            await self.scan()
-            # A copy makes thousands of events; spend a fifth of the time on them at most.
-            await asyncio.sleep(max(0.02, 4 * (time.monotonic() - began)))
+            await self._arrival_bell.wait()
+            # A scan that began before a file arrived would take its model for removed.
+            async with self._scanning:
+                paths, self._arrivals = self._arrivals, set()
+                for found in await in_thread(_find_arrivals, self._config, self.listing, paths):
+                    self._admit(found)
 
     async def scan(self) -> None:
         async with self._scanning:
@@ -97,6 +109,18 @@ class Catalogue:
             listing, intact = await in_thread(_look, self._config, readings)
             self._absorb(listing, intact)
             self._scanned = True
+
+    def _admit(self, found: Found) -> None:
+        model = self.models.get(found.name)
+        if not model:
+            self.listing.models[found.name] = found
+            self._track(found)
+        elif model.found == found:
+            self._review(model, intact=None)
+
+    def _track(self, found: Found) -> None:
+        self.models[found.name] = Tracked(found)
+        self._read(self.models[found.name], changed=True)
 
     def _absorb(self, listing: Listing, intact: dict[str, Reading]) -> None:
         before, self.listing = self.listing, listing
@@ -108,8 +132,7 @@ class Catalogue:
                 self._on_change(name)
         for name, found in listing.models.items():
             if name not in self.models:
-                self.models[name] = Tracked(found)
-                self._read(self.models[name], changed=True)
+                self._track(found)
         if (listing.unseen, listing.mounts) != (before.unseen, before.mounts):
             self._on_change(None)
 
@@ -175,6 +198,10 @@ class Catalogue:
 
     def _forget(self, paths: list[str]) -> None:
         self._history.forget_source_files([path for path in paths if self._known.pop(path, None)])
+
+
+def _find_arrivals(config: Config, listing: Listing, paths: set[str]) -> list[Found]:
+    return [found for path in sorted(paths) if (found := find_arrival(config, listing, path))]
 
 
 def _look(config: Config, readings: dict[str, Reading]) -> tuple[Listing, dict[str, Reading]]:

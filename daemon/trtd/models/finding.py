@@ -36,6 +36,7 @@ class Listing:
     # Folders whose content is unknown, with the reason. `models_dir` itself is "".
     unseen: dict[str, str] = field(default_factory=dict)
     mounts: frozenset[str] = frozenset()
+    folders: dict[str, str] = field(default_factory=dict)  # Those walked, by their real paths.
 
     def why_unseen(self, file: str) -> str | None:
         return next((why for folder, why in self.unseen.items() if is_under(file, folder)), None)
@@ -54,7 +55,35 @@ def find_models(config: Config) -> Listing:
         by_name[name].append(Found(name, file))
     models = (found for rivals in by_name.values() for found in _settle_names(rivals))
     named = {found.name: _unless_shadowing(found, by_name) for found in models}
-    return Listing(named, walk.unseen, frozenset(walk.mounts))
+    return Listing(named, walk.unseen, frozenset(walk.mounts), walk.folders)
+
+
+def find_arrival(config: Config, listing: Listing, real_path: str) -> Found | None:
+    """What the next walk will make of one file, where that is certain without a walk."""
+    real_folder, base = os.path.split(real_path)
+    if real_folder not in listing.folders or base.startswith(".") or not _is_named_as_a_model(base):
+        return None
+    file = os.path.join(listing.folders[real_folder], base)
+    name = alias_for(config, file[: -len(SUFFIX)])
+    found = Found(name, file)
+    is_plain = "@" not in name and printable(name) == name
+    if is_plain and listing.models.get(name, found) == found and _is_included(config, file):
+        return found if os.path.isfile(real_path) else None
+    return None
+
+
+def _is_named_as_a_model(name: str) -> bool:
+    return name.lower().endswith(SUFFIX)
+
+
+def _is_included(config: Config, file: str) -> bool:
+    names = (file, file[: -len(SUFFIX)])
+    wanted = any(matches(name, pattern) for name in names for pattern in config.watch.include)
+    return wanted and not any(_is_ignored(config, name) for name in names)
+
+
+def _is_ignored(config: Config, name: str) -> bool:
+    return any(matches(name, pattern) for pattern in config.watch.ignore)
 
 
 def _settle_names(rivals: list[Found]) -> list[Found]:
@@ -85,6 +114,7 @@ class _Walk:
         self.files: list[str] = []
         self.unseen: dict[str, str] = {}
         self.mounts: list[str] = []
+        self.folders: dict[str, str] = {}
         self.linked_to: Counter[str] = Counter()
 
     def folder(self, relative: str, trail: tuple[str, ...]) -> None:
@@ -100,6 +130,7 @@ class _Walk:
         except OSError as error:
             self.lose(relative, f"Cannot list {path}: {error.strerror}. Check its path and mode.")
             return
+        self.folders[trail[-1]] = relative
         if relative and trail[-1] in self.mount_points:
             self.mounts.append(relative)
         for entry in entries:
@@ -108,10 +139,10 @@ class _Walk:
     def entry(self, entry: os.DirEntry[str], relative: str, trail: tuple[str, ...]) -> None:
         is_link = entry.is_symlink()
         is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
-        if not is_folder and entry.name.lower().endswith(SUFFIX):
-            if self.is_included(relative):
+        if not is_folder and _is_named_as_a_model(entry.name):
+            if _is_included(self.config, relative):
                 self.files.append(relative)
-        elif self.is_ignored(relative):
+        elif _is_ignored(self.config, relative):
             return
         elif is_folder:
             real = os.path.realpath(entry) if is_link else os.path.join(trail[-1], entry.name)
@@ -127,11 +158,3 @@ class _Walk:
 
     def lose(self, relative: str, why: str) -> None:
         self.unseen[relative] = printable(why)
-
-    def is_included(self, file: str) -> bool:
-        names = (file, file[: -len(SUFFIX)])
-        wanted = any(matches(n, pattern) for n in names for pattern in self.config.watch.include)
-        return wanted and not any(map(self.is_ignored, names))
-
-    def is_ignored(self, name: str) -> bool:
-        return any(matches(name, pattern) for pattern in self.config.watch.ignore)

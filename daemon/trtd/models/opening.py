@@ -6,6 +6,7 @@ import os
 import signal
 import stat
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,10 +30,9 @@ class Bounds:
         return cls((config.models_dir, *config.watch.allowed_roots), outside)
 
     def contains(self, real_path: str) -> bool:
-        return any(
-            real_path == root or real_path.startswith(os.path.join(root, ""))
-            for root in map(os.path.realpath, self.roots)
-        )
+        # A real path has no link in it, so a root that it starts with need not be resolved.
+        roots = chain(map(str, self.roots), map(os.path.realpath, self.roots))
+        return any(f"{real_path}/".startswith(os.path.join(root, "")) for root in roots)
 
     def open(self, path: Path) -> BinaryIO:
         # O_PATH does not block on a FIFO or wake a device. Checking and then reopening that

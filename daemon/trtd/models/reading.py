@@ -1,29 +1,17 @@
-"""Reads one model: its sidecar, its outline, and the digest of every file that it needs."""
+"""What one look at a model found, and how to tell whether that still holds."""
 
-import errno
-import os
-import re
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from pathlib import Path
 
 from msgspec import Struct
 
 from trtd import disk
-from trtd.config.decoding import decode
-from trtd.config.layering import Layers, layer
-from trtd.config.schema import Config, Sidecar
-from trtd.config.syntax import parse_toml
-from trtd.errors import ConfigError, ModelError, unforeseen
+from trtd.config.layering import Layers
+from trtd.errors import ModelError
 from trtd.models.finding import Found
-from trtd.models.limits import Limits, read_limits
+from trtd.models.limits import Limits
 from trtd.models.opening import Bounds, has_writer
-from trtd.models.outline import Outline, read_outline
-
-LARGEST_SIDECAR = 1 << 20
+from trtd.models.outline import Outline
 
 
 class SourceFile(Struct, frozen=True):
@@ -95,137 +83,3 @@ class Reading:
         except (OSError, ModelError):
             return False
         return not self.is_outdated()
-
-
-def read_model(config: Config, found: Found, known: Mapping[str, SourceFile]) -> Reading:
-    """Files in `known` whose stamps still hold are not read again."""
-    reader = _Reader(config.models_dir / found.file, known, Bounds.of(config))
-    began, layers = time.time(), None
-    outcome: Model | InFlux | Incomplete | Invalid
-    try:
-        if found.refusal:
-            raise ModelError(found.refusal)
-        layers = layer(config, found.stem, reader.sidecar(f"{found.stem}.toml"))
-        outcome = reader.model(layers)
-    except _NotYet as pause:
-        outcome = pause.outcome
-    except ConfigError as error:
-        outcome = Invalid(str(error))
-    except ModelError as error:
-        outcome = Invalid(f"{found.name if found.refusal else found.file}: {error}")
-    except disk.Abandoned:
-        raise
-    except Exception as error:  # One odd file must not stop the others.
-        outcome = Invalid(f"{found.file}: {unforeseen(error)}")
-    trusted = tuple(f for f in reader.files if abs(f.stamp.age(began)) > disk.RACY_SECONDS)
-    missing = not found.refusal and not os.path.lexists(reader.path)
-    return Reading(found, outcome, layers, reader.seen, tuple(reader.files), trusted, missing)
-
-
-class _NotYet(Exception):
-    def __init__(self, outcome: InFlux | Incomplete) -> None:
-        self.outcome = outcome
-
-
-class _Reader:
-    def __init__(self, path: Path, known: Mapping[str, SourceFile], bounds: Bounds) -> None:
-        self.path = path
-        self.known = known
-        self.bounds = bounds
-        self.seen: dict[str, disk.Stamp | None] = {}
-        self.files: list[SourceFile] = []
-
-    def sidecar(self, label: str) -> Sidecar:
-        content = self.optional(self.path.with_suffix(".toml"))
-        misnamed = self.path.with_name(f"{self.path.name}.toml")
-        if content is None and self.optional(misnamed) is not None:
-            raise ModelError(f'its sidecar is misnamed "{misnamed.name}". Rename it to {label}.')
-        return decode(parse_toml(content or b"", label), Sidecar, label, self.path.parent)
-
-    def model(self, layers: Layers) -> Model:
-        builds = layers.builds.values()
-        patterns = frozenset(pattern for build in builds for pattern in build.node_patterns())
-        graph = self.source(self.path, "the model", patterns)
-        assert graph.outline
-        self.check_sum(graph)
-        external = {
-            location: self.external(location, size)
-            for location, size in graph.outline.external.items()
-        }
-        data_files = {path for build in builds for path in build.data_files()}
-        data = {path: self.source(path, "the data file") for path in sorted(data_files)}
-        limits = read_limits(self.path, graph.outline, self.bounds)
-        return Model(graph, graph.outline, external, data, limits, self.bounds)
-
-    def check_sum(self, graph: SourceFile) -> None:
-        path = self.path.with_name(self.path.name + ".sha256")
-        if (content := self.optional(path)) is None:
-            return
-        # Dropping NULs reads the UTF-16 that PowerShell writes.
-        listed = re.findall(rb"[0-9a-f]{64}", content.replace(b"\0", b"").lower())
-        if graph.sha256.encode() not in listed:
-            raise _NotYet(Incomplete(f'waiting for the model to match "{path.name}"'))
-
-    def external(self, location: str, size: int) -> SourceFile:
-        relative = PurePosixPath(location)
-        if (
-            not relative.parts
-            or relative.is_absolute()
-            or ".." in relative.parts
-            or "\0" in location
-        ):
-            raise ModelError(
-                f'its external data "{location}" is outside the model\'s folder. '
-                "Export it with the data beside or below the model."
-            )
-        path = self.path.parent / relative
-        stamp = disk.stamp(path)
-        if stamp and stamp.size < size and os.path.isfile(path):
-            self.seen[str(path)] = stamp
-            with self.open(path, "external data"):
-                reason = f'waiting for external data "{location}": {stamp.size} of {size} bytes'
-            raise _NotYet(Incomplete(reason))
-        return self.source(path, "external data")
-
-    def optional(self, path: Path) -> bytes | None:
-        if not os.path.lexists(path):
-            self.seen[str(path)] = None
-            return None
-        with self.open(path, "the file behind the link") as (file, stamp):
-            if stamp.size > LARGEST_SIDECAR:
-                raise ModelError(f'"{path.name}" is larger than 1 MiB. Shorten it.')
-            self.files.append(SourceFile(str(path), stamp, disk.digest(file)))
-            return os.pread(file.fileno(), LARGEST_SIDECAR, 0)
-
-    def source(self, path: Path, role: str, patterns: frozenset[str] | None = None) -> SourceFile:
-        """With `patterns`, the file is the graph, and its outline is read too."""
-        with self.open(path, role) as (file, stamp):
-            known = self.known.get(str(path))
-            known = known if known and known.stamp == stamp else None
-            outline = known.outline if known else None
-            if patterns is not None and not (outline and patterns <= outline.node_patterns.keys()):
-                outline = read_outline(file, patterns)
-            sha256 = known.sha256 if known else disk.digest(file)
-        self.files.append(SourceFile(str(path), stamp, sha256, outline))
-        return self.files[-1]
-
-    @contextmanager
-    def open(self, path: Path, role: str) -> Iterator[tuple[BinaryIO, disk.Stamp]]:
-        name = os.path.relpath(path, self.path.parent)
-        self.seen[str(path)] = disk.stamp(path)
-        try:
-            with self.bounds.open(path) as file:
-                stamp = self.seen[str(path)] = disk.Stamp.of(os.fstat(file.fileno()))
-                if has_writer(file):
-                    raise _NotYet(InFlux(f'"{name}" is still open for writing'))
-                yield file, stamp
-                if disk.Stamp.of(os.fstat(file.fileno())) != stamp:
-                    raise _NotYet(InFlux(f'"{name}" is still changing'))
-        except (FileNotFoundError, NotADirectoryError):
-            raise _NotYet(Incomplete(f'waiting for {role} "{name}", which is missing')) from None
-        except PermissionError:
-            raise ModelError(f'trtd may not read "{name}". Grant its user access.') from None
-        except OSError as error:
-            if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
-                raise ModelError(f'cannot open "{name}": {error.strerror}. Replace it.') from None
-            raise _NotYet(Incomplete(f'cannot read "{name}": {error.strerror}')) from None

@@ -1,4 +1,4 @@
-"""File events. They only hurry a scan, so losing one costs time and nothing else."""
+"""File events. They only hurry what a scan would find, so a lost one costs nothing but time."""
 
 import contextlib
 import errno
@@ -20,31 +20,30 @@ _CHANGES: list[type[events.FileSystemEvent]] = [
     *(events.DirCreatedEvent, events.DirAttribEvent, events.DirMovedEvent, events.DirDeletedEvent),
     events.EventsLostEvent,
 ]
+_ARRIVALS = (events.FileCreatedEvent, events.FileMovedEvent, events.FileClosedEvent)
 
 
 class Watcher(events.FileSystemEventHandler):
-    def __init__(self, on_event: Callable[[], object]) -> None:
-        """`on_event` is called from another thread."""
+    def __init__(self, on_event: Callable[[str | None], object]) -> None:
+        """`on_event` is called from another thread, with the path of any file that has arrived."""
         self.problem: str | None = None
         self._on_event = on_event
         self._observer: BaseObserver | None = None
         self._watched: dict[str, tuple[int, int]] = {}
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
-        self._on_event()
+        arrived = event.dest_path or event.src_path
+        self._on_event(os.fsdecode(arrived) if isinstance(event, _ARRIVALS) else None)
 
-    def watch(self, roots: Iterable[Path]) -> bool:
-        """Call now and then: no event tells of a root that was replaced or mounted over.
-
-        Returns whether watching began anew, in which case events may have been missed.
-        """
+    def watch(self, roots: Iterable[Path]) -> None:
+        """Call now and then: no event tells of a root that was replaced or mounted over."""
         present = {}
         for root in map(os.path.realpath, roots):
             with contextlib.suppress(OSError):
                 if stat.S_ISDIR((found := os.stat(root)).st_mode):
                     present[root] = (found.st_dev, found.st_ino)
         if present == self._watched and self._is_healthy():
-            return False
+            return
         self.stop()
         self._observer, self._watched = Observer(), present
         try:
@@ -59,7 +58,6 @@ class Watcher(events.FileSystemEventHandler):
             if problem != self.problem:
                 log.warning(problem)
             self.problem = problem
-        return True
 
     def stop(self) -> None:
         if self._observer and self._observer.is_alive():

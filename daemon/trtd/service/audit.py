@@ -39,6 +39,10 @@ class Auditor:
         if deep:
             async with self._deep:
                 await self._go_deep()
+        await self.conclude(deep)
+
+    async def conclude(self, deep: bool = False) -> None:
+        """Bring every row in line with the last look, and say what came of it."""
         await self._reconciler.catch_up()
         self.last_at = time.time()
         self._parts.report_bell.ring()

@@ -44,7 +44,7 @@ class Commands:
             case messages.Audit():
                 await self.auditor.audit(request.deep)
                 await self._until(lambda s: not isinstance(s.action, LoadTest) and _is_read(s))
-                return await self._changed(list(self.parts.board))
+                return await self._report(list(self.parts.board))
             case messages.Rebuild():
                 return await self._changed(await self._rebuild(request))
             case messages.Cancel():
@@ -68,7 +68,7 @@ class Commands:
             case messages.Used():
                 self.parts.learned.note_use(request.target, request.model, request.profile)
                 return None
-        return await self._changed([])
+        return await self._report([])
 
     def select(self, selection: messages.Selection) -> list[SlotState]:
         states = {state.slot: state for state in self.parts.board}
@@ -81,7 +81,10 @@ class Commands:
         for state in states:
             self.parts.mark(state.slot.model)
         await self.reconciler.catch_up()
-        await self.reporter.save()
+        return await self._report(states)
+
+    async def _report(self, states: list[SlotState]) -> Report:
+        await self.reporter.save()  # So that no reader of the stored report sees an older one.
         return self.reporter.report(states)
 
     async def _until(

@@ -69,12 +69,13 @@ class Daemon:
             self.reporter.note_sources.append(follower.notes)
         await self._control.listen()
         await self._upkeep.watch()
-        await self.auditor.read_slots()
+        await self.auditor.look()
         self.reporter.recall()
-        await self.auditor.audit()
+        await self.auditor.conclude()
         for loop in (
-            *(self.reconciler.run, parts.catalogue.run, parts.queue.run, self.housekeeper.run),
-            *(self.reporter.run, self._upkeep.rescan, self._upkeep.probe_on_demand),
+            *(self.reconciler.run, parts.queue.run, self.housekeeper.run, self.reporter.run),
+            *(parts.catalogue.scan_when_hurried, parts.catalogue.admit_arrivals),
+            *(self._upkeep.rescan, self._upkeep.probe_on_demand),
             *(follower.run for follower in self._followers),
         ):
             self._tasks.create_task(loop())

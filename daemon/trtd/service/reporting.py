@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -22,8 +21,6 @@ from trtd.service.reconciler import Reconciler
 from trtd.service.rows import with_progress
 from trtd.status.report import DaemonStatus, Report, ReportDetail, Row, TargetStatus
 from trtd.status.stored import read_report, settings_digest
-
-SHORTEST_PAUSE = 0.1
 
 
 class Reporter:
@@ -69,11 +66,7 @@ class Reporter:
         )
 
     async def run(self) -> None:
-        while True:
-            await self._parts.report_bell.wait()
-            began = time.monotonic()
-            await self.save()
-            await asyncio.sleep(max(SHORTEST_PAUSE, 4 * (time.monotonic() - began)))
+        await self._parts.report_bell.answer_with(self.save)
 
     async def save(self) -> None:
         layout = self._parts.layout

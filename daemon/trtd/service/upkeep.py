@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from trtd.concurrency import in_thread
 from trtd.control.server import ControlServer
@@ -26,7 +27,7 @@ class Upkeep:
         self._control = control
         self._watching = asyncio.Lock()
         loop = asyncio.get_running_loop()
-        self._watcher = Watcher(lambda: loop.call_soon_threadsafe(parts.catalogue.hurry))
+        self._watcher = Watcher(partial(loop.call_soon_threadsafe, parts.catalogue.hurry))
 
     def notes(self) -> Iterable[str]:
         return filter(None, [self._watcher.problem])
@@ -79,6 +80,7 @@ class Upkeep:
         """Reading links is cheap enough for every rescan; reading entries is the audit's job."""
         parts = self._parts
         on_disk = await in_thread(slots.published, parts.layout)
-        if on_disk != {state.slot: state.published.id for state in parts.board if state.published}:
+        states = parts.board.everything()
+        if on_disk != {state.slot: state.published.id for state in states if state.published}:
             await self._auditor.read_slots()
             parts.mark()

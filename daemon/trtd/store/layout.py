@@ -1,9 +1,11 @@
 """Where everything lives. Consumers rely on slots alone; every other name here is private."""
 
-import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from trtd import disk
 from trtd.errors import ConfigError
@@ -40,11 +42,11 @@ class Layout:
     engines_dir: Path
     state_dir: Path
 
-    @property
+    @cached_property
     def store(self) -> Path:
         return self.engines_dir / ".store"
 
-    @property
+    @cached_property
     def entries(self) -> Path:
         return self.store / "entries"
 
@@ -104,7 +106,7 @@ class Layout:
             for folder in (self.scratch, self.jobs):
                 disk.make_folder(folder, 0o700)
             if not marker.exists():
-                disk.replace_file(marker, json.dumps({"format": FORMAT}).encode(), self.scratch)
+                disk.replace_file(marker, msgspec.json.encode({"format": FORMAT}), self.scratch)
         except OSError as error:
             raise ConfigError(
                 f"Cannot write {error.filename or self.engines_dir}: {error.strerror}. "
@@ -113,10 +115,10 @@ class Layout:
 
     def _refuse_newer(self, marker: Path) -> None:
         try:
-            found = json.loads(marker.read_bytes())["format"]
+            found = msgspec.json.decode(marker.read_bytes())["format"]
         except FileNotFoundError:
             return
-        except (ValueError, TypeError, KeyError):
+        except (msgspec.DecodeError, TypeError, KeyError):
             raise ConfigError(f"{marker} is damaged. Restore it, or delete it.") from None
         if found != FORMAT:
             raise ConfigError(

@@ -37,7 +37,7 @@ def published(layout: Layout) -> dict[Slot, str]:
 
 def entry_at(layout: Layout, slot: Slot) -> str | None:
     try:
-        up, store, id = os.readlink(layout.link(slot)).partition(_INTO_STORE)
+        up, store, id = os.readlink(f"{layout.engines_dir}/{slot}").partition(_INTO_STORE)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
             return None
