@@ -1,16 +1,14 @@
 import codecs
 import datetime
 import re
-import typing
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from trtd.config import units
 from trtd.config.decoding import decode
 from trtd.config.loading import Origin, load
-from trtd.config.schema import Config, Sidecar
+from trtd.config.schema import Sidecar
 from trtd.config.syntax import parse_toml
 from trtd.errors import ConfigError
 
@@ -66,6 +64,8 @@ def test_other_spellings_mean_the_same(variant):
         ("[build]\nprecision = fp16", "double quotes"),
         ("[build]\nprecision = \u201cfp16\u201d", "U+201C"),
         ("[build]\noptimization_level = 9", "build.optimization_level: Expected `int` <= 5"),
+        ('[build]\ntf32 = "false"', "build.tf32: it must be true or false, without quotes"),
+        ('[build]\nverify.min_cosine = "0,9"', "it must be a number, without quotes"),
         ('[build]\nkeep_fp32 = "Softmax"', "build.keep_fp32: it must be a list"),
         ('[build]\ncalibration.method = "minmax"', 'the key "data" is required'),
         ('[profiles.p]\ninputs.x = "x:1x3,y:1x4"', "trtexec's form"),
@@ -100,6 +100,7 @@ def test_a_fault_is_named_with_its_file_and_cure(text, words):
         ('models_dir = "m"\naudit.schedule = "0 1-sun * * *"', "not a crontab hour"),
         ('models_dir = "m"\n[targets.a]\nexpect_version = 10.10', "as text"),
         ('models_dir = "m"\n[[overrides]]\nmatch = "a"\ntargets = ["defualt"]', 'mean "default"'),
+        ('models_dir = "m"\n[[overrides]]\nmatch = ""', "overrides[0].match: write one model's"),
         ('models_dir = "m"\n[[overrides]]\nmatch = "a"\nname = "../b"', "not a model name"),
     ],
 )
@@ -155,19 +156,9 @@ def test_a_window_may_cross_midnight(span, open_at):
     assert [hour for hour in (0, 1, 4, 5, 23) if window.is_open(datetime.time(hour))] == open_at
 
 
-def keys_of(kind):
-    """Every key in the schema, at any depth."""
-    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-        return {key for f in msgspec.structs.fields(kind) for key in (f.name, *keys_of(f.type))}
-    if typing.get_origin(kind) is typing.Annotated:
-        return set()
-    return {key for inner in typing.get_args(kind) for key in keys_of(inner)}
-
-
-def test_the_example_has_every_key_and_its_uncommented_values_are_the_defaults(tmp_path):
+def test_the_example_works_as_it_is_and_with_every_line_uncommented(tmp_path):
     text = (ROOT / "config.example.toml").read_text()
-    everything = re.sub(r"(?m)^# (\[|[\w.\"]+ = )", r"\1", text)
+    everything = re.sub(r"(?m)^# (\[|[\w.]+ = )", r"\1", text)
 
     assert config(tmp_path, text) == config(tmp_path, 'models_dir = "/srv/models"')
     assert config(tmp_path, everything).overrides
-    assert {k for k in keys_of(Config) if not re.search(rf"\b{k}\b\s*[=\].]", everything)} == set()

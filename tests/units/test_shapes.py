@@ -71,7 +71,7 @@ def test_each_axis_gets_its_range_from_the_most_specific_rule(text, tensors, exp
         ("batch = 10000000000", inputs(x=("n",)), "between 0 and"),
         ('inputs.x = "1x4"', inputs(x=("n", 3)), "is fixed at 3"),
         ('inputs = { ids = "1x2", mask = "1x3" }', TEXT, "the same range wherever it appears"),
-        ('batch = 1\ndims = { old = "new + 1", new = "old + 1" }', CACHE, "by itself"),
+        ('batch = 1\ndims = { old = "new + 1", new = "old + 1" }', CACHE, "back to itself"),
         ("inputs.x.values = [1, 2, 3]", inputs(x=(2,)), "one for each element"),
         ("batch = 1", inputs(x=None), "has no rank"),
     ],

@@ -1,6 +1,6 @@
 """Turns TOML tables into the schema's structs. An error names the file, the key and the cure.
 
-msgspec checks the leaves. The walk is ours, since its own errors omit the keys of tables.
+msgspec checks the bounds of numbers. The walk is ours, since its own errors omit the keys of tables.
 """
 
 import functools
@@ -18,6 +18,13 @@ from trtd.config.syntax import toml_key
 from trtd.errors import ConfigError, did_you_mean, quoted
 
 S = TypeVar("S", bound=Struct)
+
+_PLAIN = {
+    bool: "true or false, without quotes",
+    int: "a whole number, without quotes",
+    float: "a number, without quotes",
+    str: "text, in quotes",
+}
 
 
 class Parse(NamedTuple):
@@ -74,7 +81,7 @@ class _Decoder(NamedTuple):
             return Path(os.path.abspath(self.folder / os.path.expanduser(raw)))
         if _is_struct(kind):
             return self._struct(_table(raw), kind, key)
-        return msgspec.convert(raw, kind)
+        return _plain(raw, kind)
 
     def _struct(self, table: dict[str, Any], schema: type[S], key: str) -> S:
         fields = _fields(schema)
@@ -91,6 +98,13 @@ class _Decoder(NamedTuple):
                 for name, raw in table.items()
             }
         )
+
+
+def _plain(raw: object, kind: Any) -> object:
+    base = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    if type(raw) is not base and (base, type(raw)) != (float, int):
+        raise ValueError(f"it must be {_PLAIN[base]}")
+    return msgspec.convert(raw, kind)
 
 
 def _cure_for_unknown(name: str, schema: type[Struct], key: str, root: type[Struct]) -> str:

@@ -42,6 +42,12 @@ def parse_alias(value: object) -> str:
     return value
 
 
+def parse_match(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError('write one model\'s name or a glob, in quotes, like "llm/**"')
+    return value
+
+
 def parse_jobs(value: object) -> int | None:
     if str(value).lower() == "auto":
         return None
@@ -100,7 +106,7 @@ class TargetConfig(Struct, frozen=True):
 
 
 class Override(Struct, frozen=True):
-    match: str
+    match: Annotated[str, Parse(parse_match)]
     name: Annotated[str, Parse(parse_alias)] | None = None
     targets: tuple[Name, ...] | None = None
     build: Build = Build()

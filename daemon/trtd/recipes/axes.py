@@ -95,7 +95,10 @@ class Axes:
         if name.isdecimal() and len(name) < 20:
             return Span(*[int(name)] * 3)
         if name in trail or len(trail) > 16:
-            raise ModelError(f'dims defines "{name}" by itself. Give one of its parts a range.')
+            raise ModelError(
+                f'the sum that dims gives for "{name}" leads back to itself. '
+                "Give one of its parts a range."
+            )
         if name in self._set_by:
             return self.at(self._set_by[name])
         dims = self._profile.dims

@@ -26,7 +26,8 @@ def broken_sums(profile: Profile, inputs: tuple[Tensor, ...]) -> list[str]:
     """A sentence for each part of a sum that neither the model nor `dims` has."""
     axes = _named_axes(inputs)
     return [
-        f'dims gives "{key}" as "{profile.dims[key]}", but {_no_axis(part, axes)}'
+        f'dims gives "{key}" as "{profile.dims[key]}", but {_no_axis(part, axes)} '
+        'Write a range, like [1, 8, 32], or axes and numbers joined by "+".'
         for key, part in _unknown_parts(profile, axes)
     ]
 
