@@ -102,6 +102,13 @@ def test_random_numbers_leave_the_engines_only_of_a_model_that_is_cut_anyway(cut
     assert "RandomNormalLike" in cutter.cut(model, cpu_nodes=["Sin"]).operators(1)
 
 
+def test_no_engine_hands_on_float64_which_tensorrt_would_narrow(cutter):
+    model = sandwich("wide = Cast<to = 11>(h) a = Sin(wide) m = Cast<to = 1>(a)")
+    assert cutter.cut(model).engines == [True]
+    cut = cutter.cut(model, cpu_nodes=["Sin"])
+    assert [piece["outputs"] for piece in cut.pieces] == [["h"], ["m"], ["y"]]
+
+
 def test_an_engine_works_out_shapes_for_itself(cutter):
     middle = "shape = Shape(h) a = Sin(h) b = MatMul(a, w3) m = Reshape(b, shape)"
     cut = cutter.cut(sandwich(middle, w3=normal(64, 64)), cpu_nodes=["Sin"])

@@ -57,6 +57,37 @@ def test_shapes_recorded_by_the_exporter_are_not_believed(cutter):
     assert cutter.cut(model, samples=[nonzero_input(8)]).axes(2) == {"picked": [None, 16]}
 
 
+def test_weights_keep_their_shapes_when_the_exporter_records_them_too(cutter):
+    model = sandwich("m = Sin(h)")  # as PyTorch's default exporter does
+    model.graph.value_info.append(helper.make_tensor_value_info("w1", TensorProto.FLOAT, [64, 64]))
+    assert cutter.cut(model, cpu_nodes=["Sin"]).axes(2) == {"m": ["batch", 64]}
+
+
+def test_shapes_recorded_of_a_sequence_are_not_believed(cutter):
+    model = sandwich("items = SequenceConstruct(h) m = SequenceAt(items, at)", at=0)
+    recorded = helper.make_tensor_sequence_value_info("items", TensorProto.FLOAT, [1, 64])
+    model.graph.value_info.append(recorded)
+    assert cutter.cut(model).axes(2) == {"m": ["batch", 64]}
+
+
+def test_shapes_recorded_of_a_loops_carried_values_are_not_believed(cutter):
+    middle = """trips = Squeeze(one)
+        end, stacked = Loop(trips, "", h) <body = step (int64 i, bool go, float[1, 64] old)
+            => (bool again, float[1, 64] new, float[1, 64] row) {
+            again = Identity(go) new = Relu(old) row = Neg(old)
+        }>
+        bent = Sin(stacked) m = Squeeze(bent, zero)"""
+    cutter.cut(sandwich(middle), cpu_nodes=["Sin"]).assert_matches_whole({"x": normal(3, 64)})
+
+
+def test_a_question_mark_does_not_make_two_axes_equal(cutter):
+    model = sandwich("m = Sin(h)")
+    declared = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["?", "?", 64])
+    model.graph.input[0].CopyFrom(declared)
+    cut = cutter.cut(model, cpu_nodes=["Sin"], shapes={"x": span(*[[1, 5, 64]] * 2, [2, 9, 64])})
+    assert (cut.axes(0), cut.axes(2)) == ({"x": [None, None, 64]}, {"m": [None, None, 64]})
+
+
 def test_axes_share_a_name_only_if_they_must_be_equal(cutter):
     middle = f"""{PICK} bent = Sin(picked)
         nonzero = NonZero(above) again = Gather(nonzero, first_axis) other = Gather(h, again)

@@ -3,6 +3,7 @@
 import onnx
 import pytest
 
+from tests.partition.cutter import BATCHES
 from tests.partition.graphs import COUNT, PICK, nonzero_input, nonzero_model, sandwich
 from tests.precision.graphs import normal, text_model
 from trtd.worker.failures import Refused
@@ -52,6 +53,16 @@ def test_a_loop_is_cut_out_when_data_decides_how_many_rows_it_stacks(cutter, tri
     cut = cutter.cut(sandwich(middle))
     assert cut.engines == engines
     cut.assert_matches_whole(nonzero_input(5))
+
+
+def test_a_loop_that_never_runs_gives_the_same_empty_result(cutter):
+    middle = f"""{COUNT} trips = Squeeze(count)
+        m = Loop(trips, "") <body = step (int64 i, bool go) => (bool again, float[64] row) {{
+            again = Identity(go) start = Unsqueeze(i, zero) end = Add(start, one)
+            sliced = Slice(level, start, end, zero) row = Squeeze(sliced, zero)
+        }}>"""
+    cut = cutter.cut(sandwich(middle), samples=[nonzero_input(1)])
+    cut.assert_matches_whole(nonzero_input(0))
 
 
 PICKING = f"""<domain: "local", opset_import: ["" : 17]>
@@ -116,8 +127,12 @@ def test_each_large_piece_gets_a_weights_file_of_its_own(cutter, monkeypatch):
         (b"not a model", "not a whole ONNX model"),
         (sandwich("m = Relu(lost)").SerializeToString(), 'makes tensor "lost"'),
         (sandwich(f"{PICK} m = Unheard(picked)").SerializeToString(), "cannot load the model"),
+        (
+            sandwich("m = Relu(h) z = Unheard(y)", outputs=", float z").SerializeToString(),
+            "left to it.*Unheard",
+        ),
     ],
-    ids=["empty", "text", "dangling", "unknown operator"],
+    ids=["empty", "text", "dangling", "unknown operator", "unknown last operator"],
 )
 def test_a_bad_model_is_refused_with_its_cause(cutter, content, message):
     path = cutter.folder / "bad.onnx"
@@ -125,6 +140,12 @@ def test_a_bad_model_is_refused_with_its_cause(cutter, content, message):
     with pytest.raises(Refused, match=message) as refusal:
         cutter.cut(path, cpu_nodes=["Unheard"])
     assert str(cutter.folder) not in str(refusal.value)
+
+
+def test_a_model_that_takes_text_cannot_be_traced(cutter):
+    text = "g (string[n, 64] s) => (float[n, 64] y) { x = Cast<to = 1>(s) y = MatMul(x, w) }"
+    with pytest.raises(Refused, match=r'input "s" is not of a numeric type.*numeric inputs'):
+        cutter.cut(text_model(text, w=normal(64, 64)), shapes={"s": BATCHES["x"]})
 
 
 def test_data_for_another_model_is_refused(cutter):

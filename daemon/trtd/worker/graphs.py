@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 Array = NDArray[Any]
 
@@ -75,6 +75,15 @@ def element_types(graph: GraphProto) -> dict[str, int]:
         if value.type.tensor_type.elem_type
     }
     return types | {name: tensor.data_type for name, tensor in constants(graph).items()}
+
+
+def forget_shape(declared: TypeProto) -> None:
+    """Clear the shape of a tensor, or of the tensors in a sequence or an optional."""
+    kind = declared.WhichOneof("value")
+    if kind == "tensor_type":
+        declared.tensor_type.ClearField("shape")
+    elif kind in ("sequence_type", "optional_type"):
+        forget_shape(getattr(declared, kind).elem_type)
 
 
 def add_constant(graph: GraphProto, name: str, value: Array | np.generic) -> str:

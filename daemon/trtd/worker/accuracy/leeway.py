@@ -7,13 +7,7 @@ from pathlib import Path
 from onnx import GraphProto
 
 from ..graphs import downstream
-
-_RANDOM = (
-    *("Bernoulli", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-)
-_RANKING = ("NonMaxSuppression", "TopK")
-_COUNTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+from ..operators import COUNTING, RANDOM, RANKING
 
 
 @dataclass(frozen=True)
@@ -24,11 +18,11 @@ class Leeway:
 
     @classmethod
     def of(cls, graph: GraphProto) -> "Leeway":
-        def after(operators: tuple[str, ...]) -> tuple[str, ...]:
+        def after(operators: frozenset[str]) -> tuple[str, ...]:
             reached = downstream(graph, lambda node: node.op_type in operators)
             return tuple(output.name for output in graph.output if output.name in reached)
 
-        return cls(after(_RANDOM), after(_RANKING), after(_COUNTING))
+        return cls(after(RANDOM), after(RANKING), after(COUNTING))
 
     @classmethod
     def load(cls, path: Path) -> "Leeway":

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..graphs import Array
-from ..precision.dataset import Case, Dataset
+from ..precision.dataset import Case, Dataset, least_batches
 from ..precision.inputs import model_inputs
 from ..precision.model import Model
 from ..precision.session import CannotRun, Session
@@ -55,9 +55,8 @@ def compute_references(
         note = "accuracy was checked on seeded inputs only; set verify.data to use real ones"
         return References(made_up, made_up, [note])
 
-    batches = {name: max(shape["min"][0], 1) for name, shape in shapes.items() if shape["min"]}
     try:
-        real = _run(session, dataset.cases(batches))
+        real = _run(session, dataset.cases(least_batches(shapes)))
     except CannotRun as error:
         made_up = seeded()
         note = f"the model does not run on the sample data, so seeded inputs were used: {error}"

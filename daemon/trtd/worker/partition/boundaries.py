@@ -55,14 +55,9 @@ def survey(
     origin_names = {wiring.nodes[at].name for at in origins}
     reached = downstream(graph, lambda node: node.name in origin_names)
     traced = {
-        name: [
-            Axis(sizes, may_follow_data=name in reached or not traces.follows_shapes(sizes))
-            if not dim.HasField("dim_value")
-            else Axis(sizes, may_follow_data=False)
-            for dim, sizes in zip(types[name].tensor_type.shape.dim, axes, strict=True)
-        ]
+        name: _axes(name, types[name], traces, after_origin=name in reached)
         for name in (*wiring.inputs, *witnesses, *counts)
-        if _dynamic_axes(types[name]) and (axes := traces.sizes(name))
+        if _dynamic_axes(types[name]) and traces.sizes(name)
     }
     return Boundaries(
         types,
@@ -70,6 +65,15 @@ def survey(
         frozenset(a.sizes for axes in traced.values() for a in axes if not a.may_follow_data),
         frozenset(a.sizes for name in counts for a in traced[name] if a.may_follow_data),
     )
+
+
+def _axes(name: str, declared: TypeProto, traces: Traces, *, after_origin: bool) -> list[Axis]:
+    """`after_origin`: whether the tensor derives from a node whose output data sizes."""
+    axes = []
+    for dim, sizes in zip(declared.tensor_type.shape.dim, traces.sizes(name) or (), strict=True):
+        in_doubt = after_origin or not traces.follows_shapes(sizes)
+        axes.append(Axis(sizes, may_follow_data=in_doubt and not dim.HasField("dim_value")))
+    return axes
 
 
 def _inferred(graph: GraphProto) -> dict[str, TypeProto]:

@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from ..failures import Refused
 from ..graphs import stored_tensors
-from ..precision.model import byte_size
+from ..precision.model import Model, byte_size
+from ..precision.session import CannotRun, Session
 from ..protocol import Range
 from . import Piece
 from .boundaries import survey
 from .dependence import analyse, shape_tensors
 from .extraction import declare, extract
+from .inferring import axis_names
 from .placement import Part, place
-from .preparing import axis_names, prepare
+from .preparing import prepare
 from .ranges import shape_ranges
 from .tracing import trace
 from .wiring import Wiring
@@ -47,7 +50,6 @@ def partition(
         inputs = declare(part.inputs, boundaries.types, own_axes, prefix="trtd_in")
         outputs = declare(part.outputs, boundaries.types, own_axes, prefix="trtd_out")
         graph = extract(whole, wiring, part.nodes, inputs, outputs)
-        sizing = shape_tensors(graph.graph.node) if part.engine else set()
         piece = Piece(
             file=f"piece-{index}.onnx",
             inputs=list(part.inputs),
@@ -55,12 +57,29 @@ def partition(
             engine=part.engine,
             why=part.why,
             weight_bytes=sum(map(byte_size, stored_tensors(graph.graph))),
-            shapes=shape_ranges(graph, boundaries, shapes, values) if part.engine else {},
-            values={name: values[name] for name in part.inputs if name in sizing & values.keys()},
+            shapes={},
+            values={},
         )
+        if part.engine:
+            bounded = shape_tensors(graph.graph.node) & values.keys()
+            piece["shapes"] = shape_ranges(graph, boundaries, shapes, values)
+            piece["values"] = {name: values[name] for name in part.inputs if name in bounded}
+        else:
+            _check_loads(graph, part)
         graph.save(out, piece["file"], _data_file(part))
         pieces.append(piece)
     return pieces
+
+
+def _check_loads(graph: Model, part: Part) -> None:
+    """No build tries this piece, so its first user would otherwise be the one to find out."""
+    try:
+        Session(graph)
+    except CannotRun as error:
+        raise Refused(
+            f"ONNX Runtime cannot load a piece that is left to it ({part.why}): {error}. "
+            "Export the model with standard operators."
+        ) from error
 
 
 def _data_file(part: Part) -> str:

@@ -10,9 +10,9 @@ from enum import Enum
 
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto
 
-from ..graphs import bodies, constants, scopes, walk
+from ..graphs import bodies, constants, element_types, scopes, walk
+from ..operators import COUNTING, MEASURING, RANDOM, sizing_inputs, stacks_iterations
 from ..precision.exemptions import is_exempt
-from .operators import COUNTING, MEASURING, RANDOM, sizing_inputs, stacks_iterations
 
 
 class Reason(Enum):
@@ -24,6 +24,12 @@ class Reason(Enum):
     NOT_NUMERIC = "works on values that are not numeric tensors"
     CALL = "a function left whole"
     RANDOM = "random"
+    FLOAT64 = "gives float64"
+
+
+# An engine's random numbers cannot be checked, and it hands on float64 as float32, which the next
+# piece would refuse. Neither is a reason to cut a model that could stay whole.
+_ONLY_IF_CUT_ANYWAY = frozenset({Reason.RANDOM, Reason.FLOAT64})
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ def analyse(
             Reason.CALL: (node.domain, node.op_type) in calls,
             Reason.RANDOM: node.op_type in RANDOM,
         }
-        return {reason for reason in Reason if applies[reason] and node.op_type != "Constant"}
+        return {reason for reason in applies if applies[reason] and node.op_type != "Constant"}
 
     found: dict[int, set[Reason]] = {}
     for at, outer in enumerate(graph.node):
@@ -62,10 +68,14 @@ def analyse(
             if own or (node is outer and at in found) or not data.isdisjoint(_sources(node)):
                 data.update(filter(None, node.output))
 
-    barred = {at: next(filter(found[at].__contains__, Reason)) for at in found}
-    # An engine's random numbers cannot be checked, but that alone is no reason to cut a model.
-    if all(reason is Reason.RANDOM for reason in barred.values()):
-        barred = {}
+    types = element_types(graph)
+    for at, outer in enumerate(graph.node):
+        if any(types.get(name) == TensorProto.DOUBLE for name in data.intersection(outer.output)):
+            found.setdefault(at, set()).add(Reason.FLOAT64)
+
+    if all(each <= _ONLY_IF_CUT_ANYWAY for each in found.values()):
+        found = {}
+    barred = {at: min(each, key=list(Reason).index) for at, each in found.items()}
     sized = frozenset(at for at in found if Reason.SIZED_BY_DATA in found[at])
     return Dependence(barred, frozenset(data), sized)
 

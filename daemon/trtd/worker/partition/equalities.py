@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorShapeProto, helper
 
-from .operators import BROADCASTING
+from ..operators import BROADCASTING
 
 Axis = int | str | None  # a size, a name, or nothing known
 Shape = list[Axis]

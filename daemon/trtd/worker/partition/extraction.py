@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
-from ..graphs import walk
+from ..graphs import forget_shape, scopes, walk
 from ..precision.model import Model
 from .wiring import Wiring
 
@@ -36,10 +36,8 @@ def extract(
     proto.opset_import.extend(each for each in model.proto.opset_import if each.domain in domains)
     for node in walk(everywhere):
         node.ClearField("doc_string")
-    for node in walk(graph.node):
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _forget_inferred(attribute.g.value_info, attribute.g.input, attribute.g.output)
+    for body in scopes(graph)[1:]:
+        _forget_axis_names([*body.value_info, *body.input, *body.output])
     return Model(proto, model.folder)
 
 
@@ -65,19 +63,12 @@ def declare(
 
 
 def _forget_nested_shapes(declared: TypeProto) -> None:
-    for kind in ("sequence_type", "optional_type"):
-        if declared.HasField(kind):
-            _forget_shape(getattr(declared, kind).elem_type)
+    if not declared.HasField("tensor_type"):
+        forget_shape(declared)
 
 
-def _forget_shape(declared: TypeProto) -> None:
-    if declared.HasField("tensor_type"):
-        declared.tensor_type.ClearField("shape")
-    _forget_nested_shapes(declared)
-
-
-def _forget_inferred(*groups: Iterable[ValueInfoProto]) -> None:
-    for value in (value for group in groups for value in group):
+def _forget_axis_names(values: Iterable[ValueInfoProto]) -> None:
+    for value in values:
         _forget_nested_shapes(value.type)
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param:

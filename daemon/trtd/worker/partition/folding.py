@@ -3,13 +3,12 @@
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from ..graphs import bodies
+from ..operators import RANDOM, sizing_inputs
 from ..precision.model import Model
 from ..precision.session import CannotRun, Session
 from .extraction import extract
-from .operators import RANDOM, sizing_inputs
 from .wiring import Wiring
 
-_FIRST_WITH_EXPAND = 8
 _FIRST_WITH_INTEGER_CONSTANTS = 9
 
 
@@ -55,7 +54,7 @@ def fold_added_zeros(model: Model) -> None:
         kept, zero = node.input if node.input[1] in zeros else reversed(node.input)
         if measured.get(zeros[zero]) == kept:
             node.op_type, node.input[:] = "Identity", [kept]
-        elif model.opset >= _FIRST_WITH_EXPAND:
+        else:
             node.op_type, node.input[:] = "Expand", [kept, zeros[zero]]
 
 

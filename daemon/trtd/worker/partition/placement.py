@@ -13,9 +13,9 @@ from itertools import groupby
 from onnx import GraphProto
 
 from ..graphs import stored_tensors, walk
+from ..operators import HEAVY
 from ..precision.model import byte_size
 from .dependence import Dependence, Reason
-from .operators import HEAVY
 from .wiring import Wiring
 
 # An engine costs a build, and two copies on each call. Weights stand for the work that it saves.

@@ -12,13 +12,13 @@ from onnx import TypeProto, ValueInfoProto, helper
 from ..accuracy.seeding import seeded_cases
 from ..failures import Refused
 from ..graphs import walk
-from ..precision.dataset import Case, Dataset
-from ..precision.inputs import model_inputs
+from ..operators import RANDOM
+from ..precision.dataset import Case, Dataset, least_batches
+from ..precision.inputs import Input, model_inputs
 from ..precision.model import Model
 from ..precision.session import CannotRun, Session
 from ..protocol import Range
 from .extraction import extract
-from .operators import RANDOM
 from .traces import Corner, Run, Traces
 from .wiring import Wiring
 
@@ -39,23 +39,13 @@ def trace(
         at_corner = _pinned(shapes, corner), _pinned(values, corner)
         return list(seeded_cases(model.graph, *at_corner, count=count, lengthen=False))
 
+    inputs = _numeric_inputs(model)
+    dataset = Dataset.open(data, inputs, "the sample data") if data else None
+    session = _session_for(model, wiring, tensors)
     try:
-        inputs = model_inputs(model.graph)
-        dataset = Dataset.open(data, inputs, "the sample data") if data else None
-        # The last piece is often the largest, and nothing in it needs to run.
-        nodes = sorted(wiring.upstream(tensors))
-        outputs = [ValueInfoProto(name=name) for name in tensors]
-        session = Session(_repeatable(extract(model, wiring, nodes, model.graph.input, outputs)))
-    except CannotRun as error:
-        raise Refused(
-            f"ONNX Runtime cannot load the model, so it cannot be partitioned: {error}. "
-            "Export it with standard operators, or turn `partition` off."
-        ) from error
-
-    try:
-        batches = {name: max(shape["min"][0], 1) for name, shape in shapes.items() if shape["min"]}
-        cases = dataset.cases(batches) if dataset else seeded("opt", _SEEDED_SAMPLES)
-        first = next(remaining := islice(cases, _MOST_SAMPLES))
+        cases = dataset.cases(least_batches(shapes)) if dataset else seeded("opt", _SEEDED_SAMPLES)
+        remaining = islice(cases, _MOST_SAMPLES)
+        first = next(remaining)
         samples = [_run(session, case, values) for case in chain([first], remaining)]
     except CannotRun as error:
         tried = "the sample data" if dataset else "made-up inputs"
@@ -76,6 +66,29 @@ def trace(
     # A corner that does not run narrows the ranges, which only means more misses.
     middle = run_at("opt") or samples[0]
     return Traces(samples, [run_at("min") or middle, middle, run_at("max") or middle])
+
+
+def _numeric_inputs(model: Model) -> list[Input]:
+    try:
+        return model_inputs(model.graph)
+    except CannotRun as error:
+        raise Refused(
+            f"the shapes of the model's pieces cannot be traced: {error}. "
+            "Export it with numeric inputs, or turn `partition` off."
+        ) from error
+
+
+def _session_for(model: Model, wiring: Wiring, tensors: Sequence[str]) -> Session:
+    # The last piece is often the largest, and nothing in it needs to run.
+    nodes = sorted(wiring.upstream(tensors))
+    outputs = [ValueInfoProto(name=name) for name in tensors]
+    try:
+        return Session(_repeatable(extract(model, wiring, nodes, model.graph.input, outputs)))
+    except CannotRun as error:
+        raise Refused(
+            f"ONNX Runtime cannot load the model, so it cannot be partitioned: {error}. "
+            "Export it with standard operators, or turn `partition` off."
+        ) from error
 
 
 def _repeatable(model: Model) -> Model:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..failures import Refused
 from ..graphs import Array
+from ..protocol import Range
 from .inputs import Input
 from .npz import NotNpz, StoredArray, list_arrays
 
@@ -23,9 +24,12 @@ class _Column:
     array: StoredArray
     batched: bool  # samples are rows of the input, rather than each a whole value of it
 
-    @property
-    def static_batch(self) -> int | None:
-        return self.input.dims[0] if self.batched and self.input.dims else None
+    def batch_size(self, batches: Mapping[str, int]) -> int | None:
+        """How many samples make one value of the input; None if any number does."""
+        if not self.batched:
+            return 1
+        static = self.input.dims[0] if self.input.dims else None
+        return static or batches.get(self.input.name)
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,7 @@ class Dataset:
 
     def cases(self, batches: Mapping[str, int] | None = None) -> Iterator[Case]:
         """All the samples, in the smallest batches that the model and `batches` allow."""
-        sizes = [
-            column.static_batch or (batches or {}).get(column.input.name) if column.batched else 1
-            for column in self.columns
-        ]
+        sizes = [column.batch_size(batches or {}) for column in self.columns]
         step = max(size or 1 for size in sizes)
         streams = [self._samples(column) for column in self.columns]
         for _ in range(0, self.count, step):
@@ -84,6 +85,11 @@ class Dataset:
                 yield sample
         except NotNpz as error:
             raise _not_npz(self.title) from error
+
+
+def least_batches(shapes: Mapping[str, Range]) -> dict[str, int]:
+    """For `Dataset.cases`: the smallest batch of each input that a profile allows."""
+    return {name: max(shape["min"][0], 1) for name, shape in shapes.items() if shape["min"]}
 
 
 def _check_names(found: list[str], wanted: list[str], title: str) -> None:

@@ -1,9 +1,12 @@
-"""What cutting needs to know of ONNX's operators."""
+"""What cutting and the accuracy gate need to know of ONNX's operators."""
 
 from onnx import NodeProto
 
 # The size of the output is a count of something in the input.
 COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+
+# Near ties decide the order of the output.
+RANKING = frozenset({"NonMaxSuppression", "TopK"})
 
 # These read only their input's shape.
 MEASURING = frozenset({"Shape", "Size"})
