@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trtd.worker.accuracy.gate import Finding, check_graph
+from trtd.worker.accuracy.findings import Finding
+from trtd.worker.accuracy.gate import check_graph
 from trtd.worker.precision.convert import convert
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.precision.graphs import normal
 from trtd.worker.accuracy.comparison import compare
-from trtd.worker.accuracy.gate import DEFAULT_MIN_COSINE
+from trtd.worker.accuracy.findings import DEFAULT_MIN_COSINE
 from trtd.worker.accuracy.leeway import Leeway
 
 VALUES = normal(1, 16, 50)

@@ -107,9 +107,7 @@ def test_a_file_that_is_not_onnx_is_refused(bench):
         bench.convert("fp16")
 
 
-@pytest.mark.parametrize(
-    ("module", "heavy"), [("precision", []), ("accuracy", []), ("accuracy.arrays", ["numpy"])]
-)
+@pytest.mark.parametrize(("module", "heavy"), [("precision", []), ("accuracy.samples", ["numpy"])])
 def test_light_modules_import_nothing_heavy(module, heavy):
     script = (
         f"import sys, trtd.worker.{module};"

@@ -67,6 +67,14 @@ def test_an_attention_mask_is_clamped_with_a_note_and_still_masks(bench, stand_i
     assert y.tolist() == [0.5, 0.5, 0, 0]
 
 
+@pytest.mark.parametrize(("reader", "keep_fp32"), [("Div", []), ("Mul", ["Mul"])])
+def test_a_huge_constant_is_spared_also_when_read_through_identity(bench, reader, keep_fp32):
+    text = f"g (float[4] x) => (float[4] y) {{ same = Identity(huge) y = {reader}(x, same) }}"
+    bench.put(text_model(text, huge=np.array(-1e9, np.float32))).convert("fp16", keep_fp32)
+    x = np.ones(4, np.float32)
+    np.testing.assert_array_equal(run(bench.converted, x=x), run(bench.original, x=x))
+
+
 def test_an_epsilon_does_not_become_zero(bench):
     text = """g (float[4] x) => (float[4] y) {
         eps = Constant<value_float = 1e-12>() d = Add(x, eps) y = Div(x, d) }"""

@@ -5,8 +5,9 @@ import pytest
 
 from tests.precision.bench import batches, run, span
 from tests.precision.graphs import dense_model, normal, text_model
-from trtd.worker.accuracy.arrays import load_arrays, save_arrays
-from trtd.worker.accuracy.gate import Finding, check_outputs
+from trtd.worker.accuracy.findings import Finding
+from trtd.worker.accuracy.samples import check_outputs
+from trtd.worker.arrays import load_arrays, save_arrays
 from trtd.worker.failures import Refused
 
 

@@ -43,7 +43,7 @@ def _run_bounds(engine: Engine, recipe: protocol.Recipe) -> None:
 
 
 def _run_samples(engine: Engine) -> None:
-    from .accuracy.arrays import load_arrays, save_arrays
+    from .arrays import load_arrays, save_arrays
 
     for case in sorted(Path(protocol.SAMPLES).glob("*.inputs.npz")):
         outputs = engine.run(load_arrays(case), "the sample inputs")

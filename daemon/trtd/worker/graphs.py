@@ -1,13 +1,11 @@
 """Walking ONNX graphs, into the bodies of If, Loop and Scan too."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
-Array = NDArray[Any]
+from .arrays import Array
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:

@@ -109,7 +109,7 @@ def check_graph(request: protocol.GateRequest) -> protocol.Finding:
 
 
 def check_outputs(request: protocol.GateRequest) -> protocol.Finding:
-    from .accuracy.gate import check_outputs
+    from .accuracy.samples import check_outputs
 
     finding = check_outputs(
         _SAMPLES, precision=request["precision"], min_cosine=request["min_cosine"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graphs import Array
-from ..precision.masks import MASK_BELOW
+from ..arrays import Array
+from ..precision.fp16_range import MASK_BELOW
 from .leeway import Leeway
 from .similarity import Pair, cosine, worst_channel
 

@@ -10,7 +10,8 @@ from ..graphs import element_types, walk
 from ..precision.dataset import Case
 from ..precision.exemptions import label
 from ..precision.fp16 import SUFFIX, to_fp16
-from ..precision.masks import FP16_MAX, MASK_BELOW, find_masks
+from ..precision.fp16_range import FP16_MAX, MASK_BELOW
+from ..precision.masks import find_masks
 from ..precision.model import Model
 from ..precision.session import CannotRun
 from .probes import Extremes, ProbedSession, overall

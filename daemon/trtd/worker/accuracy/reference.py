@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..graphs import Array
+from ..arrays import Array
 from ..precision.dataset import Case, Dataset, least_batches
 from ..precision.inputs import model_inputs
 from ..precision.model import Model
@@ -19,8 +20,7 @@ _MOST_CASES = 8
 _ENOUGH_BYTES = 64 * 2**20  # of inputs and outputs; large cases need fewer to say as much
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     inputs: Case
     expected: dict[str, Array]
 

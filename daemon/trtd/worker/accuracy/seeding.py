@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import GraphProto
 
-from ..graphs import Array, constants, walk
+from ..arrays import Array
+from ..graphs import constants, walk
 from ..precision.dataset import Case
 from ..precision.inputs import Input, model_inputs
 from ..precision.session import CannotRun

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graphs import Array
+from ..arrays import Array
 
 Pair = tuple[Array, Array]  # expected and actual, of one shape
 

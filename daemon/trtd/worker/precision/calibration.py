@@ -10,8 +10,8 @@ from typing import Literal
 
 import numpy as np
 
+from ..arrays import Array
 from ..failures import Refused
-from ..graphs import Array
 from .dataset import Dataset
 from .inputs import model_inputs
 from .model import Model

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..arrays import Array
 from ..failures import Refused
-from ..graphs import Array
 from ..protocol import Range
 from .inputs import Input
 from .npz import NotNpz, StoredArray, list_arrays

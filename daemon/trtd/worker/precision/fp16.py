@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from ..graphs import Array, add_constant, bodies, constants, drop_unused_constants, set_nodes
+from ..arrays import Array
+from ..graphs import add_constant, bodies, constants, drop_unused_constants, set_nodes
 from .exemptions import exempt_outputs, listing
 from .fp16_plan import Halved, Planner, Stays
 from .masks import clamp_masks

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, defs
 
 from ..graphs import bodies, constants, element_types, walk
-from .masks import too_large
+from .fp16_range import too_large
 from .model import Model
 
 _ALWAYS_FP32 = frozenset(

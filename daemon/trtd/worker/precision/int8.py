@@ -12,8 +12,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, version_converter
 from onnx.shape_inference import InferenceError
 
+from ..arrays import Array
 from ..failures import Refused
-from ..graphs import Array, add_constant, bodies, constants, drop_unused_constants, set_nodes, walk
+from ..graphs import add_constant, bodies, constants, drop_unused_constants, set_nodes, walk
 from .calibration import Method, calibrate
 from .exemptions import is_exempt, listing
 from .model import Model

@@ -11,8 +11,9 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
+from ..arrays import Array
 from ..failures import Refused
-from ..graphs import Array, stored_tensors
+from ..graphs import stored_tensors
 from .normal_form import normalise
 
 # Protobuf stops at 2 GiB; the rest is room for the graph, and for the probes that the gate adds.

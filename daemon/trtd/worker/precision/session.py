@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import onnxruntime
 from onnx import ModelProto, ValueInfoProto
 
-from ..graphs import Array
+from ..arrays import Array
 from .model import Model
 
 _FATAL_ONLY = 4
