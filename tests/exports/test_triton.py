@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import subprocess
 
+import pytest
 from onnx import helper
 
 from tests.exports.repository import complaint, no_problem, problem, tensors
@@ -154,6 +156,8 @@ def test_staging_moves_to_the_repositorys_mount_or_says_why_it_cannot(site, repo
         script = 'mount --bind "$0" "$0" && exec "$@"'
         return ["unshare", "-Urm", "sh", "-c", script, folder]
 
+    if subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces (unshare -Urm)")
     site.configure(repository.table())
     site.drop("a.onnx", scale_model())
     repository.path.mkdir(parents=True)

@@ -7,6 +7,7 @@ import time
 
 from tests.harness.models import scale_model, unsupported_model
 from tests.harness.site import sha256
+from tests.production.software import CHECKOUT
 
 CONFIG = "/etc/trtd/config.toml"
 SLOT = "/var/lib/trtd/engines/default/a@default"
@@ -29,6 +30,11 @@ def row(machine, model):
     report = machine.path("/var/lib/trtd/engines/.store/report.json")
     rows = json.loads(report.read_text())["engines"] if report.exists() else []
     return next((row for row in rows if row["model"] == model), {})
+
+
+def examples(page, language):
+    """The manual's code blocks, in order."""
+    return re.findall(f"```{language}\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.S)
 
 
 def until_status(machine, pattern):
@@ -57,12 +63,11 @@ def test_one_command_gives_a_service_that_builds_another_users_model_once_it_is_
     with machine.start("sh", "-c", copy, user="ada") as writer:
         machine.until(lambda: "open for writing" in str(row(machine, "a")))
         assert not machine.path(SLOT).is_symlink()
+        drop(machine, "b.onnx", unsupported_model())  # Now, so that the two settle together.
         writer.stdin.close()
-    until_status(machine, "^1 slot: 1 ready$")
+    until_status(machine, "^2 slots: 1 failed, 1 ready$")
     assert sha256(model) in machine.path(f"{SLOT}/manifest.json").read_text()
     assert machine.priority_of('"published"') == 6
-
-    drop(machine, "b.onnx", unsupported_model())
     assert machine.priority_of('"failed"') == 3
     assert machine.priority_of("No models in") == 4
     machine.run("systemctl", "stop", "trtd")
@@ -118,6 +123,39 @@ def test_a_dependent_unit_is_held_until_its_engine_is_usable_and_outlives_a_kill
     until_status(machine, "1 ready")
     assert machine.path(SLOT).readlink() == entry
     assert machine.show("serve")["ActiveState"] == "active"
+
+
+def test_exports_write_where_the_manual_says_and_elsewhere_give_the_cure(machine):
+    table = '[[exports]]\nkind = "triton"\nallow_rtx = true\nrepository = "{}"\n'
+    usual, other = "/var/lib/trtd/triton", "/srv/triton/models"
+    install(machine, config=table.format(usual) + table.format(other))
+    machine.run("install", "-d", "-o", "trtd", "-g", "trtd", "/srv/triton")
+    drop(machine, "a.onnx", scale_model())
+    machine.run("systemctl", "start", "trtd")
+    until_status(machine, f"Export to {other}: .*Read-only .* add its parent to ReadWritePaths")
+    machine.until(machine.path(f"{usual}/a").exists)
+
+    (drop_in,) = examples("triton.md", "ini")
+    machine.write("/etc/systemd/system/trtd.service.d/triton.conf", drop_in)
+    machine.run("systemctl", "daemon-reload")
+    machine.run("systemctl", "restart", "trtd")
+    machine.until(machine.path(f"{other}/a").exists)
+    for repository in (usual, other):
+        machine.run("cmp", f"{SLOT}/model.engine", f"{repository}/a/1/model.plan", user="ada")
+
+
+def test_the_manuals_hook_reloads_a_service_from_inside_the_sandbox(machine):
+    for unit in examples("hooks.md", "ini"):
+        machine.write(unit.split()[1], unit)  # Its first line names its place.
+    machine.write(
+        "/etc/systemd/system/serve.service",
+        f"[Service]\nExecStart=sleep infinity\nExecReload=cp {SLOT}/model.engine /srv/loaded\n",
+    )
+    install(machine, config=examples("hooks.md", "toml")[-1])
+    machine.run("systemctl", "enable", "--now", "reload-serve.path")
+    drop(machine, "a.onnx", scale_model())
+    machine.run("systemctl", "start", "serve", "trtd")
+    machine.until(machine.path("/srv/loaded").exists)
 
 
 def test_the_watchdog_spares_an_idle_daemon_and_restarts_a_stuck_one(machine):

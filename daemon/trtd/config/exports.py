@@ -20,7 +20,7 @@ def parse_command(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(word, str) for word in value):
         raise ValueError(
             "it must be a list of arguments in quotes, since no shell is used. "
-            'Write one like ["systemctl", "reload", "serving"]'
+            'Write one like ["./notify.py", "--channel", "models"]'
         )
     if value[:1] == [""] or any("\0" in word for word in value):
         raise ValueError("its program is empty, or an argument has a NUL. Correct it")
