@@ -14,6 +14,8 @@ from trtd.models.outline import Outline
 
 _LARGEST_CONFIG = 1 << 20
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions")
+# Their positions are counted from after the padding index.
+_STARTING_TWO_ROWS_IN = ("roberta", "camembert", "longformer", "mpnet")
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,17 @@ def read_limits(model: Path, outline: Outline, bounds: Bounds) -> Limits:
     # Hugging Face keeps exports in an `onnx` folder below the model's config.json.
     folders = [model.parent, *([model.parent.parent] if model.parent.name == "onnx" else [])]
     config = next(filter(None, (_config(folder / "config.json", bounds) for folder in folders)), {})
-    positions = next((n for key in _POSITION_KEYS if isinstance(n := config.get(key), int)), None)
-    # RoBERTa's table starts two rows in, after its padding index.
-    if positions and "roberta" in str(config.get("model_type")):
-        positions -= 2
     size = outline.metadata.get("imgsz") or str(config.get("image_size"))
     sides = [int(side) for side in re.findall(r"\d{1,5}", size)]
-    return Limits(positions, (sides[0], sides[-1]) if sides else None)
+    return Limits(_positions(config), (sides[0], sides[-1]) if sides else None)
+
+
+def _positions(config: dict[str, object]) -> int | None:
+    given = (config.get(key) for key in _POSITION_KEYS)
+    rows = next((each for each in given if isinstance(each, int)), 0)
+    if any(family in str(config.get("model_type")) for family in _STARTING_TWO_ROWS_IN):
+        rows -= 2
+    return rows if rows > 0 else None  # -1 stands for no limit.
 
 
 def _config(path: Path, bounds: Bounds) -> dict[str, object]:

@@ -6,7 +6,7 @@ is read rather than mapped, since a mapped file that a writer truncates kills th
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import NamedTuple
 
 from trtd.disk import stop_if_abandoned
@@ -14,9 +14,10 @@ from trtd.disk import stop_if_abandoned
 VARINT, FIXED64, LENGTH, FIXED32 = 0, 1, 2, 5
 LONGEST_TEXT = 1 << 20
 # Budgets for one file, so that a hostile one costs bounded time and memory. A graph of 300,000
-# nodes is within both.
+# nodes is within them.
 MOST_FIELDS = 8_000_000
 MOST_TEXT = 64 << 20
+MOST_NAMES = 50_000  # Of each kind: inputs, outputs, metadata keys, external files, operators.
 _BLOCK = 1 << 16
 _LONGEST_HEADER = 20
 
@@ -33,6 +34,15 @@ class TooMany(Exception):
 class Region(NamedTuple):
     start: int
     end: int
+
+
+def bounded(what: str, *collections: Sized) -> None:
+    if max(map(len, collections)) > MOST_NAMES:
+        raise TooMany(what, MOST_NAMES)
+
+
+def integer(value: int | Region | None) -> int:
+    return value if isinstance(value, int) else 0
 
 
 class Wire:
@@ -94,6 +104,14 @@ class Wire:
             raise TooMany("bytes of names and metadata", MOST_TEXT)
         start = self._load(region.start, length)
         return self._block[start : start + length].decode(errors="replace")
+
+    def pair(self, message: Region) -> tuple[str, str]:
+        """An entry of a map from text to text."""
+        pair = self.message(message)
+        key, value = self.text(pair.get(1)), pair.get(2)
+        if isinstance(value, Region) and value.end - value.start > LONGEST_TEXT:
+            return key, f"({value.end - value.start} bytes, left out)"
+        return key, self.text(value)
 
     def _varint(self, position: int) -> tuple[int, int]:
         start = self._load(position, _LONGEST_HEADER)
