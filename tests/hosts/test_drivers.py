@@ -1,9 +1,11 @@
 """The driver changes or fails under a running daemon. pynvml is real, and the driver a stand-in."""
 
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 from tests.harness.models import scale_model
+from tests.harness.site import TRTD
 from tests.standins.host import A100
 
 OLD, NEW, NEWER = "570.86.15", "580.65.06", "580.95.05"
@@ -23,7 +25,12 @@ def test_a_new_driver_rebuilds_once_while_the_old_engine_serves(site, host, clas
     site.wait("--usable")
     assert site.entry("a") == first
 
-    classic.release()
+    command = [TRTD, "logs", "a", "--follow"]
+    with subprocess.Popen(command, cwd=site.root, env=site.env, stdout=subprocess.PIPE) as follower:
+        log = follower.stdout.readline()
+        classic.release()
+        log += follower.stdout.read()
+    assert (log.count(b"build with tensorrt"), log.count(b"load and run")) == (2, 2)
     site.until("a", state="ready", serving="current")
     assert site.manifest("a")["built_with"]["driver"] == NEW
     assert site.manifest("a")["key"] == first.parent.name

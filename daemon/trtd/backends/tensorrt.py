@@ -17,8 +17,13 @@ class TensorRt(Backend):
     times_tactics = True
     honours = frozenset(
         {
-            *("workspace", "optimization_level", "tf32", "sparse_weights", "tactic_sources"),
-            *("hardware_compatibility", "version_compatible"),
+            "workspace",
+            "optimization_level",
+            "tf32",
+            "sparse_weights",
+            "tactic_sources",
+            "hardware_compatibility",
+            "version_compatible",
         }
     )
 

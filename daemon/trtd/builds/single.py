@@ -10,6 +10,7 @@ from trtd.builds.pipeline import Job, Pipeline
 from trtd.builds.queue import Queue
 from trtd.builds.ticket import Ticket
 from trtd.concurrency import in_thread
+from trtd.config.layering import Layers
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config
 from trtd.errors import TrtdError, quoted
@@ -21,8 +22,8 @@ from trtd.host.survey import Survey
 from trtd.models.finding import Found
 from trtd.models.outline import Outline
 from trtd.models.reader import read_model
-from trtd.models.reading import Invalid, Model, Reading
-from trtd.recipes.orders import Tools, Unbuildable, Unknown, make_order
+from trtd.models.reading import Invalid, Model
+from trtd.recipes.orders import Order, Tools, Unbuildable, Unknown, make_order
 from trtd.recipes.overlay import under_flags
 from trtd.store import scratch
 from trtd.store.entries import Entries, Entry
@@ -35,18 +36,6 @@ class Built:
     entry: Entry
     was_cached: bool
     notes: tuple[str, ...]
-
-
-def read_single(config: Config, found: Found) -> tuple[Reading, Model]:
-    reading = read_model(config, found, {})
-    match reading.outcome:
-        case Model() as model:
-            return reading, model
-        case Invalid(message):
-            raise TrtdError(message)
-        case unready:
-            cause = unready.reason.replace("waiting for", "it needs")
-            raise TrtdError(f"{found.file}: {cause}. Try again once its files are whole.")
 
 
 async def build_single(
@@ -62,21 +51,48 @@ async def build_single(
     layout.prepare()
     scratch.sweep(layout.jobs)
     survey = Survey(config, layout.jobs, Records(layout))
-    (reading, model), _ = await asyncio.gather(
-        in_thread(read_single, config, found), survey.probe()
-    )
-    assert reading.layers
-    layers = reading.layers
+    (model, layers), _ = await asyncio.gather(in_thread(_read, config, found), survey.probe())
     if flagged := flags(model.outline):
         layers = under_flags(layers, flagged, model.outline.inputs)
+    orders = _orders(found, model, layers, only, survey)
+
+    queue, entries = Queue(config.workers.jobs, survey.read_gpus), Entries(layout)
+    pipeline = Pipeline(layout, entries, queue, config.workers.timeout)
+    supply = Supply(lambda: config, layout, entries, pipeline)
+    maker = _Maker(layout, entries, pipeline, supply)
+    by_key = {order.key: (name, order) for name, order in orders.items()}
+    tickets.update({name: Ticket() for name, _ in by_key.values()})
+    granting = asyncio.create_task(queue.run())
+    try:
+        jobs = (maker.obtain(Job(order, tickets[name])) for name, order in by_key.values())
+        built = dict(zip(by_key, await asyncio.gather(*jobs), strict=True))
+    finally:
+        granting.cancel()
+    return {name: built[order.key] for name, order in orders.items()}
+
+
+def _read(config: Config, found: Found) -> tuple[Model, Layers]:
+    reading = read_model(config, found, {})
+    match reading.outcome:
+        case Model() as model:
+            assert reading.layers
+            return model, reading.layers
+        case Invalid(message):
+            raise TrtdError(message)
+        case unready:
+            cause = unready.reason.replace("waiting for", "it needs")
+            raise TrtdError(f"{found.file}: {cause}. Try again once its files are whole.")
+
+
+def _orders(
+    found: Found, model: Model, layers: Layers, only: str | None, survey: Survey
+) -> dict[str, Order]:
     if only and only not in layers.profiles:
         raise TrtdError(f'{found.file} has no profile "{only}". It has {quoted(layers.profiles)}.')
     (target,) = survey.targets.values()
-    orders = {}
+    tools, orders = Tools(survey.plugins, survey.converters), {}
     for name in [only] if only else layers.profiles:
-        match make_order(
-            found, model, layers, name, target, Tools(survey.plugins, survey.converters)
-        ):
+        match make_order(found, model, layers, name, target, tools):
             case Unbuildable(message) | Unknown(message):
                 raise TrtdError(message)
             case order:
@@ -88,19 +104,7 @@ async def build_single(
         )
     if target.problem:
         raise TrtdError(target.problem)
-
-    queue, entries = Queue(config.workers.jobs, survey.read_gpus), Entries(layout)
-    pipeline = Pipeline(layout, entries, queue, config.workers.timeout)
-    supply = Supply(lambda: config, layout, entries, pipeline)
-    maker = _Maker(layout, entries, pipeline, supply)
-    by_key = {order.key: (name, order) for name, order in orders.items()}
-    tickets.update({name: Ticket() for name, _ in by_key.values()})
-    granting = asyncio.create_task(queue.run())
-    with contextlib.ExitStack() as stack:
-        stack.callback(granting.cancel)
-        jobs = (maker.obtain(Job(order, tickets[name])) for name, order in by_key.values())
-        built = dict(zip(by_key, await asyncio.gather(*jobs), strict=True))
-    return {name: built[order.key] for name, order in orders.items()}
+    return orders
 
 
 @dataclass

@@ -22,18 +22,14 @@ LOCK_PATIENCE = 60.0
 
 class TimingCache:
     def __init__(self, folder: Path, target: Target, hardware_compatibility: str = "none") -> None:
-        assert target.library
-        assert target.gpu
+        gpu, library = target.gpu, target.library
+        assert gpu
+        assert library
         self._request = protocol.MergeRequest(
-            library=target.library.version, hardware_compatibility=hardware_compatibility
+            library=library.version, hardware_compatibility=hardware_compatibility
         )
-        parts = (
-            target.gpu,
-            target.gpu.multiprocessors,
-            target.library.version,
-            target.library.cuda,
-        )
-        name = "-".join(str(part) for part in (*parts, hardware_compatibility) if part)
+        parts = (gpu, gpu.multiprocessors, library.version, library.cuda, hardware_compatibility)
+        name = "-".join(str(part) for part in parts if part)
         self.path = folder / (re.sub(r"[^\w.]+", "-", name).removesuffix("-none") + ".cache")
 
     async def read(self) -> bytes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import click
 
@@ -12,7 +11,7 @@ from trtd.control.messages import Selection
 from trtd.errors import TrtdError
 from trtd.status.fetching import fetch
 from trtd.status.report import Row
-from trtd.store.layout import Layout
+from trtd.store.layout import Layout, Slot
 from trtd.text import harmless
 
 POLL = 0.2
@@ -33,41 +32,49 @@ def logs(
       trtd logs bert@long --follow
     """
     config, selection = locate(config_file), Selection(selectors, target)
-    printed: dict[tuple[object, Path], int] = {}
+    tails = _Tails(layout_of(config))
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             report = fetch(config, selection)
-            last = (
-                not follow or not report.daemon.running or all(r.is_at_rest for r in report.engines)
-            )
+            has_work = report.daemon.running and not all(row.is_at_rest for row in report.engines)
+            is_last = not (follow and has_work)
             for row in report.engines:
-                _print_new(row, layout_of(config), printed, len(report.engines) > 1, last)
-            if last:
+                _print(row, tails.read_new(row), len(report.engines) > 1, is_last)
+            if is_last:
                 return
             time.sleep(POLL)
 
 
-def _print_new(
-    row: Row, layout: Layout, printed: dict[tuple[object, Path], int], titled: bool, last: bool
-) -> None:
-    # A model that failed before it had a recipe has no log, and its old engine's would mislead.
-    path = layout.log("none" if row.detail.unbuildable or not row.key else row.key)
-    try:
-        with path.open("rb") as file:
-            file.seek(printed.get((row.slot, path), 0))
-            text = file.read().decode(errors="replace")
-            printed[row.slot, path] = file.tell()
-    except FileNotFoundError:
-        text = ""
-        if last and not row.error:
-            click.echo(
-                harmless(f"{row.slot} has no log: {row.reason or 'nothing was built'}"), err=True
-            )
-    except PermissionError:
-        raise TrtdError(
-            "Only trtd's own user and group may read its logs. "
-            f"Use sudo, or join the group that owns {layout.state_dir}."
-        ) from None
-    text += f"{row.error}\n" if last and row.error else ""
+class _Tails:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._offsets: dict[tuple[Slot, str], int] = {}
+
+    def read_new(self, row: Row) -> str | None:
+        """What the slot's log has gained since the last call, or None if it has no log."""
+        # A model that failed before it had a recipe has no log, and its old engine's would mislead.
+        if row.detail.unbuildable or not row.key:
+            return None
+        try:
+            with self._layout.log(row.key).open("rb") as file:
+                file.seek(self._offsets.get((row.slot, row.key), 0))
+                content = file.read()
+                self._offsets[row.slot, row.key] = file.tell()
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            raise TrtdError(
+                "Only trtd's own user and group may read its logs. "
+                f"Use sudo, or join the group that owns {self._layout.state_dir}."
+            ) from None
+        return content.decode(errors="replace")
+
+
+def _print(row: Row, text: str | None, titled: bool, is_last: bool) -> None:
+    if is_last and row.error:
+        text = f"{text or ''}{row.error}\n"
     if text:
-        click.echo(harmless(f"==> {row.slot} <==\n" * titled + text), nl=False)
+        click.echo(harmless(f"==> {row.slot} <==\n{text}" if titled else text), nl=False)
+    elif text is None and is_last:
+        why = row.reason or "nothing was built"
+        click.echo(harmless(f"{row.slot} has no log: {why}"), err=True)

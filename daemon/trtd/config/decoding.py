@@ -1,6 +1,6 @@
 """Turns TOML tables into the schema's structs. An error names the file, the key and the cure.
 
-msgspec checks the bounds of numbers. The walk is ours, since its own errors omit the keys of tables.
+The walk is ours, since msgspec's own errors omit the keys of tables.
 """
 
 import functools

@@ -32,7 +32,8 @@ def of_host(survey: Survey) -> Iterator[Finding]:
         yield Finding("ok", f"Driver {gpus.driver}, read through {gpus.source}")
     for gpu in gpus.gpus:
         free = "" if gpu.free_memory is None else f", {format_size(gpu.free_memory)} free"
-        yield Finding("ok", f"GPU {gpu.index}: {gpu.kind}{free}{', busy' * gpu.busy} ({gpu.id})")
+        busy = ", busy" if gpu.busy else ""
+        yield Finding("ok", f"GPU {gpu.index}: {gpu.kind}{free}{busy} ({gpu.id})")
     for target in survey.targets.values():
         yield from _of_target(target)
     yield from _unserved_gpus(gpus, list(survey.targets.values()))
