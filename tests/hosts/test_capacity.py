@@ -64,7 +64,9 @@ def test_a_job_gets_the_gpu_that_it_disturbs_least(gpus, taken, gigabytes, outco
 
 
 @pytest.mark.parametrize(("processes", "is_contended"), [(1, False), (2, True)])
-def test_a_process_that_comes_and_goes_during_a_build_is_seen(processes, is_contended):
+def test_a_process_that_comes_and_goes_during_a_build_is_seen(monkeypatch, processes, is_contended):
+    monkeypatch.setattr("trtd.host.contention.FIRST_LOOK", 0.01)
+
     async def build():
         looked = asyncio.Event()
 

@@ -143,28 +143,28 @@ def test_a_shape_tensor_needs_values_and_keeps_to_them(build, infer):
     assert not infer(x=[7], size=[4])["ok"]
 
 
-@pytest.mark.parametrize(
-    ("settings", "gpu", "version", "loads"),
-    [
-        ({}, A100, "10.13.3.10", False),
-        ({}, L4, "10.13.3.9", False),
-        ({}, replace(A100, name="NVIDIA A30"), "10.13.3.9", True),
-        ({"hardware": "AMPERE_PLUS"}, L4, "10.13.3.9", True),
-        ({"hardware": "AMPERE_PLUS"}, T4, "10.13.3.9", False),
-        ({"flags": ["VERSION_COMPATIBLE"]}, A100, "11.0.0.114", True),
-        ({"flags": ["VERSION_COMPATIBLE"]}, A100, "10.9.0.34", False),
-    ],
-)
-def test_where_a_plan_loads(target, host, build, load, settings, gpu, version, loads):
-    build(**settings)
-    host.set(gpus=[gpu])
-    target.set_version(version)
-    assert load(host_code=True)["ok"] == loads
+def test_where_a_plan_loads(target, host, build, load):
+    def loads(gpu, version):
+        host.set(gpus=[gpu])
+        target.set_version(version)
+        return load(host_code=True)["ok"]
+
+    build()
+    assert not loads(A100, "10.13.3.10")
+    assert not loads(L4, "10.13.3.9")
+    assert loads(replace(A100, name="NVIDIA A30"), "10.13.3.9")
+
+    build(hardware="AMPERE_PLUS")
+    assert loads(L4, "10.13.3.9")
+    assert not loads(T4, "10.13.3.9")
 
 
-def test_a_version_compatible_plan_needs_host_code_allowed(build, load):
+def test_a_version_compatible_plan_loads_in_later_versions_if_allowed(target, build, load):
     build(flags=["VERSION_COMPATIBLE"])
     assert "getEngineHostCodeAllowed() is false" in load()["log"]
+    for version, loads in [("11.0.0.114", True), ("10.9.0.34", False)]:
+        target.set_version(version)
+        assert load(host_code=True)["ok"] == loads
 
 
 def test_a_cut_plan_is_refused(build, load, plan):
