@@ -1,30 +1,10 @@
-"""Sound conversions of trained models pass the gate at its defaults."""
-
-import shutil
+"""Sound conversions of a trained model pass the gate at its defaults."""
 
 import onnx
 import pytest
 
-from tests.harness.downloads import minilm
-from tests.precision.bench import batches, span
+from tests.precision.bench import batches
 from tests.precision.graphs import image_samples, trained_convnet
-
-TOKENS = dict.fromkeys(
-    ["input_ids", "attention_mask", "token_type_ids"], span([1, 1], [1, 16], [8, 128])
-)
-
-
-def size_ratio(bench):
-    return bench.converted.stat().st_size / bench.original.stat().st_size
-
-
-def test_minilm_at_fp16_is_half_the_size_and_keeps_its_outputs(bench):
-    shutil.copyfile(minilm(), bench.original)
-    bench.convert("fp16")
-    finding = bench.check(**TOKENS)
-    assert finding.error is None
-    assert finding.cosine > 0.999
-    assert size_ratio(bench) < 0.52
 
 
 @pytest.mark.parametrize(("precision", "ratio"), [("fp16", 0.52), ("int8", 0.27)])
@@ -44,4 +24,4 @@ def test_resnet_passes_with_its_logits_features_and_probabilities(bench, precisi
     bench.put(model).convert(precision, calibration=data)
     finding = bench.check(data, pixels=batches(3, 224, 224))
     assert (finding.error, finding.notes) == (None, [])
-    assert size_ratio(bench) < ratio
+    assert bench.converted.stat().st_size < ratio * bench.original.stat().st_size

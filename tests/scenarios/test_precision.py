@@ -3,11 +3,15 @@
 import io
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from tests.harness import downloads
 from tests.harness.models import scale_model
 from tests.precision import graphs
+
+# The gate runs the model dozens of times at opt, so that is kept short.
+SENTENCES = "[profiles.default]\nbatch = [1, 1, 8]\ndims = { sequence_length = [1, 16, 256] }\n"
 
 
 def npz(**arrays):
@@ -53,10 +57,13 @@ def test_each_setting_rebuilds_alone_and_explain_names_it(site):
 def test_minilm_at_fp16_is_small_and_faithful(site):
     for name, build in (("full", ""), ("half", '[build]\nprecision = "FP16"')):
         site.drop(f"{name}.onnx", downloads.minilm())
-        site.drop(f"{name}.toml", downloads.MINILM_SIDECAR + build)
+        site.drop(f"{name}.toml", SENTENCES + build)
     site.once()
 
     assert site.engine("half").stat().st_size < 0.6 * site.engine("full").stat().st_size
+    (graph,) = site.engines.glob(".store/entries/*/*/model.onnx")
+    onnx.checker.check_model(graph, full_check=True)
+    assert graph.stat().st_size < 0.52 * downloads.minilm().stat().st_size
     assert figure(site, "half") > 0.999
     assert site.manifest("half")["outputs"] == site.manifest("full")["outputs"]
     assert any("seeded" in note for note in site.row("half")["notes"])
@@ -188,7 +195,7 @@ def test_settings_are_honoured_refused_by_name_or_noted(site):
 def test_minilm_from_onnx_runtime_gives_the_originals_outputs_without_its_source(site):
     site.configure('[targets.default]\nbackend = "onnxruntime"')
     source = site.drop("minilm.onnx", downloads.minilm())
-    site.drop("minilm.toml", downloads.MINILM_SIDECAR)
+    site.drop("minilm.toml", SENTENCES)
     site.once()
     source.unlink()
 

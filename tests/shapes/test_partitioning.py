@@ -143,9 +143,9 @@ def test_an_operator_that_tensorrt_lacks_suggests_partitioning_which_cures_it(si
 
 def test_piper_gets_real_engines_for_most_of_its_weights_and_its_pieces_match_it(site):
     site.configure('[targets.rtx]\nbackend = "tensorrt-rtx"\n' + ON_CPU.replace("default", "cpu"))
-    sample = piper_inputs(40)
+    sample = piper_inputs(16)
     np.savez(site.models / "samples.npz", **sample | {"scales": sample["scales"][np.newaxis]})
-    profile = "[profiles.default]\nbatch = 1\ndims = { phonemes = [1, 40, 128] }\n"
+    profile = "[profiles.default]\nbatch = 1\ndims = { phonemes = [1, 16, 48] }\n"
     site.drop("piper.toml", TRACED + profile)
     site.drop("piper.onnx", piper())
     site.once()
@@ -159,7 +159,7 @@ def test_piper_gets_real_engines_for_most_of_its_weights_and_its_pieces_match_it
     explained = site.trtd("explain", "piper", "--target", "rtx").stdout
     assert all(f"{p['weight_share']:.1%}  {p['why']}" in explained for p in manifest["pieces"])
 
-    session, untraced = Client(site.config).session("piper", target="cpu"), piper_inputs(43)
+    session, untraced = Client(site.config).session("piper", target="cpu"), piper_inputs(19)
     assert_same(session.run(untraced), whole(piper(), untraced), tolerance=1e-3)
     assert sum(map(bool, session.ran)) == len(piece_links(site, "cpu")) > 0
 
