@@ -102,7 +102,7 @@ class Child:
     interpreter: Interpreter
     gpu: str | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is.
     log: Path | None = None
-    on_progress: Callable[[str, float | None], None] | None = None
+    on_progress: Callable[[str, float | None], None] = lambda phase, fraction: None
 
     async def run(
         self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None = None
@@ -114,11 +114,14 @@ class Child:
         (self.folder / protocol.REQUEST).write_bytes(job)
         if meanwhile:
             (self.folder / protocol.COPYING).touch()
-        if self.on_progress:
-            self.on_progress(_PHASES.get(task, "starting"), None)
         with (self.log or self.folder / "output").open("a+b", buffering=0) as output:
             begins_at = output.tell()
-            code = await self._supervise(output, meanwhile)
+            async with self._started(output) as process:
+                if meanwhile:
+                    await meanwhile()
+                    (self.folder / protocol.COPYING).unlink()
+                self.on_progress(_PHASES.get(task, "starting"), None)
+                code = await self._follow(process)
             result = _read(self.folder / protocol.RESULT, protocol.Result)
             if result is None:
                 raise _death(code, _last_words(output, begins_at))
@@ -126,7 +129,8 @@ class Child:
             return msgspec.convert(result["value"], answer)
         raise (Rejected if result["outcome"] == "refused" else TryLater)(result["value"])
 
-    async def _supervise(self, output: BinaryIO, meanwhile: Copy | None) -> int:
+    @contextlib.asynccontextmanager
+    async def _started(self, output: BinaryIO) -> AsyncIterator[asyncio.subprocess.Process]:
         try:
             process = await asyncio.create_subprocess_exec(
                 *self.interpreter.arguments(self.folder, self.gpu),
@@ -143,16 +147,15 @@ class Child:
                 "Correct the target's python or command."
             ) from None
         try:
-            if meanwhile:
-                await meanwhile()
-                (self.folder / protocol.COPYING).unlink()
-            while not await _ends_within(process, PROGRESS_POLL):
-                progress = _read(self.folder / protocol.PROGRESS, protocol.Progress)
-                if progress and self.on_progress:
-                    self.on_progress(progress["phase"], progress["fraction"])
-            return await process.wait()
+            yield process
         finally:
             await _stop(process)
+
+    async def _follow(self, process: asyncio.subprocess.Process) -> int:
+        while not await _ends_within(process, PROGRESS_POLL):
+            if progress := _read(self.folder / protocol.PROGRESS, protocol.Progress):
+                self.on_progress(progress["phase"], progress["fraction"])
+        return await process.wait()
 
     def _environment(self) -> dict[str, str]:
         environment = inherited_environment()

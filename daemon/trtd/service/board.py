@@ -50,6 +50,13 @@ class SlotState:
     def entry(self) -> Entry | None:
         return self.published if isinstance(self.published, Entry) else None
 
+    @property
+    def key(self) -> str | None:
+        """The wanted key, or failing that the published one."""
+        if self.order:
+            return self.order.key
+        return self.entry.manifest.key if self.entry else None
+
 
 OnDisk = dict[Slot, Entry | Damaged | None]
 

@@ -125,7 +125,8 @@ class Commands:
                 state.cancelled, state.forced = state.order.key, None
         for state in chosen:  # While a model waits to be cut again, it lists no pieces.
             for slot, piece in self.parts.board.pieces_of(state.slot.model).items():
-                piece.forced = None if slot.target == state.slot.target else piece.forced
+                if slot.target == state.slot.target:
+                    piece.forced = None
         return chosen
 
     def _has_work(self, state: SlotState) -> bool:

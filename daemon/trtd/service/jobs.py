@@ -13,7 +13,7 @@ from trtd.builds.ticket import Ticket, Urgency
 from trtd.errors import unforeseen
 from trtd.recipes.orders import Order
 from trtd.service.board import SlotState
-from trtd.service.decide import Build, Check, LoadTest
+from trtd.service.decide import Action, Build, Check, LoadTest
 from trtd.service.failures import Failures
 from trtd.service.journal import Journal
 from trtd.service.load_tests import LoadTests
@@ -75,9 +75,16 @@ class Jobs:
             running.job.ticket.urgency = most
             self.queue.reconsider()
 
-    def keep_building(self, state: SlotState, key: str) -> bool:
-        """A build stores its entry before it checks accuracy; its slots wait for the rest."""
-        return state in self._claims and self._claims[state].work == Build(key)
+    def is_finishing(self, state: SlotState, key: str, action: Action) -> bool:
+        """Whether `action` only follows from the slot's own build, which has yet to end.
+
+        A build's entry shows in the store while it is still storing it, or checking its accuracy.
+        """
+        running = self._claims.get(state)
+        if not running or running.work != Build(key):
+            return False
+        is_storing = running.job.ticket.phase == "storing" and not state.record.pin
+        return is_storing or isinstance(action, Check)
 
     def release(self, state: SlotState) -> None:
         if running := self._claims.pop(state, None):

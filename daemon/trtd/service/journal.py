@@ -54,11 +54,8 @@ class Journal:
         # A failure that is still there after a restart is no new event.
         last = next(iter(self.history.events(state.slot)), None)
         key = state.order.key if state.order else None
-        if (
-            not last
-            or (last.kind, last.key, last.reason) != ("failed", key, message)
-            or state.forced
-        ):
+        is_known = last and (last.kind, last.key, last.reason) == ("failed", key, message)
+        if state.forced or not is_known:
             self._record(state, "failed", message)
 
     def published(self, state: SlotState, entry: Entry) -> None:
@@ -66,16 +63,9 @@ class Journal:
         kind = "rolled back" if state.record.pin else kind
         self._unpublished.discard(entry.id)
         self.cache_hits += kind == "reused"
-        log.info(
-            "published",
-            slot=str(state.slot),
-            key=entry.manifest.key[:12],
-            **(
-                {"seconds": entry.manifest.build_seconds}
-                if kind == "published"
-                else {"cached": True}
-            ),
-        )
+        manifest = entry.manifest
+        cost = {"seconds": manifest.build_seconds} if kind == "published" else {"cached": True}
+        log.info("published", slot=str(state.slot), key=manifest.key[:12], **cost)
         self._record(state, kind, None if state.record.pin else state.cause, entry)
 
     def retired(self, state: SlotState, reason: str) -> None:
@@ -90,7 +80,8 @@ class Journal:
         entry: Entry | None = None,
         seconds: float | None = None,
     ) -> None:
-        key = entry.manifest.key if entry else state.order.key if state.order else None
+        wanted = state.order.key if state.order else None
+        key = entry.manifest.key if entry else wanted
         event = Event(time.time(), kind, key, entry.id if entry else None, reason, seconds)
         self.history.record(state.slot, event)
         for listener in self.listeners:

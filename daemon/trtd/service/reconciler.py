@@ -12,6 +12,7 @@ from trtd.recipes.orders import Order
 from trtd.service import pieces, rows, staleness
 from trtd.service.board import SlotState
 from trtd.service.decide import (
+    Action,
     Build,
     Check,
     Fail,
@@ -26,16 +27,17 @@ from trtd.service.decide import (
 from trtd.service.jobs import Jobs
 from trtd.service.parts import Parts
 from trtd.service.piece_slots import doubt_graphs, is_needed_by, piece_slots
-from trtd.service.publishing import Publisher
+from trtd.service.publishing import publish
 from trtd.service.views import ASKED_FOR, Sight, Viewer
 from trtd.service.wants import Removed, Unread, Want
-from trtd.store.entries import Damaged, Entry
+from trtd.store.entries import Damaged
 from trtd.store.layout import Slot
 
 # How long the loop may work before it lets commands be answered.
 SLICE = 0.02
 IDLE_TICK = 10.0
 WINDOW_POLL = 30.0
+NOT_ASKED_FOR = Wait("this run was not asked for it")
 
 
 class Reconciler:
@@ -55,7 +57,6 @@ class Reconciler:
         self._tasks = tasks
         self._heeds_window = not once
         self._scope: Collection[Slot] | None = () if once else None
-        self._publisher = Publisher(parts.layout, parts.entries, parts.board)
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def work_on(self, slots: Collection[Slot] | None) -> None:
@@ -84,8 +85,9 @@ class Reconciler:
         # A renamed model's build is unclaimed until its new name has been read.
         if self.jobs.has_unclaimed and not self._parts.catalogue.is_catching_up:
             self.jobs.cancel_unclaimed()
-        for listener in self.on_pass if had_work else ():
-            listener()
+        if had_work:
+            for listener in self.on_pass:
+                listener()
 
     def _reconcile(self, name: str) -> None:
         parts = self._parts
@@ -120,8 +122,10 @@ class Reconciler:
     def _set_want(self, state: SlotState, want: Want) -> None:
         state.want = want
         if isinstance(want, Order):
-            state.forced = state.forced if state.forced and state.forced.key == want.key else None
-            state.cancelled = state.cancelled if state.cancelled == want.key else None
+            if state.forced and state.forced.key != want.key:
+                state.forced = None
+            if state.cancelled != want.key:
+                state.cancelled = None
             entry, driver = state.entry, want.target.driver
             # A driver where there was none is no change, but the next one will be.
             if entry and driver and not staleness.driver_of(entry, state.record):
@@ -132,26 +136,9 @@ class Reconciler:
     def _settle(self, state: SlotState, reading: Reading | None, settles_at: float) -> float | None:
         """Take one slot's next step, and return when to look at it again."""
         parts, now, before = self._parts, time.monotonic(), state.action
-        viewer, order = self._viewer(), state.order
-        try:
-            sight = viewer.look(state, settles_at, bool(order and self.jobs.has_started(order.key)))
-            progress = pieces.progress(state.pieces, sight.view.candidate == state.published)
-            sight = replace(sight, notes=(*sight.notes, *progress.notes))
-            state.action = decide(state.want, sight.view, now, progress.wait)
-        except OSError as error:  # Not knowing is not staleness.
-            state.want = Unread(f"cannot read the store: {error.strerror}", stuck=True)
-            sight = Sight(View(state.slot))
-            state.action = Wait(state.want.reason, now + IDLE_TICK, stuck=True)
-        # An entry shows in the store a moment before its job ends, and is no cache hit.
-        ticket = self.jobs.ticket_of(state)
-        is_storing = ticket and ticket.phase == "storing" and not state.record.pin
-        may_be_ours = isinstance(state.action, Check) or is_storing
-        if order and may_be_ours and self.jobs.keep_building(state, order.key):
-            state.action = Build(order.key)
-        scope, slot = self._scope, state.slot
-        in_scope = scope is None or slot in scope or is_needed_by(scope, slot, parts.board)
-        if not in_scope and isinstance(state.action, Step):
-            state.action = Wait("this run was not asked for it")
+        sight, action = self._decide(state, settles_at, now)
+        in_scope = self._is_in_scope(state.slot)
+        state.action = NOT_ASKED_FOR if isinstance(action, Step) and not in_scope else action
         state.candidate = sight.view.candidate.id if sight.view.candidate else None
         state.cause = ASKED_FOR if state.forced else sight.stale
         target = parts.survey.targets.get(state.slot.target)
@@ -159,8 +146,27 @@ class Reconciler:
         self._act(state, reading)
         if isinstance(state.action, Fail) and state.action != before and in_scope:
             parts.journal.failed(state, state.action.message)
-        until = state.action.until if isinstance(state.action, Wait) else None
-        return until or (now + WINDOW_POLL if parts.config.workers.window and sight.stale else None)
+        if isinstance(state.action, Wait) and state.action.until:
+            return state.action.until
+        return now + WINDOW_POLL if parts.config.workers.window and sight.stale else None
+
+    def _decide(self, state: SlotState, settles_at: float, now: float) -> tuple[Sight, Action]:
+        order = state.order
+        is_building = bool(order and self.jobs.has_started(order.key))
+        try:
+            sight = self._viewer().look(state, settles_at, is_building)
+        except OSError as error:  # Not knowing is not staleness.
+            state.want = Unread(f"cannot read the store: {error.strerror}", stuck=True)
+            return Sight(View(state.slot)), Wait(state.want.reason, now + IDLE_TICK, stuck=True)
+        progress = pieces.progress(state.pieces, sight.view.candidate == state.published)
+        action = decide(state.want, sight.view, now, progress.wait)
+        if order and self.jobs.is_finishing(state, order.key, action):
+            action = Build(order.key)
+        return replace(sight, notes=(*sight.notes, *progress.notes)), action
+
+    def _is_in_scope(self, slot: Slot) -> bool:
+        scope = self._scope
+        return scope is None or slot in scope or is_needed_by(scope, slot, self._parts.board)
 
     def _act(self, state: SlotState, reading: Reading | None) -> None:
         action, order = state.action, state.order
@@ -173,32 +179,15 @@ class Reconciler:
             self.jobs.release(state)
         if isinstance(action, Publish):
             state.publishing = True
-            self._tasks.create_task(
-                self._publish(state, action, None if state.record.pin else reading)
-            )
+            model = None if state.record.pin else reading
+            self._tasks.create_task(self._publish(state, action, model))
         elif isinstance(action, Fail) and action.step:
             self._parts.failures.keep(action.step)
         elif isinstance(action, Leave):
             state.forced = state.cancelled = None
 
     async def _publish(self, state: SlotState, step: Publish, reading: Reading | None) -> None:
-        parts = self._parts
-        target = parts.survey.targets.get(state.slot.target)
-        outcome: Entry | Damaged | Setback
-        try:
-            outcome = await self._publisher.publish(
-                state, step.entry, reading, target.driver if target else None
-            )
-        except Setback as setback:
-            outcome = setback
-            parts.failures.note(step.id, setback, time.monotonic())
-        state.publishing = False
-        if isinstance(outcome, Entry):
-            state.published = outcome
-            parts.failures.forget(step.id)
-            parts.survey.note_publish(state.slot.target)
-            parts.journal.published(state, outcome)
-        self._step_ended([state], None if isinstance(outcome, Entry) else outcome)
+        self._step_ended([state], await publish(self._parts, state, step, reading))
 
     def _step_ended(self, states: list[SlotState], outcome: Setback | Damaged | None) -> None:
         parts = self._parts

@@ -1,5 +1,7 @@
 """Says in one row what a slot is serving, what trtd is doing about it, and why."""
 
+import os
+
 from msgspec import structs
 
 from trtd.builds.ticket import Ticket
@@ -26,17 +28,13 @@ def row_for(
     loadable = None if is_idle else staleness.is_loadable(state.published, target)
     verdict = sight.view.verdict if sight.view.candidate == entry else None
     serving, stale = _serving(state, sight, loadable)
+    cause = stale or (state.cause if state.forced else None)
     waits_for = action.reason if isinstance(action, Wait) else None
-    main = entry.manifest.main if entry else order.backend.main if order else "model.engine"
-    notes = (
-        *(order.slot_notes if order else ()),
-        *(entry.manifest.notes if entry else order.engine_notes if order else ()),
-        *(verdict.notes if verdict else ()),
-        *sight.notes,
-    )
-    changes = (
-        diff.differences(entry.manifest.recipe, order.recipe) if entry and order and stale else []
-    )
+    main = _main_file(state)
+    notes = (*_notes(state), *(verdict.notes if verdict else ()), *sight.notes)
+    changes = []
+    if entry and order and stale:
+        changes = diff.differences(entry.manifest.recipe, order.recipe)
     return Row(
         slot.target,
         slot.model,
@@ -44,10 +42,9 @@ def row_for(
         _state(state),
         serving,
         loadable,
-        path=str(layout.link(slot) / main) if state.published else None,
-        key=order.key if order else entry.manifest.key if entry else None,
-        reason="; ".join(filter(None, (stale or (state.forced and state.cause), waits_for)))
-        or None,
+        path=os.path.join(layout.engines_dir, str(slot), main) if state.published else None,
+        key=state.key,
+        reason=_joined(cause, waits_for),
         error=action.message if isinstance(action, Fail) else None,
         notes=tuple(dict.fromkeys(notes)),
         retiring=isinstance(state.want, Removed) and not state.record.pin,
@@ -68,11 +65,28 @@ def with_progress(row: Row, ticket: Ticket | None) -> Row:
     """Progress changes too often to reconcile on, so it is added when a report is made."""
     if not ticket or row.state != "queued":
         return row
-    reason = "; ".join(filter(None, (row.reason, ticket.held_by))) or None
+    reason = _joined(row.reason, ticket.held_by)
     if ticket.started_at is None:
         return structs.replace(row, reason=reason)
     progress = Progress(ticket.phase, ticket.fraction, round(ticket.elapsed, 1))
     return structs.replace(row, state="building", reason=reason, progress=progress)
+
+
+def _joined(*reasons: str | None) -> str | None:
+    return "; ".join(filter(None, reasons)) or None
+
+
+def _main_file(state: SlotState) -> str:
+    if state.entry:
+        return state.entry.manifest.main
+    return state.order.backend.main if state.order else "model.engine"
+
+
+def _notes(state: SlotState) -> tuple[str, ...]:
+    order, entry = state.order, state.entry
+    if not order:
+        return entry.manifest.notes if entry else ()
+    return order.slot_notes + (entry.manifest.notes if entry else order.engine_notes)
 
 
 def _state(state: SlotState) -> State:

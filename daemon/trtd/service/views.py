@@ -52,14 +52,13 @@ class Viewer:
         candidate = self._candidate(state, order, stale, needs_this_driver)
         doubt = self._doubt(state, order, candidate, new_driver)
         untested = self.load_tests.why_untested(candidate, order) if candidate and doubt else None
+        gate = order.gate
         view = View(
             state.slot,
             state.published,
             pin,
             candidate,
-            verdict=self.entries.verdict(candidate.id, order.gate.id)
-            if candidate and order.gate
-            else None,
+            verdict=self.entries.verdict(candidate.id, gate.id) if candidate and gate else None,
             load_test_due=bool(doubt and not untested),
             settles_at=settles_at,
             cancelled=state.cancelled == order.key,
@@ -97,9 +96,7 @@ class Viewer:
         window, entry = self.config.workers.window, state.entry
         if not window or not self.heeds_window or state.forced or not entry:
             return None
-        can_wait = entry.manifest.recipe.has_model_of(order.recipe) and staleness.is_loadable(
-            entry, order.target
-        )
-        return (
-            str(window) if can_wait and not window.is_open(datetime.datetime.now().time()) else None
-        )
+        is_same_model = entry.manifest.recipe.has_model_of(order.recipe)
+        can_wait = is_same_model and staleness.is_loadable(entry, order.target)
+        is_open = window.is_open(datetime.datetime.now().time())
+        return str(window) if can_wait and not is_open else None

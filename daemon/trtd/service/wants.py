@@ -54,33 +54,30 @@ def wants_of(
     unread = Unread(unseen, stuck=True) if unseen else Unread("reading the model")
     if not tracked:
         return dict.fromkeys(published, unread if unseen else Removed("the model was removed"))
-    pending = unseen or tracked.changed
-    if not reading or not reading.layers:
-        slots = [slot for slot in published if slot.target in targets]
-        slots = slots or [Slot(target, name, "") for target in targets]
-        wants = dict.fromkeys(slots, unread if pending or not reading else _setback(reading))
-    else:
+    pending = unread if unseen or tracked.changed else None
+    if reading and reading.layers:
         wants = {
-            slot: unread
-            if pending
-            else idle or _want(slot, reading, layers, targets[target], tools)
+            slot: pending or idle or _want(slot, reading, layers, targets[target], tools)
             for target in reading.layers.builds
             if target in targets
             for slot, layers, idle in _slots(reading, target, learned, published)
         }
-    for slot in published:
-        gone = "profile" if any(slot.target == other.target for other in wants) else "target"
-        if gone == "profile" and slot.profile.startswith(LEARNED):
-            wants.setdefault(slot, Removed("its learned profile is no longer kept", at_once=True))
-        elif (
-            reading
-            and reading.layers
-            and slot.profile in reading.layers.profiles
-            and gone == "profile"
-        ):
-            wants.setdefault(slot, Removed("its profile no longer covers every axis of the model"))
-        wants.setdefault(slot, Removed(f"its {gone} was removed"))
-    return wants
+    else:
+        slots = [slot for slot in published if slot.target in targets]
+        slots = slots or [Slot(target, name, "") for target in targets]
+        wants = dict.fromkeys(slots, _setback(reading) if reading and not pending else unread)
+    profiles = reading.layers.profiles if reading and reading.layers else {}
+    return wants | {s: _removal(s, wants, profiles) for s in published if s not in wants}
+
+
+def _removal(slot: Slot, wanted: Collection[Slot], profiles: Collection[str]) -> Removed:
+    if all(other.target != slot.target for other in wanted):
+        return Removed("its target was removed")
+    if slot.profile.startswith(LEARNED):
+        return Removed("its learned profile is no longer kept", at_once=True)
+    if slot.profile in profiles:
+        return Removed("its profile no longer covers every axis of the model")
+    return Removed("its profile was removed")
 
 
 def _slots(
@@ -95,20 +92,15 @@ def _slots(
         if profile not in gaps:
             yield Slot(target, name, profile), layers, None
     if gaps:
-        yield (
-            Slot(target, name, ""),
-            layers,
-            Idle(f"it waits for requests: {'; '.join(gaps.values())}"),
-        )
+        idle = Idle(f"it waits for requests: {'; '.join(gaps.values())}")
+        yield Slot(target, name, ""), layers, idle
     lessons = islice(learned.of(target, name).items(), build.most_learned if build.on_demand else 0)
     for profile, lesson in lessons:
         slot = Slot(target, name, profile)
-        if not lesson.piece and (lesson.fits(model.outline.inputs) if model else slot in published):
-            yield (
-                slot,
-                replace(layers, profiles={profile: lesson.profile}, profiles_from="miss"),
-                None,
-            )
+        fits = lesson.fits(model.outline.inputs) if model else slot in published
+        if fits and not lesson.piece:
+            its_layers = replace(layers, profiles={profile: lesson.profile}, profiles_from="miss")
+            yield slot, its_layers, None
 
 
 def _gaps(layers: Layers, model: Model) -> dict[str, str]:
