@@ -1,8 +1,9 @@
-"""Errors meant for people. Each message names the subject, the cause and the cure."""
+"""Errors meant for people. Each message names the subject, the cause and the cure.
 
-import difflib
+Every command imports this, so what only a failure needs is imported when one happens.
+"""
+
 import os
-import traceback
 from collections.abc import Iterable
 
 
@@ -26,6 +27,8 @@ class ModelError(TrtdError):
 
 def unforeseen(error: Exception) -> str:
     """For the barriers that keep a fault of ours to the one model that met it."""
+    import traceback
+
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"trtd failed on it with {ascii(error)[:200]}, at {os.path.basename(frame.filename)}:"
@@ -41,5 +44,7 @@ def quoted(names: Iterable[str], most: int = 12) -> str:
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is close."""
+    import difflib
+
     nearest = difflib.get_close_matches(name, list(valid), n=1)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""

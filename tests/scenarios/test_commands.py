@@ -229,6 +229,7 @@ def test_version_and_completion(site):
     ("module", "heavy"),
     [
         ("trtd.cli.status", ["asyncio", "rich", "structlog", "sqlite3", "onnx", "numpy"]),
+        ("trtd.cli.path", ["asyncio", "rich", "structlog", "trtd.client", "difflib"]),
         ("trtd.cli.run", ["onnx", "numpy", "onnxruntime", "tensorrt_rtx", "pynvml"]),
     ],
 )

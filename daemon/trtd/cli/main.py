@@ -1,6 +1,8 @@
 """The `trtd` command. A subcommand's module is imported only when it is used."""
 
+import gc
 import importlib
+from types import ModuleType
 from typing import Any
 
 import click
@@ -15,7 +17,7 @@ _COMMANDS = {
     "build": "build",
     "inspect": "inspection",
     "status": "status",
-    "path": "status",
+    "path": "path",
     "wait": "waiting",
     "rebuild": "waiting",
     "explain": "explain",
@@ -44,7 +46,7 @@ class _Group(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _COMMANDS:
             return None
-        members = vars(importlib.import_module(f"trtd.cli.{_COMMANDS[name]}")).values()
+        members = vars(_load(f"trtd.cli.{_COMMANDS[name]}")).values()
         return next(one for one in members if isinstance(one, click.Command) and one.name == name)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -58,6 +60,16 @@ class _Group(click.Group):
                 raise
             _complain(error.format_message())
             ctx.exit(error.exit_code)
+
+
+def _load(module: str) -> ModuleType:
+    # Imports make no garbage, yet looking for it among them would take a sixth of `trtd path`.
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _complain(message: str) -> None:

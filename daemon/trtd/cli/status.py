@@ -1,7 +1,6 @@
-"""`status` and `path`: they need only read access, and no daemon."""
+"""`status`: it needs only read access, and no daemon."""
 
 import contextlib
-import os
 import sys
 import time
 
@@ -9,13 +8,9 @@ import click
 import msgspec
 
 from trtd.cli.locating import locate
-from trtd.cli.options import Parsed, config_option, one_selector, optional_selectors, target_option
-from trtd.config.profiles import parse_numbers
+from trtd.cli.options import config_option, optional_selectors, target_option
 from trtd.config.schema import Config
-from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
-from trtd.errors import TrtdError
-from trtd.status import choosing
 from trtd.status.fetching import fetch
 
 WATCH_POLL = 0.25
@@ -69,66 +64,3 @@ def _watch(config: Config, selection: Selection, as_json: bool) -> None:
         while True:
             update(fetch(config, selection))
             time.sleep(WATCH_POLL)
-
-
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, shape = text.rpartition("=")
-    if not name:
-        raise ValueError(f'"{text}" names no input. Write it like x=4x3x224x224')
-    return name, parse_numbers(shape)
-
-
-@click.command()
-@one_selector
-@target_option
-@click.option("--usable", is_flag=True, help="Accept a stale engine, if this host can load it.")
-@click.option("--resolve", is_flag=True, help="Print the entry's own path, which never changes.")
-@click.option(
-    "--shape",
-    "shapes",
-    metavar="INPUT=SHAPE",
-    type=Parsed("shape", _parse_shape),
-    multiple=True,
-    help="Pick the profile by an input's shape, like x=4x3x224x224. May be repeated.",
-)
-@click.option(
-    "--wait",
-    type=Parsed("duration", parse_duration),
-    help="With --shape: how long to wait for an engine that covers it, like 10m.",
-)
-@config_option
-def path(
-    selector: str,
-    target: str | None,
-    usable: bool,
-    resolve: bool,
-    shapes: tuple[tuple[str, tuple[int, ...]], ...],
-    wait: float | None,
-    config_file: str | None,
-) -> None:
-    """Print the file to load. Exits 1 unless it is current.
-
-    \b
-    Example:
-      serve --engine "$(trtd path vision/resnet50@small)"
-      trtd path vision/resnet50 --shape pixels=4x3x224x224
-    """
-    if wait is not None and not shapes:
-        raise click.UsageError("--wait goes with --shape. Otherwise use `trtd wait`.")
-    config = locate(config_file)
-    report = fetch(config, Selection((selector,), target), recheck=True)
-    rows = report.wanted or list(report.engines)
-    if shapes:
-        row = choosing.covering(config, rows, selector, dict(shapes), wait)
-    else:
-        row = choosing.only([row for row in rows if not row.detail.idle] or rows, selector)
-    if not row.path or not (row.loadable if usable else row.is_current):
-        lack = (
-            "no engine"
-            if not row.path
-            else "an engine that is " + ("not known to be loadable" if usable else "stale")
-        )
-        problem = next((t.problem for t in report.targets if t.name == row.target), None)
-        why = row.error or row.reason or problem or row.state
-        raise TrtdError(f"{row.slot.label} has {lack}: {why}")
-    click.echo(os.path.realpath(row.path) if resolve else row.path)

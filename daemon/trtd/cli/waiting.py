@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Collection
+from typing import Literal
 
 import click
 
@@ -80,16 +81,14 @@ def rebuild(
     Example:
       trtd rebuild vision/resnet50@small --wait
     """
-    if (
-        every + stale + failed > 1
-        or (every and selectors)
-        or not (selectors or every + stale + failed)
-    ):
+    flags = every + stale + failed
+    if flags > 1 or (every and selectors) or not (selectors or flags):
         raise click.UsageError("Say what to rebuild: SEL, or one of --all, --stale and --failed.")
     if timeout is not None and not waits:
         raise click.UsageError("--timeout goes with --wait.")
     config, selection = locate(config_file), Selection(selectors, target)
-    request = Rebuild(selection, "stale" if stale else "failed" if failed else None, retune)
+    only: Literal["stale", "failed"] = "stale" if stale else "failed"
+    request = Rebuild(selection, only if stale or failed else None, retune)
     report = ask(config.state_dir, request, Report)
     if waits:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -99,9 +98,16 @@ def rebuild(
         return
     unbuildable = [row for row in report.engines if row.state == "failed"]
     click.echo(f"Rebuilding {plural(len(report.engines) - len(unbuildable), 'slot')}.", err=True)
+    # Nothing can be built until these are mended, which "Rebuilding" alone would hide.
+    problems = [target.problem for target in report.targets if target.problem]
+    display.show_rows(unbuildable, problems)
     if unbuildable:
-        display.show_rows(unbuildable)
         sys.exit(1)
+
+
+def _is_hopeless(row: Row) -> bool:
+    # An engine that is merely not known to load may come right, when a failed probe recovers.
+    return row.state == "failed" or (row.state in ("pinned", "ready") and row.loadable is False)
 
 
 def _follow(
@@ -117,13 +123,7 @@ def _follow(
         while True:
             rows = [row for row in report.wanted if among is None or row.slot in among]
             pending = [row for row in rows if not is_done(row)]
-            # A ready engine that is not loadable may become so, when a failed probe recovers.
-            hopeless = [
-                row
-                for row in pending
-                if row.state == "failed"
-                or (row.state in ("pinned", "ready") and row.loadable is False)
-            ]
+            hopeless = list(filter(_is_hopeless, pending))
             timed_out = deadline is not None and time.monotonic() >= deadline
             if not pending or hopeless or timed_out:
                 break

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from trtd.errors import TrtdError, did_you_mean, quoted
+from trtd.errors import ConfigError, TrtdError, did_you_mean, quoted
 from trtd.patterns import matches
+from trtd.status.report import Row
 from trtd.store.layout import Slot
 
 
@@ -17,6 +18,17 @@ def select(slots: Collection[Slot], selectors: Sequence[str], target: str | None
     if not selectors:
         return set(slots)
     return {slot for selector in selectors for slot in _pick(slots, selector)}
+
+
+def only(rows: list[Row], selector: str) -> Row:
+    """The one row that `path` means, out of those that its selector picks."""
+    if len({row.model for row in rows}) == 1:
+        rows = [row for row in rows if row.profile == "default"] or rows
+        rows = [row for row in rows if row.target == "default"] or rows
+    if len(rows) > 1:
+        slots = quoted(str(row.slot) for row in rows)
+        raise ConfigError(f'"{selector}" could be {slots}. Add @PROFILE or --target.')
+    return rows[0]
 
 
 def _pick(slots: Collection[Slot], selector: str) -> list[Slot]:

@@ -10,7 +10,6 @@ from msgspec import structs
 from trtd import disk
 from trtd.config.schema import Config
 from trtd.errors import ModelError, TrtdError
-from trtd.models.finding import find_models
 from trtd.models.opening import Bounds
 from trtd.status.report import Report, Row
 from trtd.store.layout import Layout
@@ -33,6 +32,8 @@ def read_report(layout: Layout) -> Report:
 
 def with_unseen_models(report: Report, config: Config) -> Report:
     """Add a row for each model that arrived while no daemon ran."""
+    from trtd.models.finding import find_models
+
     seen = {row.model for row in report.engines}
     rows = [
         Row(target, name, None, "waiting", reason="trtd has not seen it yet")
@@ -49,7 +50,7 @@ def rechecked(report: Report, config: Config) -> Report:
         for target, files in report.detail.host_files.items()
         if any(_differs(path, stamp) for path, stamp in files.items())
     }
-    reconfigured = report.detail.settings != settings_digest(config) and not report.daemon.running
+    reconfigured = not report.daemon.running and report.detail.settings != settings_digest(config)
     bounds = Bounds.of(config)
     verdicts: dict[str, str | None] = {}
 

@@ -1,4 +1,4 @@
-"""The one row that `path` means, out of those that its selector picks."""
+"""The row whose profile covers some shapes, for `path --shape`."""
 
 import time
 
@@ -8,9 +8,9 @@ from trtd.client._finding import find
 from trtd.client._site import Site
 from trtd.config.schema import Config
 from trtd.control.messages import Selection
-from trtd.errors import ConfigError, quoted
 from trtd.status.fetching import fetch
 from trtd.status.report import Row
+from trtd.status.selection import only
 
 POLL = 0.1
 PUBLISH_POLLS = 20
@@ -36,13 +36,3 @@ def covering(
             break
         time.sleep(POLL)
     return row
-
-
-def only(rows: list[Row], selector: str) -> Row:
-    if len({row.model for row in rows}) == 1:
-        rows = [row for row in rows if row.profile == "default"] or rows
-        rows = [row for row in rows if row.target == "default"] or rows
-    if len(rows) > 1:
-        slots = quoted(str(row.slot) for row in rows)
-        raise ConfigError(f'"{selector}" could be {slots}. Add @PROFILE or --target.')
-    return rows[0]
