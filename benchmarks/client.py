@@ -2,7 +2,7 @@
 
 Builds real engines in a temporary folder with the `onnxruntime` backend, so it needs no GPU:
 
-    python benchmarks/client.py
+    .venv/bin/python benchmarks/client.py
 """
 
 import os

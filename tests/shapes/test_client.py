@@ -89,6 +89,12 @@ def test_the_tightest_engine_is_found_in_a_copy_of_engines_dir_alone(site, tmp_p
         client.engine("../rtx/vision/a")
     with pytest.raises(NoEngine, match="not a target name"):
         client.engine("a", "wide", target="rtx/vision")
+    with pytest.raises(NoEngine, match='no target "gpu", only "rtx"'):
+        client.engine("vision/a", "wide", target="gpu")
+    with pytest.raises(TrtdError, match="sizes as whole numbers"):
+        client.engine("vision/a", shapes={"x": "4x64"})
+    with pytest.raises(TrtdError, match="inputs by name"):
+        client.session("vision/a").run(ones(1)["x"])
     with pytest.raises(TrtdError, match=r'"x" is a list. Pass a NumPy array'):
         client.session("vision/a").run({"x": [[1.0] * 64]})
 

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.harness.models import scale_model, sequence_model
@@ -153,7 +154,7 @@ def test_a_failed_build_ends_the_wait(site, client):
     site.start()
 
     with pytest.raises(NoEngine, match=r'"auto-\w+" failed.*Unheard'):
-        client.engine("a", shapes=batch(3), wait=PATIENCE)
+        client.engine("a", shapes={"x": np.array([3, 64])}, wait=PATIENCE)
     assert site.builds_started == 1
 
 

@@ -1,13 +1,15 @@
 """The way in: a site's published engines, and sessions over them."""
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trtd.client._finding import find
 from trtd.client._session import Session
-from trtd.client._shelf import Engine
+from trtd.client._shelf import Engine, Shapes
 from trtd.client._site import Site
+from trtd.errors import TrtdError
 
 
 class Client:
@@ -50,8 +52,19 @@ class Client:
         Waits up to `wait` seconds for an engine to appear. Raises `Pending` if one is on its way
         by then, and `NoEngine` if not.
         """
-        return find(self._site, model, profile, shapes, target, wait)
+        return find(self._site, model, profile, _as_shapes(shapes or {}), target, wait)
 
     def session(self, model: str, *, target: str | None = None) -> Session:
         """A way to run the model, whole or partitioned, on whichever engines fit each call."""
         return Session(self._site, model, target)
+
+
+def _as_shapes(given: Shapes) -> Shapes:
+    """In Python's own integers, which a request to the daemon can carry."""
+    try:
+        return {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
+    except (AttributeError, TypeError):
+        raise TrtdError(
+            f"shapes is {given!r:.200}. Give each input's sizes as whole numbers, "
+            'like {"pixels": (4, 3, 224, 224)}.'
+        ) from None

@@ -23,11 +23,10 @@ def find(
     site: Site,
     model: str,
     profile: str | None,
-    shapes: Shapes | None,
+    shapes: Shapes,
     target: str | None,
     wait: float | None,
 ) -> Engine:
-    shapes = shapes or {}
     search = _ByShape(site, shapes) if shapes and not profile else _ByName(site, profile, shapes)
     ask_at = time.monotonic()
     deadline = ask_at + (wait or 0.0)
@@ -65,7 +64,7 @@ class _ByShape:
         try:
             promised = self.site.demand(shelf, self.shapes, {})
         except NoDaemon as silence:
-            return _Miss(NoEngine(f"{lack} {silence}{said.hint(shelf.model)}"))
+            return _Miss(NoEngine(f"{lack} {silence}{said.hint(shelf)}"))
         except TrtdError as refusal:
             return _Miss(NoEngine(f"{lack} {refusal}"), is_final=True)
         return _Miss(Pending(f"{lack} {promised.progress}"))
@@ -89,7 +88,7 @@ class _ByName:
         profile = self.profile or _usual_profile(said, shelf, shelf.offers())
         lack = (
             f'"{shelf.model}@{profile}" has no engine{" for those shapes" if self.shapes else ""} '
-            f"in {self.site.engines_dir / shelf.target}.{said.hint(shelf.model)} {shelf.describe()}"
+            f"in {self.site.engines_dir / shelf.target}.{said.hint(shelf)} {shelf.describe()}"
         )
         for row in said.wanted(shelf):
             if row["profile"] not in (profile, None) or row["detail"].get("idle"):

@@ -65,6 +65,8 @@ def as_arrays(inputs: Mapping[str, object]) -> "Arrays":
     """NumPy's arithmetic gives scalars where a model's input of rank 0 needs an array."""
     import numpy as np
 
+    if not isinstance(inputs, Mapping):
+        raise TrtdError('Pass the inputs by name, like {"pixels": array}.')
     arrays = {}
     for name, given in inputs.items():
         if not isinstance(given, np.ndarray | np.generic):

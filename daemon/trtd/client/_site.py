@@ -78,7 +78,7 @@ class Site:
         from trtd.control.client import NoAnswer, NotAllowed, ask
         from trtd.control.messages import Demand, Promised
 
-        request = Demand(shelf.target, shelf.model, _plain(shapes), _plain(values))
+        request = Demand(shelf.target, shelf.model, _tuples(shapes), _tuples(values))
         try:
             return ask(self._state_dir, request, Promised, PATIENCE)
         except (NoAnswer, NotAllowed, OSError) as error:
@@ -106,13 +106,12 @@ def _is_plain(name: str) -> bool:
 
 def _roughly(shapes: Shapes) -> tuple[int, ...]:
     """Equal for near shapes. They lead to one profile, so one report stands for them all."""
-    sizes = (int(size) for shape in shapes.values() for size in shape)
+    sizes = (size for shape in shapes.values() for size in shape)
     return tuple((size - 1).bit_length() if size else -1 for size in sizes)
 
 
-def _plain(shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    """NumPy's integers are not JSON's."""
-    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+def _tuples(shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def _report_use(state_dir: Path, target: str, model: str, profile: str) -> None:

@@ -57,8 +57,11 @@ class Said:
                 fallback = fallback or offer.engine
         return Choice(fallback, False)
 
-    def hint(self, model: str) -> str:
-        return "" if model in self._rows else did_you_mean(model, self._rows)
+    def hint(self, shelf: Shelf) -> str:
+        """A sentence to append to a miss, if its target or model looks mistyped."""
+        if self.targets and shelf.target not in self.targets:
+            return f' There is no target "{shelf.target}", only {quoted(sorted(self.targets))}.'
+        return "" if shelf.model in self._rows else did_you_mean(shelf.model, self._rows)
 
 
 class Standing:
