@@ -75,9 +75,9 @@ def test_a_build_outlives_a_lost_builder_a_cancel_and_a_restart(fleet, tmp_path)
     began = time.monotonic()
     assert stayer.stop() == 0
     assert time.monotonic() - began < 5
-    survivor = fleet.builder(spare.target)
 
     doomed.stop(signal.SIGKILL)
+    survivor = fleet.builder(spare.target)
     stayer.start().eventually(spare.started)
     spare.release()
 

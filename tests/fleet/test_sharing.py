@@ -32,20 +32,25 @@ def gpu_host(fleet, shared, driver_libraries):
     return gpu_host
 
 
+def builds_of_a_run(host, expect=0):
+    host.trtd("run", "--once", expect=expect)
+    return counts(host)[0]
+
+
 def test_a_shared_engine_is_loaded_gated_and_built_once_more_for_a_new_driver(gpu_host):
     (first, one, _), (second, two, interpreter) = gpu_host(), gpu_host()
-    assert (first.once(), second.once()) == (1, 0)
+    assert (builds_of_a_run(first), builds_of_a_run(second)) == (1, 0)
     assert len(interpreter.calls("load")) == 1
 
     for machine in (one, two):
         machine.set(driver="580.65.06")
 
-    assert (second.once(), first.once()) == (1, 0)
+    assert (builds_of_a_run(second), builds_of_a_run(first)) == (1, 0)
     assert first.manifest("a")["built_with"]["driver"] == "580.65.06"
 
     third, _, faulty = gpu_host(pycuda=True)
     faulty.misbehave(wrong_outputs=True)
-    assert third.once(expect=1) == 0
+    assert builds_of_a_run(third, expect=1) == 0
     assert "cosine" in third.row("a")["error"]
     assert not third.link("a").exists()
 
