@@ -6,7 +6,8 @@ import msgspec
 
 from tests.harness.models import scale_model
 from tests.harness.site import eventually
-from trtd.builds.child import Child, Interpreter, job_folder
+from trtd.builds.child import Child, Interpreter
+from trtd.builds.folders import job_folder
 from trtd.recipes.recipe import Recipe
 from trtd.worker import protocol
 

@@ -3,15 +3,11 @@
 import asyncio
 import contextlib
 import errno
-import functools
-import io
 import os
-import re
 import shlex
 import signal
 import subprocess
 import sys
-import zipfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +15,10 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from trtd import worker
+from trtd.builds.folders import WORKER
 from trtd.builds.outcomes import Crashed, Rejected, Setback, TryLater
-from trtd.concurrency import in_thread
 from trtd.config.schema import TargetConfig
-from trtd.store.scratch import claimed_folder
+from trtd.environment import inherited_environment
 from trtd.worker import protocol
 
 T = TypeVar("T")
@@ -42,22 +37,7 @@ _PHASES = {
     "exercise": "loading the engine",
     "merge_timings": "saving timings",
 }
-_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "JOURNAL_STREAM")
-# Every variable from which the remote's or the pool's client may take a credential.
-_CREDENTIALS = re.compile(
-    r"(?!AWS_(DEFAULT_REGION|REGION|PROFILE)$)(AWS|AZURE|GOOGLE|TEMPORAL|MSI)_.*"
-    r"|IDENTITY_(ENDPOINT|HEADER)|SERVICE_ACCOUNT|CREDENTIALS_DIRECTORY"
-)
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # Directly, or as a container runner says it.
-
-
-def inherited_environment() -> dict[str, str]:
-    """What any child may see, be it a worker or a hook."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in _SYSTEMD_VARIABLES and not _CREDENTIALS.fullmatch(name)
-    }
 
 
 @dataclass(frozen=True)
@@ -78,22 +58,10 @@ class Interpreter:
             .replace("{gpu_uuid}", gpu or "none")
             for word in self.command
         )
-        return [*prefix, self.python, str(folder / "worker.pyz")]
+        return [*prefix, self.python, str(folder / WORKER)]
 
     def __str__(self) -> str:
         return shlex.join([*self.command, self.python])
-
-
-@contextlib.asynccontextmanager
-async def job_folder(jobs_dir: Path) -> AsyncIterator[Path]:
-    """Holds all that a worker needs, its own code too, so a container needs only this mounted."""
-    stack = contextlib.ExitStack()
-    try:
-        folder = stack.enter_context(claimed_folder(jobs_dir))
-        (folder / "worker.pyz").write_bytes(_worker_archive())
-        yield folder
-    finally:
-        await in_thread(stack.close)
 
 
 @dataclass(frozen=True)
@@ -205,15 +173,3 @@ def _last_words(output: BinaryIO, begins_at: int) -> str:
     said = output.read().decode(errors="replace").partition("Fatal Python error")[0]
     lines = [line for line in said.splitlines() if line.strip() and not line.startswith("[info]")]
     return lines[-1].strip()[:400] if lines else ""
-
-
-@functools.cache
-def _worker_archive() -> bytes:
-    """Made once, so that upgrading trtd's files cannot change a running daemon's workers."""
-    source = Path(worker.__file__).parent
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("__main__.py", "from trtd_worker.main import main\n\nmain()\n")
-        for path in source.rglob("*.py"):
-            archive.writestr(f"trtd_worker/{path.relative_to(source)}", path.read_bytes())
-    return buffer.getvalue()

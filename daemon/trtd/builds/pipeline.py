@@ -10,7 +10,7 @@ from pathlib import Path
 from trtd.builds import capacity, partitioning, steps
 from trtd.builds.bench import Bench
 from trtd.builds.capacity import Need
-from trtd.builds.child import job_folder
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Crashed, Rejected, Setback, TryLater
 from trtd.builds.queue import Queue
 from trtd.builds.ticket import Ticket

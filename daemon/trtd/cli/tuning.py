@@ -7,7 +7,8 @@ import click
 
 from trtd import logs
 from trtd.backends import backend_named
-from trtd.builds.child import Child, Interpreter, job_folder
+from trtd.builds.child import Child, Interpreter
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Setback
 from trtd.builds.tuning import TimingCache
 from trtd.cli.locating import layout_of, located, without_models

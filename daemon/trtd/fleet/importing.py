@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection
 from typing import Literal, NamedTuple
 
 from trtd.backends import backend_named
-from trtd.builds.child import job_folder
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Setback
 from trtd.builds.pipeline import Job
 from trtd.builds.ticket import Ticket

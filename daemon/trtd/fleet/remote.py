@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from trtd.builds.child import job_folder
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Crashed, Rejected, TryLater
 from trtd.builds.pipeline import Job, Pipeline
 from trtd.concurrency import in_thread

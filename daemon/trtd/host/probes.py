@@ -5,7 +5,8 @@ import importlib.metadata
 from pathlib import Path
 from typing import TypeVar
 
-from trtd.builds.child import Child, Interpreter, job_folder
+from trtd.builds.child import Child, Interpreter
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Crashed, Setback
 from trtd.config.schema import TargetConfig
 from trtd.host.readings import Gpus, Library

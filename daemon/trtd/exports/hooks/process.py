@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trtd.builds.child import inherited_environment
 from trtd.config.units import format_duration
+from trtd.environment import inherited_environment
 from trtd.errors import TrtdError
 
 STOP_GRACE = 1.0

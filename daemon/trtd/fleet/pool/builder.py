@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from trtd import disk
-from trtd.builds.child import job_folder
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Rejected
 from trtd.builds.pipeline import Job
 from trtd.builds.ticket import Ticket

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trtd.builds.child import job_folder
+from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Superseded, TryLater
 from trtd.concurrency import in_thread
 from trtd.fleet.remote import RemoteLink
