@@ -64,8 +64,8 @@ class Upkeep:
 
     async def _repair(self) -> None:
         parts = self._parts
-        parts.layout.prepare()
-        parts.history.reopen_if_lost()
+        await in_thread(parts.layout.prepare)
+        await in_thread(parts.history.reopen_if_lost)
         if self._locks.are_intact:
             await self._notice_changed_links()
             return

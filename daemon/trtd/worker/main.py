@@ -11,8 +11,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from . import protocol, tasks, tether
+from . import priority, protocol, tasks, tether
 from .failures import Refused, Unavailable
+
+# Brief, and every start and audit waits for them.
+_PROBES = ("read_library", "read_gpus")
 
 
 def main() -> NoReturn:
@@ -21,6 +24,8 @@ def main() -> NoReturn:
     os.chdir(Path(sys.argv[0]).parent)
     tether.attach()
     job = json.loads(Path(protocol.REQUEST).read_text(encoding="utf-8"))
+    if job["task"] not in _PROBES:
+        priority.give_way()
     code = 0
     try:
         tether.write_json(protocol.RESULT, _attempt(job["task"], job["request"]))

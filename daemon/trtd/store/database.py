@@ -1,0 +1,111 @@
+"""A SQLite file that is worked from a thread of its own, so that a busy disk stalls nobody.
+
+Nothing in it is needed to serve an engine, so trouble with it is logged and never stops a build.
+"""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from trtd.errors import ConfigError
+from trtd.logs import log
+
+T = TypeVar("T")
+
+
+class _Corrupt(Exception):
+    pass
+
+
+class Database:
+    def __init__(self, path: Path, schema: str, format: int) -> None:
+        self._path = path
+        self._schema = schema
+        self._format = format
+        self._last_trouble = ""
+        self._thread = ThreadPoolExecutor(1)
+        self._db = self._thread.submit(self._open).result()
+
+    def close(self) -> None:
+        self._thread.submit(lambda: self._db.close())
+        self._thread.shutdown()
+
+    def reopen_if_lost(self) -> None:
+        """Blocks, and may be called from any thread."""
+        self._thread.submit(self._reopen_if_lost).result()
+
+    def read(self, query: Callable[[sqlite3.Connection], list[T]]) -> list[T]:
+        """Sees every earlier write."""
+        return self._thread.submit(self._transact, query).result() or []
+
+    def write(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        """Returns at once."""
+        if rows:
+            self._thread.submit(self._transact, lambda db: db.executemany(statement, rows).close())
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
+        try:
+            with self._db:
+                return work(self._db)
+        except (sqlite3.Error, UnicodeEncodeError) as error:
+            self._complain(error)
+            return None
+
+    def _complain(self, error: Exception) -> None:
+        if str(error) != self._last_trouble:
+            log.warning("history is not being kept", path=str(self._path), error=str(error))
+        self._last_trouble = str(error)
+
+    def _reopen_if_lost(self) -> None:
+        if not self._path.exists() or self._last_trouble:
+            self._db.close()
+            self._db = self._open()
+
+    def _open(self) -> sqlite3.Connection:
+        try:
+            db = self._connect_or_start_anew()
+        except (sqlite3.Error, OSError, _Corrupt) as error:
+            self._complain(error)
+            db = sqlite3.connect(":memory:")
+            db.executescript(self._schema)
+            return db
+        self._last_trouble = ""
+        return db
+
+    def _connect_or_start_anew(self) -> sqlite3.Connection:
+        try:
+            return self._connect()
+        except _Corrupt as error:
+            aside = self._path.with_suffix(".damaged")
+            log.warning("history was damaged; starting anew", kept=str(aside), error=str(error))
+            self._path.replace(aside)
+            return self._connect()
+
+    def _connect(self) -> sqlite3.Connection:
+        if not self._path.exists():
+            for suffix in ("-wal", "-shm"):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        with contextlib.ExitStack() as on_failure:
+            db = sqlite3.connect(self._path, timeout=1)
+            on_failure.callback(db.close)
+            try:
+                self._check(db)
+                db.executescript(f"{self._schema}PRAGMA user_version = {self._format};")
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                    raise _Corrupt(error) from None
+                raise
+            on_failure.pop_all()
+        return db
+
+    def _check(self, db: sqlite3.Connection) -> None:
+        if (found := db.execute("PRAGMA user_version").fetchone()[0]) > self._format:
+            raise ConfigError(
+                f"{self._path} has format {found}, and this trtd knows only {self._format}. "
+                "Upgrade trtd, or choose another state_dir."
+            )
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise _Corrupt(verdict)
