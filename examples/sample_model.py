@@ -1,6 +1,6 @@
-"""Writes a small image classifier with random weights: python sample_model.py FILE.onnx"""
+"""Writes a small image classifier with random weights."""
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +8,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 
-def classifier() -> onnx.ModelProto:
-    random = np.random.default_rng(0)
+def classifier(seed: int) -> onnx.ModelProto:
+    random = np.random.default_rng(seed)
     weights = [
         numpy_helper.from_array(random.normal(0, 0.1, shape).astype(np.float32), name)
         for name, shape in (("filters", (16, 3, 3, 3)), ("classes", (16, 10)))
@@ -27,6 +27,9 @@ def classifier() -> onnx.ModelProto:
 
 
 if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(classifier(), path)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--seed", type=int, default=0, help="another gives other weights")
+    arguments = parser.parse_args()
+    arguments.file.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(classifier(arguments.seed), arguments.file)

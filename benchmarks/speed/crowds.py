@@ -52,12 +52,9 @@ def _fill(site: Site, size: int) -> None:
     site.once()
     template = msgspec.convert(site.manifest("model-0"), Manifest)
     batches = [range(first, min(first + BATCH, size)) for first in range(1, size, BATCH)]
+    build = partial(_build, site.models, Layout(site.engines, site.state), template)
     with ProcessPoolExecutor(max_tasks_per_child=1) as pool:
-        list(
-            pool.map(
-                partial(_build, site.models, Layout(site.engines, site.state), template), batches
-            )
-        )
+        list(pool.map(build, batches))
     assert site.once() == 0, "the daemon did not take these engines for its own"
 
 

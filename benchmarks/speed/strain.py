@@ -26,29 +26,36 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
     site.drop("huge.toml", sidecar)
     site.configure("[store]\nmax_size = '1GiB'\ngrace = '0s'")
     site.start()
-    pid, added, slowest, behind, alone = site.process.pid, [], [], [], []
+    pid, added, behind, alone, answers, commands = site.process.pid, [], [], [], [], []
     weights, graph = _write_huge(site.root)
     for _ in range(rounds):
         _alter(weights)
         alone.append(_small_model(site))
         before, slots = gauges.memory(pid), [f"huge@p{n}" for n in range(cores + 1)]
-        old, answers = {slot: gauges.published(site, slot) for slot in slots}, []
+        old = {slot: gauges.published(site, slot) for slot in slots}
         gauges.reset_peak_memory(pid)
         weights.replace(site.models / weights.name)
         site.drop("huge.onnx", graph)
         while any(gauges.published(site, slot) == old[slot] for slot in slots):
-            answers.append(gauges.seconds_of([TRTD, "status"], site))
+            answers.append(_answer(site))
+            commands.append(gauges.seconds_of([TRTD, "status"], site))
             time.sleep(STATUS_PAUSE)
             if len(behind) < len(alone) and site.workers():
                 behind.append(_small_model(site))
         added.append(gauges.memory(pid, "VmHWM") - before)
-        slowest.append(max(answers))
         (site.models / "huge.onnx").unlink()
         (site.models / weights.name).replace(weights)
         site.trtd("gc", "--retire")
     yield Figure("The daemon's added memory, for a 2.5 GiB model", MEGABYTES, added, 30e6)
-    yield Figure("The slowest `status` meanwhile", MILLISECONDS, slowest, 0.2)
+    yield Figure("Its answer to a status request meanwhile", MILLISECONDS, answers, 0.2)
+    yield Figure("`trtd status` meanwhile, the whole command", MILLISECONDS, commands, 0.2)
     yield Figure("A small model behind it, to published", MILLISECONDS, behind, 5, "Alone", alone)
+
+
+def _answer(site: Site) -> float:
+    began = time.perf_counter()
+    site.status()
+    return time.perf_counter() - began
 
 
 def _small_model(site: Site) -> float:

@@ -1,7 +1,6 @@
 """Several sites that share one remote, and perhaps one pool."""
 
 import contextlib
-import json
 import subprocess
 
 from tests.fleet.servers import KEY_ID, SECRET, with_dummy_credentials
@@ -52,6 +51,5 @@ def notes(site):
 
 def counts(site):
     """Builds started, and cache hits. Those of a run that has ended cost no further process."""
-    saved = site.engines / ".store/report.json"
-    daemon = (site.status() if site.process else json.loads(saved.read_text()))["daemon"]
+    daemon = (site.status() if site.process else site.stored_report())["daemon"]
     return daemon["builds_started"], daemon["cache_hits"]

@@ -81,7 +81,10 @@ class Site:
     def once(self, *arguments, expect=0):
         """`run --once`, and the number of builds that it started."""
         self.trtd("run", "--once", *arguments, expect=expect)
-        return self.status()["daemon"]["builds_started"]
+        return self.stored_report()["daemon"]["builds_started"]
+
+    def stored_report(self):
+        return json.loads((self.engines / ".store/report.json").read_bytes())
 
     def start(self, *arguments, prefix=()):
         self.launch(*arguments, prefix=prefix)

@@ -230,6 +230,7 @@ def test_version_and_completion(site):
     [
         ("trtd.cli.status", ["asyncio", "rich", "structlog", "sqlite3", "onnx", "numpy"]),
         ("trtd.cli.path", ["asyncio", "rich", "structlog", "trtd.client", "difflib"]),
+        ("trtd.cli.waiting", ["asyncio", "rich", "structlog"]),
         ("trtd.cli.run", ["onnx", "numpy", "onnxruntime", "tensorrt_rtx", "pynvml"]),
     ],
 )

@@ -1,6 +1,7 @@
-"""A worker starts while its model is still being copied in."""
+"""A worker starts while its model is still being copied in, and gives way to all else."""
 
 import asyncio
+import os
 
 import msgspec
 
@@ -12,7 +13,7 @@ from trtd.recipes.recipe import Recipe
 from trtd.worker import protocol
 
 
-def test_a_worker_reads_no_file_before_the_copying_has_ended(site):
+def test_a_niced_worker_reads_no_file_before_the_copying_has_ended(site):
     site.drop("a.onnx", scale_model())
     site.once()
     recipe = msgspec.convert(site.manifest("a")["recipe"], Recipe)
@@ -26,6 +27,8 @@ def test_a_worker_reads_no_file_before_the_copying_has_ended(site):
                 await asyncio.to_thread(eventually, (folder / protocol.PROGRESS).exists)
                 await asyncio.sleep(0.3)  # Time enough to trip over the half.
                 ended_early.append((folder / protocol.RESULT).exists())
+                (worker,) = site.workers()
+                assert os.getpriority(os.PRIO_PROCESS, worker) == min(os.nice(0) + 10, 19)
                 model.write_bytes(scale_model().SerializeToString())
 
             (folder / protocol.OUT).mkdir()

@@ -1,43 +1,42 @@
 """Prints reports: fitted to a terminal and kept up to date there, and plain when piped."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TextIO
 
 import click
 import msgspec
-from rich.console import Console, Group
-from rich.live import Live
 
 from trtd.cli.tables import paragraph, status_lines, summary, table
 from trtd.status.report import Report, Row
 
 # Beyond this many slots a terminal gets a selection, and a count of the rest.
 MOST_ROWS = 20
-PIPE_WIDTH = 10_000
+PIPE = os.terminal_size((10_000, 10_000))
+# Some terminals, such as a container's, say that they have no size.
+USUAL_TERMINAL = os.terminal_size((80, 24))
 
 
 def show(report: Report, everything: bool = False) -> None:
-    console = Console(highlight=False)
-    most = MOST_ROWS if console.is_terminal and not everything else None
-    for line in status_lines(report, _width(console), most):
-        console.print(line, soft_wrap=True)
+    most = MOST_ROWS if sys.stdout.isatty() and not everything else None
+    _print(status_lines(report, _size(sys.stdout).columns, most), sys.stdout)
 
 
 def show_rows(rows: Sequence[Row], problems: Iterable[str] = ()) -> None:
     """On standard error, for a command that did not get what it waited for."""
-    console = Console(stderr=True, highlight=False)
-    width = _width(console)
+    width = _size(sys.stderr).columns
     lines = [line for problem in problems for line in paragraph(problem, width, "red", indent=0)]
-    for line in lines + table(rows, width, MOST_ROWS):
-        console.print(line, soft_wrap=True)
+    _print(lines + table(rows, width, MOST_ROWS), sys.stderr)
 
 
 @contextlib.contextmanager
 def watching(as_json: bool) -> Iterator[Callable[[Report], None]]:
-    console = Console(highlight=False)
-    if console.is_terminal and not as_json:
-        with Live(console=console, auto_refresh=False, vertical_overflow="ellipsis") as live:
-            yield lambda report: live.update(_fitted(report, console), refresh=True)
+    if sys.stdout.isatty() and not as_json:
+        with _live(sys.stdout, transient=False) as redraw:
+            yield lambda report: redraw(partial(_fitted, report))
         return
     last = None
 
@@ -57,26 +56,52 @@ def watching(as_json: bool) -> Iterator[Callable[[Report], None]]:
 @contextlib.contextmanager
 def following() -> Iterator[Callable[[Sequence[Row]], None]]:
     """Shows the work in hand while a command waits, if standard error is a terminal."""
-    console = Console(stderr=True, highlight=False)
-    if not console.is_terminal:
+    if not sys.stderr.isatty():
         yield lambda rows: None
         return
-    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-
-        def update(rows: Sequence[Row]) -> None:
-            busy = [row for row in rows if not row.is_at_rest]
-            lines = table(busy, console.width, max(1, console.height // 4))
-            live.update(Group(*lines, summary(rows)), refresh=True)
-
-        yield update
+    with _live(sys.stderr, transient=True) as redraw:
+        yield lambda rows: redraw(partial(_work_in_hand, rows))
 
 
-def _width(console: Console) -> int:
-    return console.width if console.is_terminal else PIPE_WIDTH
+Drawing = Callable[[os.terminal_size], list[str]]
 
 
-def _fitted(report: Report, console: Console) -> Group:
-    for most in range(console.height, 0, -1):
-        if len(lines := status_lines(report, console.width, most)) < console.height:
+@contextlib.contextmanager
+def _live(terminal: TextIO, transient: bool) -> Iterator[Callable[[Drawing], None]]:
+    # Imported only here, since it would be a third of the time that `status` takes.
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(file=terminal)
+    with Live(
+        console=console, auto_refresh=False, transient=transient, redirect_stdout=False
+    ) as live:
+        yield lambda draw: live.update(
+            Text.from_ansi("\n".join(draw(_size(terminal)))), refresh=True
+        )
+
+
+def _fitted(report: Report, size: os.terminal_size) -> list[str]:
+    for most in range(size.lines, 0, -1):
+        if len(lines := status_lines(report, size.columns, most)) < size.lines:
             break
-    return Group(*lines)
+    return lines
+
+
+def _work_in_hand(rows: Sequence[Row], size: os.terminal_size) -> list[str]:
+    busy = [row for row in rows if not row.is_at_rest]
+    return [*table(busy, size.columns, max(1, size.lines // 4)), summary(rows)]
+
+
+def _size(stream: TextIO) -> os.terminal_size:
+    if not stream.isatty():
+        return PIPE
+    size = os.get_terminal_size(stream.fileno())
+    return size if all(size) else USUAL_TERMINAL
+
+
+def _print(lines: list[str], stream: TextIO) -> None:
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if lines:
+        click.echo("\n".join(lines), stream, color=stream.isatty() and not is_plain)

@@ -1,10 +1,10 @@
-"""A report as lines of text: problems first, and within a given width."""
+"""A report as styled lines of text: problems first, and within a given width."""
 
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from rich.text import Text
+import click
 
 from trtd.config.units import format_duration
 from trtd.status.report import Progress, Report, Row, TargetStatus
@@ -26,7 +26,7 @@ _STYLES = {
 _MOST_PRESSING_FIRST = list(_STYLES)
 
 
-def status_lines(report: Report, width: int, most: int | None) -> list[Text]:
+def status_lines(report: Report, width: int, most: int | None) -> list[str]:
     lines = [_headline(report)]
     for target in report.targets:
         lines += _target_lines(target, width)
@@ -34,21 +34,21 @@ def status_lines(report: Report, width: int, most: int | None) -> list[Text]:
         lines += [line for text in texts for line in paragraph(text, width, style, indent=0)]
     if report.engines:
         qualified = len(report.targets) > 1
-        lines += [Text(), *table(report.engines, width, most, qualified), Text()]
+        lines += ["", *table(report.engines, width, most, qualified), ""]
         lines.append(summary(report.engines))
     return lines
 
 
-def _headline(report: Report) -> Text:
+def _headline(report: Report) -> str:
     daemon = report.daemon
     if not daemon.running:
-        return Text("trtd is not running; this is what it last knew.", "bold yellow")
+        return _styled("trtd is not running; this is what it last knew.", "bold yellow")
     counts = f"{plural(daemon.builds_started, 'build')}, {plural(daemon.cache_hits, 'cache hit')}"
-    paused = Text(", paused", "bold yellow") if daemon.paused else Text()
-    return Text.assemble(("trtd is running", "bold"), paused, f" (pid {daemon.pid}): {counts}")
+    paused = _styled(", paused", "bold yellow") if daemon.paused else ""
+    return f"{_styled('trtd is running', 'bold')}{paused} (pid {daemon.pid}): {counts}"
 
 
-def _target_lines(target: TargetStatus, width: int) -> list[Text]:
+def _target_lines(target: TargetStatus, width: int) -> list[str]:
     library = " ".join(filter(None, (target.backend, target.library_version))) or "no library"
     gpu = f"{target.gpu}, driver {target.driver_version}" if target.gpu else "no GPU"
     lines = paragraph(f"Target {target.name}: {library}, {gpu}", width, "", indent=0)
@@ -58,7 +58,7 @@ def _target_lines(target: TargetStatus, width: int) -> list[Text]:
 
 def table(
     rows: Sequence[Row], width: int, most: int | None, qualified: bool | None = None
-) -> list[Text]:
+) -> list[str]:
     if not rows:
         return []
     if qualified is None:
@@ -71,26 +71,23 @@ def table(
         harmless(str(r.slot) if qualified else r.slot.label).replace("\n", r"\n") for r in shown
     ]
     column = min(max(map(len, [*names, "SLOT"])), max(width - 20, 20), 80)
-    lines = [Text(f"{'SLOT':{column}}  {'STATE':8}  SERVING", "bold")] if shown else []
+    lines = [_styled(f"{'SLOT':{column}}  {'STATE':8}  SERVING", "bold")] if shown else []
     for name, row in zip(names, shown, strict=True):
-        if len(name) > column:
-            lines.append(Text(name))
-        state, name = _state(row), name if len(name) <= column else ""
-        lines.append(
-            Text.assemble(
-                f"{name:{column}}  ",
-                (f"{state:8}  ", _STYLES[state]),
-                (row.serving, _STYLES.get(row.serving, "")),
-            )
-        )
+        lines += _row(row, name, column)
         lines += _details(row, width, with_notes=len(shown) == len(rows))
     if hidden := len(rows) - len(shown):
         more = f"{hidden} more" if shown else f"all {hidden}"
-        lines.append(Text(f"`trtd status --all` lists {more}.", "dim"))
+        lines.append(_styled(f"`trtd status --all` lists {more}.", "dim"))
     return lines
 
 
-def _details(row: Row, width: int, with_notes: bool) -> list[Text]:
+def _row(row: Row, name: str, column: int) -> list[str]:
+    state = _styled(f"{_state(row):8}", _STYLES[_state(row)])
+    cells = f"  {state}  {_styled(row.serving, _STYLES.get(row.serving, ''))}"
+    return [name.ljust(column) + cells] if len(name) <= column else [name, " " * column + cells]
+
+
+def _details(row: Row, width: int, with_notes: bool) -> list[str]:
     lines = [_progress(row.progress, width)] if row.progress else []
     unloadable = "this host cannot load it" if row.path and row.loadable is False else None
     lines += paragraph("; ".join(filter(None, (row.reason, unloadable))), width, "")
@@ -100,34 +97,37 @@ def _details(row: Row, width: int, with_notes: bool) -> list[Text]:
     return lines
 
 
-def _progress(progress: Progress, width: int) -> Text:
+def _progress(progress: Progress, width: int) -> str:
     done = round((progress.fraction or 0) * BAR_WIDTH)
     percent = "" if progress.fraction is None else f"{progress.fraction:.0%}"
-    line = Text.assemble(
-        "  ",
-        ("━" * done, "cyan"),
-        ("─" * (BAR_WIDTH - done), "dim"),
-        f" {percent:>4} {format_duration(progress.elapsed):>6}  {harmless(progress.phase)}",
-    )
-    line.truncate(width, overflow="ellipsis")
-    return line
+    bar = _styled("━" * done, "cyan") + _styled("─" * (BAR_WIDTH - done), "dim")
+    words = f"{percent:>4} {format_duration(progress.elapsed):>6}  {harmless(progress.phase)}"
+    room = max(width - BAR_WIDTH - 3, 1)
+    return f"  {bar} {words if len(words) <= room else words[: room - 1] + '…'}"
 
 
-def summary(rows: Sequence[Row]) -> Text:
+def summary(rows: Sequence[Row]) -> str:
     counts = Counter(map(_state, rows))
-    parts = [Text(f"{counts[s]} {s}", _STYLES[s]) for s in _MOST_PRESSING_FIRST if counts[s]]
-    return Text.assemble(f"{plural(len(rows), 'slot')}: ", Text(", ").join(parts))
+    parts = [_styled(f"{counts[s]} {s}", _STYLES[s]) for s in _MOST_PRESSING_FIRST if counts[s]]
+    return f"{plural(len(rows), 'slot')}: {', '.join(parts)}"
+
+
+def _styled(text: str, style: str) -> str:
+    """`style` is any of "bold", "dim" and one colour."""
+    words = style.split()
+    colour = next((word for word in words if word not in ("bold", "dim")), None)
+    return click.style(text, colour, bold="bold" in words or None, dim="dim" in words or None)
 
 
 def _state(row: Row) -> str:
     return "retiring" if row.retiring else row.state
 
 
-def paragraph(text: str, width: int, style: str, indent: int = 2) -> list[Text]:
+def paragraph(text: str, width: int, style: str, indent: int = 2) -> list[str]:
     margin = " " * indent
     wrapper = textwrap.TextWrapper(width, margin, margin, break_on_hyphens=False)
     return [
-        Text(piece, style)
+        _styled(piece, style)
         for line in harmless(text).splitlines()
         # An indented line is there to be pasted, so it must not be broken.
         for piece in ([margin + line] if line.startswith(" ") else wrapper.wrap(line))

@@ -85,7 +85,7 @@ class Exposition(Collector):
                 for state in get_args(State)
             },
         )
-        yield self._count("stale_slots", "Slots that serve a stale engine.", _is_stale)
+        yield self._count("stale_slots", "Slots that serve a stale engine.", lambda r: r.is_stale)
         yield self._count("unusable_slots", "Slots with no engine that loads.", _is_unusable)
         yield self._count("queue_length", "Slots in the queue.", lambda r: r.state == "queued")
         yield _gauge(
@@ -116,10 +116,6 @@ class Exposition(Collector):
         chosen = [row.target for row in self.report.wanted if counts(row)]
         series: Series = {(t.name,): chosen.count(t.name) for t in self.report.targets}
         return _gauge(name, meaning, ["target"], series)
-
-
-def _is_stale(row: Row) -> bool:
-    return row.serving == "stale" and not row.is_current
 
 
 def _is_unusable(row: Row) -> bool:

@@ -47,7 +47,7 @@ class Auditor:
         self.last_at = time.time()
         self._parts.report_bell.ring()
         rows = [state.row for state in self._parts.board if state.row and state.published]
-        stale = sum(row.serving == "stale" and not row.retiring for row in rows)
+        stale = sum(row.is_stale and not row.retiring for row in rows)
         log.info("audited", slots=len(rows), stale=stale, deep=deep)
 
     async def look(self) -> None:

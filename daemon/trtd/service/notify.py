@@ -88,7 +88,7 @@ def summary(report: Report) -> str:
     rows = report.wanted
     states = sorted(Counter(row.state for row in rows).items())
     counts = ", ".join(f"{count} {state}" for state, count in states)
-    stale = sum(row.serving == "stale" and not row.is_current for row in rows)
+    stale = sum(row.is_stale for row in rows)
     problems = [f"{t.name}: {t.problem}" for t in report.targets if t.problem]
     problems += report.problems
     parts = (

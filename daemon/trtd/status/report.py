@@ -58,6 +58,10 @@ class Row(Struct, frozen=True):
         return self.serving == "current" or (self.state == "pinned" and bool(self.loadable))
 
     @property
+    def is_stale(self) -> bool:
+        return self.serving == "stale" and not self.is_current
+
+    @property
     def is_good(self) -> bool:
         return self.detail.idle or (self.state in ("ready", "pinned") and self.is_current)
 
