@@ -184,6 +184,7 @@ def test_build_takes_either_spelling_of_shapes_and_shares_the_daemons_cache(site
     site.trtd("build", model, *shapes, "-o", model, expect=2)
 
     site.drop("a.toml", "[profiles.default]\nbatch = [1, 2, 4]\ndims.sequence = [1, 8, 16]")
+    site.engines = site.root / "home/trtd/engines"
     assert site.once("--models", site.models) == 0
     site.drop("a.toml", "[profiles.default]\nbatch = 7\ndims.sequence = [1, 8, 16]")
     assert "in the cache" in site.trtd("build", model, "--batch", "1,2,4").stderr
