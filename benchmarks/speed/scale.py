@@ -58,7 +58,7 @@ def one_drop(rounds: int) -> Iterator[Figure]:
         for site in (many, few):
             _restart(site)
         among_many, among_few = interleaved(rounds, lambda n: _drop(many), lambda n: _drop(few))
-    what = "One drop among 1,000 models, to its build starting"
+    what = "One drop among 1,000 idle models, to its build starting"
     yield Figure(what, MILLISECONDS, among_many, 1.5, "Among 10", among_few)
 
 
@@ -151,6 +151,5 @@ def _scan(site: Site) -> float:
             await catalogue.scan()
             return time.perf_counter() - began
 
-    layout = Layout(config.engines_dir, config.state_dir)
-    with contextlib.closing(History(layout.history)) as history:
+    with contextlib.closing(History(Layout.of(config).history)) as history:
         return asyncio.run(second_scan(history))

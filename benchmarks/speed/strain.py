@@ -28,10 +28,10 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
     site.start()
     pid, added, behind, alone, answers, commands = site.process.pid, [], [], [], [], []
     weights, graph = _write_huge(site.root)
+    idle, slots = gauges.memory(pid), [f"huge@p{n}" for n in range(cores + 1)]
     for _ in range(rounds):
         _alter(weights)
         alone.append(_small_model(site))
-        before, slots = gauges.memory(pid), [f"huge@p{n}" for n in range(cores + 1)]
         old = {slot: gauges.published(site, slot) for slot in slots}
         gauges.reset_peak_memory(pid)
         weights.replace(site.models / weights.name)
@@ -40,9 +40,9 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
             answers.append(_answer(site))
             commands.append(gauges.seconds_of([TRTD, "status"], site))
             time.sleep(STATUS_PAUSE)
-            if len(behind) < len(alone) and site.workers():
+            if len(behind) < len(alone) and _is_full(site):
                 behind.append(_small_model(site))
-        added.append(gauges.memory(pid, "VmHWM") - before)
+        added.append(gauges.memory(pid, "VmHWM") - idle)
         (site.models / "huge.onnx").unlink()
         (site.models / weights.name).replace(weights)
         site.trtd("gc", "--retire")
@@ -50,6 +50,14 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
     yield Figure("Its answer to a status request meanwhile", MILLISECONDS, answers, 0.2)
     yield Figure("`trtd status` meanwhile, the whole command", MILLISECONDS, commands, 0.2)
     yield Figure("A small model behind it, to published", MILLISECONDS, behind, 5, "Alone", alone)
+
+
+def _is_full(site: Site) -> bool:
+    """Whether the huge model's builders are at work, and one more waits for room."""
+    rows = [row for row in site.status()["engines"] if row["model"] == "huge"]
+    phases = [row["progress"]["phase"] for row in rows if row["progress"]]
+    is_queued = any(row["state"] == "queued" for row in rows)
+    return is_queued and bool(phases) and "copying the model" not in phases
 
 
 def _answer(site: Site) -> float:

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 # Rings come in bursts, and whatever caused them should get the loop first.
 GATHER = 0.05
+# Work that took longer than this allows for was stuck, not busy.
+LONGEST_REST = 10.0
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -59,4 +61,4 @@ class Bell:
             self._rung.clear()
             began = time.monotonic()
             await work()
-            await asyncio.sleep(4 * (time.monotonic() - began))
+            await asyncio.sleep(min(4 * (time.monotonic() - began), LONGEST_REST))

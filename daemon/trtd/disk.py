@@ -66,6 +66,13 @@ def copy(source: BinaryIO, destination: BinaryIO) -> None:
     destination.flush()
 
 
+def copy_folder(source: Path, destination: Path) -> None:
+    destination.mkdir()
+    for path in source.iterdir():
+        with path.open("rb") as original, (destination / path.name).open("wb") as duplicate:
+            copy(original, duplicate)
+
+
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return digest(file)

@@ -55,4 +55,4 @@ def test_a_runner_that_withholds_its_input_is_told_about_it(site):
         "[targets.default]\ncommand = ['sh', '-c', '\"$@\" </dev/null', 'sh']\n"
         f"python = '{sys.executable}'"
     )
-    assert "A container runner needs -i" in site.trtd("doctor", expect=1).stdout
+    assert "a container runner needs -i" in site.trtd("doctor", expect=1).stdout

@@ -50,6 +50,7 @@ def test_each_bad_model_fails_alone_with_cause_and_cure_and_keeps_its_last_engin
     assert (site.builds_started, len(site.events("failed"))) == (2, len(BAD))
     site.restart().until("operator", state="failed")
     assert site.builds_started == 0
+    assert site.trtd("explain", "operator").stdout.partition("HISTORY")[2].count("  failed: ") == 1
 
 
 def test_a_model_quantised_for_onnx_runtime_says_so(site):

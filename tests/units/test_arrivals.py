@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 
@@ -53,17 +54,33 @@ def test_a_link_to_a_folder_is_no_arrival(site, config):
     assert find_arrival(config, before, str(link)) is None
 
 
-def test_an_arrival_is_read_without_a_scan(site, config):
+def test_an_arrival_need_not_wait_for_a_scan_and_outlasts_one_that_missed_it(
+    site, config, monkeypatch
+):
+    walked, admitted = threading.Event(), threading.Event()
+
+    def slow_walk(config):
+        listing = find_models(config)
+        walked.set()
+        admitted.wait(90)
+        return listing
+
     async def read_an_arrival(history):
         changed = asyncio.Event()
-        async with asyncio.timeout(90), asyncio.TaskGroup() as tasks:
+        async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
             catalogue = Catalogue(config, history, tasks, lambda name: changed.set())
             await catalogue.scan()
             admitting = tasks.create_task(catalogue.admit_arrivals())
+            monkeypatch.setattr("trtd.models.catalogue.find_models", slow_walk)
+            scanning = tasks.create_task(catalogue.scan())
+            await asyncio.to_thread(walked.wait)
+
             catalogue.hurry(str(site.drop("new.onnx", scale_model(7)).resolve()))
             while "new" not in catalogue.models or catalogue.is_catching_up:
                 changed.clear()
                 await changed.wait()
+            admitted.set()
+            await scanning
             admitting.cancel()
             catalogue.stop()
         return catalogue.models["new"].reading.outcome

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from trtd import disk
 from trtd.builds import capacity
 from trtd.builds.capacity import Need
 from trtd.builds.child import Child, Interpreter
@@ -63,11 +64,13 @@ class Bench:
         (self.folder / name).mkdir()
         return self.folder / name
 
-    def path_of(self, entry: Entry | None) -> str:
-        """Where `bring` puts an entry's main file or, given None, `snapshot` puts the graph."""
-        if entry:
-            return f"{entry.folder.name}/{entry.manifest.main}"
+    @property
+    def snapshot_path(self) -> str:
         return f"{_SNAPSHOT}/{snapshots.graph_name(self.order.model)}"
+
+    def path_of(self, entry: Entry) -> str:
+        """Where `bring` puts its main file."""
+        return f"{entry.folder.name}/{entry.manifest.main}"
 
     async def snapshot(self) -> str:
         if not self._has_snapshot:
@@ -75,7 +78,7 @@ class Bench:
             with _unless_changed():
                 await in_thread(snapshots.copy_model, self.order.model, self.folder / _SNAPSHOT)
             self._has_snapshot = True
-        return self.path_of(None)
+        return self.snapshot_path
 
     async def snapshot_data(self, source: SourceFile | None) -> str | None:
         if source is None:
@@ -90,7 +93,7 @@ class Bench:
     async def bring(self, entry: Entry) -> str:
         """Copy an entry in, since a container sees nothing else, and return its main file."""
         if not (copy := self.folder / entry.folder.name).exists():
-            await in_thread(snapshots.copy_folder, entry.folder, copy)
+            await in_thread(disk.copy_folder, entry.folder, copy)
         return self.path_of(entry)
 
     async def exercise(

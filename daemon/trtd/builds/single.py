@@ -47,7 +47,7 @@ async def build_single(
 ) -> dict[str, Built]:
     """Build each profile, or `only` one, for the one target. `tickets` is filled in for display."""
     require_extra(config)
-    layout = Layout(config.engines_dir, config.state_dir)
+    layout = Layout.of(config)
     layout.prepare()
     scratch.sweep(layout.jobs)
     survey = Survey(config, layout.jobs, Records(layout))

@@ -44,7 +44,7 @@ async def compile_engine(
 ) -> Manifest:
     """Leaves the engine in the job's `out` folder."""
     order, recipe, began = bench.order, bench.order.recipe, time.monotonic()
-    model = bench.path_of(converted)
+    model = bench.path_of(converted) if converted else bench.snapshot_path
     bench.empty_folder(protocol.OUT)
     saved = await timings.read() if timings and not retune else b""
     if timings:

@@ -10,7 +10,7 @@ import click
 
 from trtd import logs
 from trtd.cli import options
-from trtd.cli.locating import layout_of, locate
+from trtd.cli.locating import locate
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.control.client import ask
@@ -23,7 +23,7 @@ from trtd.status.report import Report
 from trtd.status.selection import select
 from trtd.store import slots
 from trtd.store.entries import Damaged, Entries, Entry
-from trtd.store.layout import Slot
+from trtd.store.layout import Layout, Slot
 from trtd.store.names import owner_of
 from trtd.text import harmless, plural
 
@@ -50,7 +50,7 @@ def export(
     Example:
       trtd export 'vision/**' -o engines.tar
     """
-    layout = layout_of(locate(config_file))
+    layout = Layout.of(locate(config_file))
     published, entries = slots.published(layout), Entries(layout)
     try:
         chosen = _with_pieces(published, selectors, target)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from trtd.cli.locating import layout_of, located, without_models
+from trtd.cli.locating import located, without_models
 from trtd.cli.options import config_option
 from trtd.config.loading import Origin
 from trtd.control.messages import Selection
@@ -16,6 +16,7 @@ from trtd.host import diagnosis
 from trtd.host.diagnosis import Finding
 from trtd.host.survey import Survey
 from trtd.status.fetching import fetch
+from trtd.store.layout import Layout
 from trtd.store.records import Records
 from trtd.text import harmless, plural
 
@@ -41,7 +42,7 @@ def doctor(config_file: str | None) -> None:
 def _findings(origin: Origin) -> Iterator[Finding]:
     config = without_models(origin)
     with tempfile.TemporaryDirectory(prefix="trtd-") as folder:
-        survey = Survey(config, Path(folder), Records(layout_of(config)))
+        survey = Survey(config, Path(folder), Records(Layout.of(config)))
         asyncio.run(survey.probe())
     yield from diagnosis.of_host(survey)
     if not origin.file and not origin.models:

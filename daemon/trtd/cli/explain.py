@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from trtd.cli.locating import layout_of, locate
+from trtd.cli.locating import locate
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.client._shelf import Shelf
 from trtd.config.units import format_duration, format_size
@@ -35,7 +35,7 @@ def explain(selectors: tuple[str, ...], target: str | None, config_file: str | N
     """
     config = locate(config_file)
     rows = fetch(config, Selection(selectors, target)).engines
-    click.echo(harmless("\n\n".join("\n".join(_lines(row, layout_of(config))) for row in rows)))
+    click.echo(harmless("\n\n".join("\n".join(_lines(row, Layout.of(config))) for row in rows)))
 
 
 def _lines(row: Row, layout: Layout) -> Iterator[str]:

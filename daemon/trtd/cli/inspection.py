@@ -21,7 +21,7 @@ from trtd.text import harmless
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@config_option
+@config_option  # Unused, but a script may pass it to every command.
 def inspect(file: Path, config_file: str | None) -> None:
     """Show a model's inputs and outputs, and a sidecar to start from.
 

@@ -72,10 +72,6 @@ def leave_trail(origin: Origin, once: bool) -> None:
             disk.replace_file(trail, msgspec.json.encode(origin), trail.parent, durable=False)
 
 
-def layout_of(config: Config) -> Layout:
-    return Layout(config.engines_dir, config.state_dir)
-
-
 def without_models(origin: Origin) -> Config:
     """For commands that need targets and folders, and can do without `models_dir`."""
     return load(
@@ -96,6 +92,6 @@ def _last_run() -> Origin | None:
 
 def _is_alive(origin: Origin) -> bool:
     try:
-        return is_running(layout_of(load(origin, folders_only=True)))
+        return is_running(Layout.of(load(origin, folders_only=True)))
     except ConfigError:
         return False

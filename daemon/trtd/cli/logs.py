@@ -5,7 +5,7 @@ import time
 
 import click
 
-from trtd.cli.locating import layout_of, locate
+from trtd.cli.locating import locate
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.control.messages import Selection
 from trtd.errors import TrtdError
@@ -32,7 +32,7 @@ def logs(
       trtd logs bert@long --follow
     """
     config, selection = locate(config_file), Selection(selectors, target)
-    tails = _Tails(layout_of(config))
+    tails = _Tails(Layout.of(config))
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             report = fetch(config, selection)

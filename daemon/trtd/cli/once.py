@@ -13,6 +13,7 @@ from trtd.config.schema import Config
 from trtd.control.messages import Selection
 from trtd.errors import TrtdError
 from trtd.logs import log
+from trtd.models.finding import no_models
 from trtd.service.daemon import Daemon
 from trtd.service.decide import Action, Build, Check, Fail, LoadTest, Publish, Wait
 from trtd.service.lifetime import running
@@ -79,7 +80,7 @@ def _conclude(report: Report) -> int:
 async def dry_run(config: Config, selectors: Sequence[str]) -> int:
     steps = await preview(config)
     if not steps:
-        raise TrtdError(f"No models in {config.models_dir}. Put .onnx files there.")
+        raise TrtdError(no_models(config))
     chosen = sorted(select(steps, selectors, None))
     for slot in chosen:
         verb, why = _describe(*steps[slot])

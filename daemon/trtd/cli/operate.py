@@ -37,7 +37,7 @@ def audit(deep: bool, config_file: str | None) -> None:
     """
     report = _tell(config_file, messages.Audit(deep))
     published = [row for row in report.wanted if row.path]
-    stale = [row for row in published if not row.is_current]
+    stale = [row for row in published if row.is_stale]
     problems = [target.problem for target in report.targets if target.problem]
     display.show_rows(stale, problems)
     _say(f"Audited {plural(len(published), 'slot')}: {len(stale)} stale.")

@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from trtd.cli.locating import layout_of, locate
+from trtd.cli.locating import locate
 from trtd.config.units import parse_duration
 from trtd.errors import TrtdError
 from trtd.status.stored import read_report
+from trtd.store.layout import Layout
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -28,7 +29,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 def _complete_slots(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     with ctx.scope(cleanup=False), contextlib.suppress(TrtdError):
-        rows = read_report(layout_of(locate(ctx.params.get("config_file")))).engines
+        rows = read_report(Layout.of(locate(ctx.params.get("config_file")))).engines
         names = {row.slot.label if "@" in typed else row.model for row in rows}
         return sorted(name for name in names if name.startswith(typed))
     return []

@@ -63,7 +63,7 @@ def path(
     report = fetch(config, Selection((selector,), target), recheck=True)
     rows = report.wanted or list(report.engines)
     if shapes:
-        from trtd.status.covering import covering
+        from trtd.cli.covering import covering
 
         row = covering(config, rows, selector, dict(shapes), wait)
     else:

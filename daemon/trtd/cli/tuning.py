@@ -11,7 +11,7 @@ from trtd.builds.child import Child, Interpreter
 from trtd.builds.folders import job_folder
 from trtd.builds.outcomes import Setback
 from trtd.builds.tuning import TimingCache
-from trtd.cli.locating import layout_of, located, without_models
+from trtd.cli.locating import located, without_models
 from trtd.cli.options import config_option, target_option
 from trtd.concurrency import in_thread
 from trtd.config.schema import Config
@@ -19,6 +19,7 @@ from trtd.config.units import format_size
 from trtd.errors import TrtdError
 from trtd.host.readings import Target
 from trtd.host.survey import Survey
+from trtd.store.layout import Layout
 from trtd.store.records import Records
 
 
@@ -74,7 +75,7 @@ def _move(file: Path, name: str | None, config_file: str | None, importing: bool
 
 
 async def _transfer(config: Config, file: Path, importing: bool) -> int:
-    layout = layout_of(config)
+    layout = Layout.of(config)
     layout.prepare()
     survey = Survey(config, layout.jobs, Records(layout))
     await survey.probe()

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 async def import_archive(config: Config, archive: Archive) -> AsyncIterator[Outcome]:
     """The accuracy gate needs the model, so the daemon applies it, before it publishes."""
-    async with open_workshop(config, Layout(config.engines_dir, config.state_dir)) as workshop:
+    async with open_workshop(config, Layout.of(config)) as workshop:
         for key in archive.keys:
             try:
                 yield await _take(workshop, archive, key)

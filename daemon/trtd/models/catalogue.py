@@ -47,6 +47,7 @@ class Catalogue:
         self._scan_bell = Bell()
         self._arrival_bell = Bell()
         self._arrivals: set[str] = set()
+        self._admitted: dict[str, Found] = {}  # Since the latest scan began.
         self._scanning = asyncio.Lock()
         self._readers = asyncio.Semaphore(READERS)
         self._scanned = False
@@ -94,27 +95,29 @@ class Catalogue:
         await self._scan_bell.answer_with(self.scan)
 
     async def admit_arrivals(self) -> None:
-        """Costs the same however many models there are."""
+        """Without a scan, whose time grows with the number of models."""
         while True:
             await self._arrival_bell.wait()
-            # A scan that began before a file arrived would take its model for removed.
-            async with self._scanning:
-                paths, self._arrivals = self._arrivals, set()
-                for found in await in_thread(_find_arrivals, self._config, self.listing, paths):
-                    self._admit(found)
+            paths, self._arrivals = self._arrivals, set()
+            for found in await in_thread(_find_arrivals, self._config, self.listing, paths):
+                self._admit(found)
 
     async def scan(self) -> None:
         async with self._scanning:
             readings = {name: m.reading for name, m in self.models.items() if m.reading}
+            self._admitted.clear()
             listing, intact = await in_thread(_look, self._config, readings)
+            # The walk may have passed these by before they arrived.
+            listing.models = self._admitted | listing.models
             self._absorb(listing, intact)
             self._scanned = True
 
     def _admit(self, found: Found) -> None:
         model = self.models.get(found.name)
         if not model:
-            self.listing.models[found.name] = found
+            self.listing.models[found.name] = self._admitted[found.name] = found
             self._track(found)
+            self.hurry()  # A scan that begins after this has the last word.
         elif model.found == found:
             self._review(model, intact=None)
 

@@ -42,6 +42,10 @@ class Listing:
         return next((why for folder, why in self.unseen.items() if is_under(file, folder)), None)
 
 
+def no_models(config: Config) -> str:
+    return f"No models in {config.models_dir}. Put .onnx files there."
+
+
 def is_under(file: str, folder: str) -> bool:
     return not folder or file.startswith(folder + "/")
 

@@ -37,14 +37,14 @@ class Model:
 
 @dataclass(frozen=True)
 class InFlux:
-    """A file is being written, or could not be read just now. Worth another look soon."""
+    """A file is being written. Worth another look soon."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Incomplete:
-    """A file has yet to arrive."""
+    """A file has yet to arrive, or could not be read just now."""
 
     reason: str
 

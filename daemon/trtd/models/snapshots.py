@@ -32,10 +32,3 @@ def copy_file(source: SourceFile, bounds: Bounds, destination: Path) -> None:
     with original, destination.open("wb") as copy:
         if disk.digest(original, copy) != source.sha256:
             raise SourceChanged(source.path)
-
-
-def copy_folder(source: Path, destination: Path) -> None:
-    destination.mkdir()
-    for path in source.iterdir():
-        with path.open("rb") as original, (destination / path.name).open("wb") as copy:
-            disk.copy(original, copy)

@@ -27,7 +27,7 @@ class Auditor:
 
     async def scheduled(self) -> None:
         history = self._parts.history
-        if (last := history.time_of("deep audit")) is None:
+        if (last := await in_thread(history.time_of, "deep audit")) is None:
             history.note_time("deep audit", last := time.time())
         # A deep pass can wait hours for a GPU, and must not hold up the quick ones behind it.
         due = abs(time.time() - last) > DEEP_EVERY - _DEEP_SLACK and not self._deep.locked()

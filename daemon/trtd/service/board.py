@@ -15,7 +15,6 @@ from trtd.status.report import Row
 from trtd.store import slots
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout, Slot
-from trtd.store.learned import LearnedProfiles
 from trtd.store.records import Records, SlotRecord
 
 
@@ -66,7 +65,6 @@ class Board:
         self._layout = layout
         self._entries = entries
         self._records = records
-        self.learned = LearnedProfiles(records)
         self._by_model: defaultdict[str, dict[Slot, SlotState]] = defaultdict(dict)
         for slot, record in records.slots().items():
             self.state(slot).record = record
@@ -116,7 +114,6 @@ class Board:
         for state in self.everything():
             if state.record != SlotRecord(state.slot):
                 self._records.save_slot(state.record)
-        self.learned.save_all()
 
     def read_disk(self) -> OnDisk:
         """What every link leads to. Safe in a thread; a slot that cannot be read is left out."""

@@ -17,7 +17,7 @@ from trtd.service.board import SlotState
 from trtd.service.decide import Fail
 from trtd.service.parts import Parts
 from trtd.store.layout import Slot
-from trtd.store.names import LEARNED, owner_of
+from trtd.store.names import owner_of
 
 POLL = 0.02
 READING_PATIENCE = 2.0
@@ -89,7 +89,7 @@ def _piece(parts: Parts, demand: Demand, build: Build) -> _Subject:
         for slot, state in parts.board.pieces_of(owner_of(demand.model)).items()
         if slot[:2] == (demand.target, demand.model)
     ]
-    traced = (s.order for s in states if not s.slot.profile.startswith(LEARNED))
+    traced = (s.order for s in states if not s.slot.is_learned)
     if not (order := next(filter(None, traced), None)):
         raise TrtdError("The model no longer has that piece.")
     outline, known = order.model.outline, Resolved(order.recipe.shapes, order.recipe.values)
@@ -110,7 +110,7 @@ def _promise(parts: Parts, demand: Demand, subject: _Subject) -> str:
     # A wide profile may fail where a narrow one builds, but a learned one would fail again.
     learns = subject.build.learns_pieces if subject.piece else subject.build.on_demand
     for state in covering:
-        is_final = not learns or state.slot.profile.startswith(LEARNED)
+        is_final = not learns or state.slot.is_learned
         if is_final and isinstance(state.action, Fail):
             raise TrtdError(f'The profile "{state.slot.profile}" failed: {state.action.message}')
     if problem := parts.survey.targets[demand.target].library_problem:

@@ -26,6 +26,9 @@ class Journal:
     _targets: dict[str, Target] = field(default_factory=dict)
     _unpublished: set[str] = field(default_factory=set)  # Entries built, and not yet in a slot.
 
+    def __post_init__(self) -> None:
+        self._failures = self.history.standing_failures()
+
     def surveyed(self, targets: dict[str, Target]) -> None:
         before, self._targets = self._targets, targets
         for target in targets.values():
@@ -52,11 +55,10 @@ class Journal:
     def failed(self, state: SlotState, message: str) -> None:
         log.error("failed", slot=str(state.slot), error=message)
         # A failure that is still there after a restart is no new event.
-        last = next(iter(self.history.events(state.slot)), None)
         key = state.order.key if state.order else None
-        is_known = last and (last.kind, last.key, last.reason) == ("failed", key, message)
-        if state.forced or not is_known:
+        if state.forced or self._failures.get(state.slot) != (key, message):
             self._record(state, "failed", message)
+            self._failures[state.slot] = (key, message)
 
     def published(self, state: SlotState, entry: Entry) -> None:
         kind: Kind = "published" if entry.id in self._unpublished else "reused"
@@ -84,6 +86,7 @@ class Journal:
         key = entry.manifest.key if entry else wanted
         event = Event(time.time(), kind, key, entry.id if entry else None, reason, seconds)
         self.history.record(state.slot, event)
+        self._failures.pop(state.slot, None)
         for listener in self.listeners:
             listener(state.slot, event)
 

@@ -30,7 +30,7 @@ async def running(origin: Origin, config: Config, once: bool) -> AsyncIterator[D
     """A daemon that has taken its first look at everything, until the block ends."""
     require_extra(config)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    layout = Layout(config.engines_dir, config.state_dir)
+    layout = Layout.of(config)
     layout.prepare()
     async with contextlib.AsyncExitStack() as stack:
         locks = Locks(layout, "once" if once else "daemon")

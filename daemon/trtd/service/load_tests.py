@@ -7,6 +7,7 @@ from trtd.builds.outcomes import Setback
 from trtd.builds.pipeline import Job, Pipeline
 from trtd.recipes.orders import Order, runs_on
 from trtd.store.entries import Damaged, Entries, Entry, Verdict
+from trtd.worker.protocol import SEE_LOGS
 
 
 class LoadTests:
@@ -36,7 +37,7 @@ class LoadTests:
             self._untested[test] = str(setback)
             return entry
         if verdict.error:
-            cause = verdict.error.removesuffix(" See `trtd logs` for the rest.").rstrip(".")
+            cause = verdict.error.removesuffix(SEE_LOGS).rstrip(". ")
             return self._entries.condemn(entry.id, f"with {_setting(job.order)}, {cause}")
         self._passed.add(test)
         with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from trtd.service.wants import Want, wants_of
 from trtd.store.entries import Damaged, Entries
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
+from trtd.store.learned import LearnedProfiles
 from trtd.store.names import owner_of
 from trtd.store.records import Records
 
@@ -47,11 +48,11 @@ class Parts:
         self.rescan_bell = Bell()
         self.host_bell = Bell()
         self.report_bell = Bell()
-        self.layout = Layout(config.engines_dir, config.state_dir)
+        self.layout = Layout.of(config)
         self.entries = Entries(self.layout)
         self.records = Records(self.layout)
         self.board = Board(self.layout, self.entries, self.records)
-        self.learned = self.board.learned
+        self.learned = LearnedProfiles(self.records)
         self.failures = Failures(history)
         self.failures.allow(config.workers.timeout)
         self.journal = Journal(history)

@@ -15,7 +15,6 @@ from trtd.service.views import Viewer
 from trtd.service.wants import Unread, Want
 from trtd.store.entries import Damaged, Entry
 from trtd.store.layout import Slot
-from trtd.store.names import LEARNED
 
 
 @dataclass
@@ -47,7 +46,7 @@ def piece_slots(parts: Parts, name: str, viewer: Viewer) -> PieceSlots:
     in_use -= {
         slot[:2]
         for slot, state in existing.items()
-        if state.published and slot in found.wants and not slot.profile.startswith(LEARNED)
+        if state.published and slot in found.wants and not slot.is_learned
     }
     for slot, state in existing.items():
         if slot.target in unsure or (state.published and slot[:2] in in_use):

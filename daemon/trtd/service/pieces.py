@@ -27,7 +27,7 @@ from trtd.service.wants import Removed, Unread, Want
 from trtd.store.entries import Entry
 from trtd.store.layout import Slot
 from trtd.store.manifest import Piece
-from trtd.store.names import LEARNED, piece_name
+from trtd.store.names import piece_name
 from trtd.store.slots import name_fault
 
 KEPT = Unread("its model's published entry still uses it", stuck=True)
@@ -81,7 +81,7 @@ def progress(states: Sequence[SlotState], is_published: bool) -> Progress:
         for state in states
         if isinstance(state.action, Fail)
     )
-    awaited = [s for s in states if is_published or not s.slot.profile.startswith(LEARNED)]
+    awaited = [s for s in states if is_published or not s.slot.is_learned]
     left = [s for s in awaited if s.publishing or not isinstance(s.action, Leave | Fail)]
     waits = [state.action for state in left if isinstance(state.action, Wait)]
     if not left:

@@ -21,7 +21,7 @@ from trtd.store.layout import Layout, Slot
 async def preview(config: Config) -> dict[Slot, tuple[Action, str | None]]:
     """Each slot's next step, and why its published entry will not do."""
     with tempfile.TemporaryDirectory(prefix="trtd-") as name:
-        folder, real = Path(name), Layout(config.engines_dir, config.state_dir)
+        folder, real = Path(name), Layout.of(config)
         _copy_history(real.history, folder / "history")
         with contextlib.closing(History(folder / "history")) as history:
             async with asyncio.TaskGroup() as tasks:

@@ -13,6 +13,7 @@ from trtd.config.layering import applies
 from trtd.config.units import format_duration
 from trtd.host.readings import Target
 from trtd.logs import log
+from trtd.models.finding import no_models
 from trtd.service.audit import Auditor
 from trtd.service.board import SlotState
 from trtd.service.housekeeping import Housekeeper
@@ -96,7 +97,7 @@ class Reporter:
         if "" in listing.unseen:
             yield listing.unseen[""]
         elif not listing.models:
-            yield f"No models in {self._parts.config.models_dir}. Put .onnx files there."
+            yield no_models(self._parts.config)
         for source in self.problem_sources:
             yield from source()
 

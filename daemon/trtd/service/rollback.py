@@ -6,14 +6,13 @@ from trtd.service.board import SlotState
 from trtd.service.parts import Parts
 from trtd.service.wants import Idle
 from trtd.store.entries import Entry
-from trtd.store.names import LEARNED
 
 
 def pin_earlier(parts: Parts, chosen: list[SlotState], force: bool) -> list[SlotState]:
     """All or none, since half a rollback leaves a model's profiles on different weights."""
     chosen = [state for state in chosen if not isinstance(state.want, Idle)] or chosen
     # What was learned since the update has nothing to go back to, so it goes altogether.
-    recent = [s for s in chosen if s.slot.profile.startswith(LEARNED) and not _older(parts, s)]
+    recent = [s for s in chosen if s.slot.is_learned and not _older(parts, s)]
     chosen = [state for state in chosen if state not in recent] or chosen
     earlier = {state: _earlier_entry(parts, state, force) for state in chosen}
     for state in recent:

@@ -74,6 +74,7 @@ class Upkeep:
             raise TrtdError(f"Another trtd (pid {holder.pid}) has taken over {holder.folder}.")
         await self._control.listen()
         parts.board.save_all_records()
+        parts.learned.save_all()
         await self._auditor.audit()
 
     async def _notice_changed_links(self) -> None:

@@ -13,7 +13,6 @@ from trtd.recipes import naming, shapes
 from trtd.recipes.orders import Order, Tools, Unbuildable, Unknown, make_order
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
-from trtd.store.names import LEARNED
 from trtd.store.slots import name_fault
 
 
@@ -73,7 +72,7 @@ def wants_of(
 def _removal(slot: Slot, wanted: Collection[Slot], profiles: Collection[str]) -> Removed:
     if all(other.target != slot.target for other in wanted):
         return Removed("its target was removed")
-    if slot.profile.startswith(LEARNED):
+    if slot.is_learned:
         return Removed("its learned profile is no longer kept", at_once=True)
     if slot.profile in profiles:
         return Removed("its profile no longer covers every axis of the model")

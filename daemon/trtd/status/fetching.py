@@ -25,7 +25,7 @@ def fetch(config: Config, selection: Selection, *, recheck: bool = False) -> Rep
 
 
 def _stored(config: Config, selection: Selection) -> Report:
-    layout = Layout(config.engines_dir, config.state_dir)
+    layout = Layout.of(config)
     report = read_report(layout)
     if is_running(layout):
         daemon = structs.replace(report.daemon, running=True)

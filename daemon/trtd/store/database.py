@@ -1,11 +1,11 @@
-"""A SQLite file that is worked from a thread of its own, so that a busy disk stalls nobody.
+"""A SQLite file that is worked from a thread of its own, so that nobody waits for a write.
 
 Nothing in it is needed to serve an engine, so trouble with it is logged and never stops a build.
 """
 
 import contextlib
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -34,17 +34,15 @@ class Database:
         self._thread.shutdown()
 
     def reopen_if_lost(self) -> None:
-        """Blocks, and may be called from any thread."""
         self._thread.submit(self._reopen_if_lost).result()
 
     def read(self, query: Callable[[sqlite3.Connection], list[T]]) -> list[T]:
-        """Sees every earlier write."""
+        """Waits for every earlier write, so it is not for the loop's common paths."""
         return self._thread.submit(self._transact, query).result() or []
 
-    def write(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
-        """Returns at once."""
-        if rows:
-            self._thread.submit(self._transact, lambda db: db.executemany(statement, rows).close())
+    def write(self, change: Callable[[sqlite3.Connection], object]) -> None:
+        """One transaction, which this does not wait for."""
+        self._thread.submit(self._transact, change)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         try:

@@ -1,7 +1,8 @@
 """What the database holds: events, remembered failures, and digests that save rereading models."""
 
 import contextlib
-from collections.abc import Iterable
+import sqlite3
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,20 @@ class History(Database):
         super().__init__(path, _SCHEMA, FORMAT)
 
     def record(self, slot: Slot, event: Event) -> None:
-        self.write("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", [(*slot, *event)])
-        oldest = "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?"
-        self.write(oldest, [(MOST_EVENTS,)])
+        def append(db: sqlite3.Connection) -> None:
+            values = (*slot, *event)
+            row = db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            db.execute("DELETE FROM events WHERE id <= ? - ?", (row.lastrowid, MOST_EVENTS))
+
+        self.write(append)
+
+    def standing_failures(self) -> dict[Slot, tuple[str | None, str]]:
+        """The key and the message, for each slot whose last event is a failure."""
+        rows = self._select(
+            "SELECT target, model, profile, key, reason FROM events WHERE kind = 'failed'"
+            " AND id IN (SELECT max(id) FROM events GROUP BY target, model, profile)"
+        )
+        return {Slot(*slot): (key, reason) for *slot, key, reason in rows}
 
     def events(self, slot: Slot) -> list[Event]:
         return self.read(lambda db: select_events(db, slot))
@@ -45,10 +57,10 @@ class History(Database):
         return self._select("SELECT job, message, timeout FROM failures")
 
     def remember_failure(self, job: str, message: str, timeout: float | None) -> None:
-        self.write("REPLACE INTO failures VALUES (?, ?, ?)", [(job, message, timeout)])
+        self._change("REPLACE INTO failures VALUES (?, ?, ?)", [(job, message, timeout)])
 
     def forget_failure(self, job: str) -> None:
-        self.write("DELETE FROM failures WHERE job = ?", [(job,)])
+        self._change("DELETE FROM failures WHERE job = ?", [(job,)])
 
     def source_files(self) -> dict[str, SourceFile]:
         decoder = msgspec.json.Decoder(SourceFile)
@@ -64,16 +76,20 @@ class History(Database):
         for file in files:
             with contextlib.suppress(UnicodeEncodeError):  # Such a file is read at every start.
                 rows.append((file.path, msgspec.json.encode(file)))
-        self.write("REPLACE INTO source_files VALUES (?, ?)", rows)
+        self._change("REPLACE INTO source_files VALUES (?, ?)", rows)
 
     def forget_source_files(self, paths: Iterable[str]) -> None:
-        self.write("DELETE FROM source_files WHERE path = ?", [(path,) for path in paths])
+        self._change("DELETE FROM source_files WHERE path = ?", [(path,) for path in paths])
 
     def time_of(self, name: str) -> float | None:
         return dict(self._select("SELECT name, at FROM times")).get(name)
 
     def note_time(self, name: str, at: float) -> None:
-        self.write("REPLACE INTO times VALUES (?, ?)", [(name, at)])
+        self._change("REPLACE INTO times VALUES (?, ?)", [(name, at)])
 
     def _select(self, query: str) -> list[Any]:
         return self.read(lambda db: db.execute(query).fetchall())
+
+    def _change(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self.write(lambda db: db.executemany(statement, rows).close())

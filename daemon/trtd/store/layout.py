@@ -8,8 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from trtd import disk
+from trtd.config.schema import Config
 from trtd.errors import ConfigError
-from trtd.store.names import owner_of
+from trtd.store.names import LEARNED, owner_of
 from trtd.store.ownership import refuse_strangers
 
 FORMAT = 1
@@ -33,6 +34,10 @@ class Slot(NamedTuple):
     def is_piece(self) -> bool:
         return self.owner != self.model
 
+    @property
+    def is_learned(self) -> bool:
+        return self.profile.startswith(LEARNED)
+
     def __str__(self) -> str:
         return f"{self.target}/{self.label}"
 
@@ -41,6 +46,10 @@ class Slot(NamedTuple):
 class Layout:
     engines_dir: Path
     state_dir: Path
+
+    @classmethod
+    def of(cls, config: Config) -> "Layout":
+        return cls(config.engines_dir, config.state_dir)
 
     @cached_property
     def store(self) -> Path:

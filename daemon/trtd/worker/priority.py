@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
+import time
 from pathlib import Path
 
 NICENESS = 10
+# The kernel takes one change of a session's niceness in this time, from all ordinary users.
+_RATE_LIMIT = 0.1
 
 
 def give_way() -> None:
@@ -14,5 +18,13 @@ def give_way() -> None:
         os.nice(NICENESS)
     # Where the kernel shares the cores out by session, a niceness counts only within its own.
     if os.getsid(0) == os.getpid():
-        with contextlib.suppress(OSError):
-            Path("/proc/self/autogroup").write_text(str(NICENESS))
+        threading.Thread(target=_renice_session, daemon=True).start()
+
+
+def _renice_session() -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                Path("/proc/self/autogroup").write_text(str(NICENESS))
+                return
+            time.sleep(_RATE_LIMIT)

@@ -19,6 +19,8 @@ TIMINGS_IN = "timings.in"
 TIMINGS_MORE = "timings.more"
 TIMINGS_OUT = "timings.out"
 
+SEE_LOGS = "See `trtd logs` for the rest."  # The cure in a refusal, where none is known.
+
 Task = Literal[
     "read_library",
     "read_gpus",

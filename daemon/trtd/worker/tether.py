@@ -15,6 +15,7 @@ from . import protocol
 
 _TICK = 0.1
 _FILES_POLL = 0.002
+_LAST_WORDS = b"Standard input closed. Unless the job was stopped, a container runner needs -i.\n"
 _latest: list[protocol.Progress] = []
 
 
@@ -48,5 +49,5 @@ def _watch() -> None:
             written = _latest[:]
             with contextlib.suppress(OSError):
                 write_json(protocol.PROGRESS, written[0])
-    os.write(2, b"Standard input closed, so this worker stops. A container runner needs -i.\n")
+    os.write(2, _LAST_WORDS)
     os._exit(1)

@@ -29,7 +29,7 @@ class LoadedPlan:
             self._runtime.engine_host_code_allowed = True
         engine = self._runtime.deserialize_cuda_engine(Path(request["engine"]).read_bytes())
         if engine is None:
-            raise LOGGER.failure("the engine does not load", "See `trtd logs` for the rest.")
+            raise LOGGER.failure("the engine does not load", protocol.SEE_LOGS)
         self._engine = engine
         self._names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
 

@@ -43,7 +43,7 @@ def build(request: protocol.BuildRequest) -> protocol.Made:
     config.progress_monitor = monitor
     with Path(protocol.OUT, "model.engine").open("wb") as file:
         if not _serialize(builder, network, config, file):
-            raise LOGGER.failure("TensorRT could not build it", "See `trtd logs` for the rest.")
+            raise LOGGER.failure("TensorRT could not build it", protocol.SEE_LOGS)
     if timings:
         timings.save()
     return {
