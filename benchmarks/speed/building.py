@@ -4,7 +4,9 @@ import itertools
 import json
 import shutil
 import sys
+import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import onnx
@@ -13,6 +15,7 @@ from benchmarks.speed import gauges
 from benchmarks.speed.figures import MEGABYTES, SECONDS, Figure, flush, interleaved
 from tests.harness import downloads
 from tests.harness.site import TRTD, Site
+from trtd import disk
 
 AT_ONCE = 8
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -51,25 +54,35 @@ def polygraphy(model: Path) -> list:
 
 
 def one_model(site: Site, rounds: int) -> Iterator[Figure]:
-    models = MiniLMs(site.root)
+    models, reading, working, storing = MiniLMs(site.root), [], [], []
     model = models.fresh()
     site.configure(downloads.MINILM_SIDECAR, settle="1s")
     site.start()
 
     def alone(command: list) -> float:
+        time.sleep(disk.RACY_SECONDS)  # Or the daemon's second look at its model would slow it.
         flush()
         return gauges.seconds_of(command, site)
 
+    def through_trtd(number: int) -> float:
+        name, staged, began = f"minilm-{number}", models.fresh(), time.time()
+        seconds = gauges.rename_in(site, {name: staged})
+        started = datetime.fromisoformat(site.events("building")[-1]["time"])
+        reading.append(started.timestamp() - began)
+        working.append(site.manifest(name)["build_seconds"])
+        storing.append(seconds - reading[-1] - working[-1])
+        return seconds
+
     ours, of_polygraphy, of_script = interleaved(
-        rounds,
-        lambda n: gauges.rename_in(site, {f"minilm-{n}": models.fresh()}),
-        lambda n: alone(polygraphy(model)),
-        lambda n: alone(bare(model)),
+        rounds, through_trtd, lambda n: alone(polygraphy(model)), lambda n: alone(bare(model))
     )
     assert site.builds_started == rounds
     what = "MiniLM renamed in, to published, settle 1 s"
     yield Figure(what, SECONDS, ours, 1.0, "`polygraphy convert`", of_polygraphy)
     yield Figure("The same", SECONDS, ours, 1.15, "A bare script", of_script)
+    yield Figure("Of that: reading and hashing the model", SECONDS, reading)
+    yield Figure("Of that: the snapshot and the worker", SECONDS, working)
+    yield Figure("Of that: storing, syncing and publishing", SECONDS, storing)
 
 
 def many_models(site: Site, rounds: int) -> Iterator[Figure]:

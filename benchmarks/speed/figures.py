@@ -30,7 +30,7 @@ class Figure:
     what: str
     unit: Unit
     samples: Sequence[float]
-    goal: float
+    goal: float | None = None
     baseline: str = ""
     baseline_samples: Sequence[float] = ()
 
@@ -42,18 +42,19 @@ class Figure:
 
     @property
     def is_met(self) -> bool:
-        return statistics.median(self.results) <= self.goal
+        return self.goal is None or statistics.median(self.results) <= self.goal
 
     def row(self) -> str:
         unit, results = TIMES if self.baseline else self.unit, self.results
         baseline = self.baseline and f"{self.baseline}: {self._median(self.baseline_samples)}"
+        goal = "" if self.goal is None else unit.show(self.goal)
         cells = (
             self.what,
             self._median(self.samples),
             baseline,
             unit.show(statistics.median(results)) if self.baseline else "",
             f"{unit.show(min(results))} to {unit.show(max(results))}",
-            unit.show(self.goal) + ("" if self.is_met else ", missed"),
+            goal if self.is_met else f"{goal}, **missed**",
         )
         return f"| {' | '.join(cells)} |"
 

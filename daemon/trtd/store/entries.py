@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +12,9 @@ from msgspec import Struct, structs
 from trtd import disk
 from trtd.backends.base import HEADER_BYTES
 from trtd.store import manifest as manifests
+from trtd.store.intake import take
 from trtd.store.layout import Layout
-from trtd.store.manifest import Manifest, StoredFile
+from trtd.store.manifest import Manifest
 from trtd.store.scratch import claimed_folder
 
 
@@ -126,12 +126,12 @@ class Entries:
             os.utime(self._layout.entries / id)
 
     def commit(self, made: Path, draft: Manifest) -> Entry:
-        """Copy a worker's files in. The entry appears whole and durable, or not at all."""
+        """Take a worker's files in. The entry appears whole and durable, or not at all."""
         with claimed_folder(self._layout.scratch) as scratch:
             staged = scratch / "entry"
             staged.mkdir()
             staged.chmod(0o755)
-            files = {path.name: _copy(path, staged / path.name) for path in sorted(made.iterdir())}
+            files = {path.name: take(path, staged / path.name) for path in sorted(made.iterdir())}
             header = _read(staged / draft.main, HEADER_BYTES)
             manifest = structs.replace(draft, files=files, header=header.hex())
             text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
@@ -170,15 +170,3 @@ def _fault(id: str, folder: Path, manifest: Manifest) -> str | None:
     if _read(f"{folder}/{manifest.main}", HEADER_BYTES).hex() != manifest.header:
         return f"the header of {manifest.main} has changed"
     return None
-
-
-def _copy(source: Path, destination: Path) -> StoredFile:
-    # Copied, not moved: a container's worker may own its files, or still have them open.
-    with source.open("rb") as original, destination.open("xb") as copy:
-        os.fchmod(copy.fileno(), 0o644)
-        disk.copy(original, copy)
-        with ThreadPoolExecutor(1) as pool:  # One waits for the disk, the other for a core.
-            synced = pool.submit(os.fsync, copy.fileno())
-            sha256 = disk.digest_of(destination)
-            synced.result()
-        return StoredFile(copy.tell(), sha256)
