@@ -18,6 +18,8 @@ from tests.harness.site import TRTD, Site
 from trtd import disk
 
 AT_ONCE = 8
+# One build varies by more than trtd adds to it, so that comparison needs more pairs.
+CLOSE = 3
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 SHAPES = {"min": [1, 1], "opt": [1, 128], "max": [8, 256]}  # As in MINILM_SIDECAR.
 BARE = Path(downloads.__file__).with_name("bare_build.py")
@@ -74,9 +76,12 @@ def one_model(site: Site, rounds: int) -> Iterator[Figure]:
         return seconds
 
     ours, of_polygraphy, of_script = interleaved(
-        rounds, through_trtd, lambda n: alone(polygraphy(model)), lambda n: alone(bare(model))
+        CLOSE * rounds,
+        through_trtd,
+        lambda n: alone(polygraphy(model)),
+        lambda n: alone(bare(model)),
     )
-    assert site.builds_started == rounds
+    assert site.builds_started == CLOSE * rounds
     what = "MiniLM renamed in, to published, settle 1 s"
     yield Figure(what, SECONDS, ours, 1.0, "`polygraphy convert`", of_polygraphy)
     yield Figure("The same", SECONDS, ours, 1.15, "A bare script", of_script)

@@ -1,41 +1,79 @@
-"""A worker starts while its model is still being copied in, and gives way to all else."""
+"""A real worker, run by hand in a job folder."""
 
 import asyncio
 import os
 
 import msgspec
+import pytest
 
 from tests.harness.models import scale_model
-from tests.harness.site import eventually
+from tests.harness.site import Site, eventually
 from trtd.builds.child import Child, Interpreter
 from trtd.builds.folders import job_folder
+from trtd.builds.outcomes import TryLater
 from trtd.recipes.recipe import Recipe
 from trtd.worker import protocol
 
+ENGINE = f"{protocol.OUT}/model.engine"
+MODEL = "model/a.onnx"
+LARGE = 1 << 30
 
-def test_a_niced_worker_reads_no_file_before_the_copying_has_ended(site):
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("built"))
     site.drop("a.onnx", scale_model())
     site.once()
+    return site
+
+
+def build(site, copy_in):
+    """The engine's size."""
     recipe = msgspec.convert(site.manifest("a")["recipe"], Recipe)
+    request = {"recipe": recipe.spelt_out(), "model": MODEL, "plugins": []}
 
-    async def build():
-        async with job_folder(site.state / "jobs") as folder:
-            model, ended_early = folder / "a.onnx", []
-
-            async def copy_slowly():
-                model.write_bytes(b"half a model")
-                await asyncio.to_thread(eventually, (folder / protocol.PROGRESS).exists)
-                await asyncio.sleep(0.3)  # Time enough to trip over the half.
-                ended_early.append((folder / protocol.RESULT).exists())
-                (worker,) = site.workers()
-                assert os.getpriority(os.PRIO_PROCESS, worker) == min(os.nice(0) + 10, 19)
-                model.write_bytes(scale_model().SerializeToString())
-
+    async def run():
+        async with job_folder(site.state / "jobs") as folder, asyncio.timeout(90):
             (folder / protocol.OUT).mkdir()
-            request = {"recipe": recipe.spelt_out(), "model": model.name, "plugins": []}
+            (folder / MODEL).parent.mkdir()
             child = Child(folder, Interpreter())
-            async with asyncio.timeout(90):
-                made = await child.run("build", request, protocol.Made, meanwhile=copy_slowly)
-            return ended_early, [binding["name"] for binding in made["inputs"]]
+            await child.run("build", request, protocol.Made, lambda: copy_in(folder))
+            return (folder / ENGINE).stat().st_size
 
-    assert asyncio.run(build()) == ([False], ["x"])
+    return asyncio.run(run())
+
+
+def pass_for(size, folder):
+    """Put the model in, with a sparse file for the rest of its size."""
+    (folder / MODEL).write_bytes(scale_model().SerializeToString())
+    with (folder / MODEL).with_name("ballast").open("wb") as file:
+        file.truncate(size)
+
+
+def test_a_niced_worker_reads_no_file_before_the_copying_has_ended(built):
+    async def copy_slowly(folder):
+        (folder / MODEL).write_bytes(b"half a model")
+        await asyncio.to_thread(eventually, (folder / protocol.PROGRESS).exists)
+        await asyncio.sleep(0.3)  # Time enough to trip over the half.
+        (worker,) = built.workers()
+        assert os.getpriority(os.PRIO_PROCESS, worker) == min(os.nice(0) + 10, 19)
+        pass_for(0, folder)
+
+    assert build(built, copy_slowly) == built.engine("a").stat().st_size
+
+
+def test_a_large_models_engine_is_streamed_out_whole(built):
+    async def copy_in(folder):
+        pass_for(LARGE, folder)
+
+    assert build(built, copy_in) == built.engine("a").stat().st_size
+
+
+@pytest.mark.parametrize("size", [0, LARGE])
+def test_a_full_disk_is_not_blamed_on_the_model(built, size):
+    async def copy_in(folder):
+        pass_for(size, folder)
+        (folder / ENGINE).symlink_to("/dev/full")
+
+    with pytest.raises(TryLater, match="is full"):
+        build(built, copy_in)

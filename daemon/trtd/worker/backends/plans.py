@@ -15,6 +15,10 @@ from .plugins import load_plugins
 from .progress import Monitor
 from .timings import Timings
 
+# Streaming saves a large model's build a seventh of its memory. The bindings copy each 64 MB on
+# the way, so it costs a smaller one both time and memory.
+STREAM_ABOVE = 250_000_000
+
 
 def load(request: protocol.ExerciseRequest) -> Engine:
     from .loaded_plan import LoadedPlan
@@ -42,7 +46,8 @@ def build(request: protocol.BuildRequest) -> protocol.Made:
     monitor = Monitor()
     config.progress_monitor = monitor
     with Path(protocol.OUT, "model.engine").open("wb") as file:
-        if not _serialize(builder, network, config, file):
+        write = _stream if _should_stream(builder, Path(request["model"])) else _write
+        if not write(builder, network, config, file):
             raise LOGGER.failure("TensorRT could not build it", protocol.SEE_LOGS)
     if timings:
         timings.save()
@@ -101,16 +106,28 @@ def _check_values(binding: protocol.Binding, has_values: bool) -> None:
         )
 
 
-def _serialize(
+def _should_stream(builder: trt.Builder, model: Path) -> bool:
+    size = sum(path.stat().st_size for path in model.parent.rglob("*"))
+    can_stream = hasattr(builder, "build_serialized_network_to_stream")  # From 10.13.
+    return can_stream and size > STREAM_ABOVE
+
+
+def _write(
     builder: trt.Builder,
     network: trt.INetworkDefinition,
     config: trt.IBuilderConfig,
     file: BinaryIO,
 ) -> bool:
-    if not hasattr(builder, "build_serialized_network_to_stream"):  # Before 10.13.
-        plan = builder.build_serialized_network(network, config)
-        return plan is not None and file.write(plan) > 0
+    plan = builder.build_serialized_network(network, config)
+    return plan is not None and file.write(plan) > 0
 
+
+def _stream(
+    builder: trt.Builder,
+    network: trt.INetworkDefinition,
+    config: trt.IBuilderConfig,
+    file: BinaryIO,
+) -> bool:
     failures: list[OSError] = []
 
     class Writer(trt.IStreamWriter):
