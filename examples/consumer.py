@@ -43,4 +43,6 @@ def follow(slot: Path) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     follow(Path(sys.argv[1]))

@@ -57,7 +57,9 @@ def test_rtx_notes_what_it_ignores_and_refuses_what_it_lacks():
     def review(**settings):
         return backend_named("tensorrt-rtx").review(Settings(**settings), rtx(), None)
 
-    assert review(optimization_level=5) == ["optimization_level has no effect on tensorrt-rtx"]
+    assert review(optimization_level=5) == [
+        "tune or optimization_level has no effect on tensorrt-rtx"
+    ]
     with pytest.raises(ModelError, match='no setting "version_compatible"'):
         review(**PORTABLE)
     with pytest.raises(ModelError, match='has no "90"'):

@@ -226,6 +226,25 @@ def test_version_and_completion(site):
     assert site.trtd(env=site.env | asking).stdout == "plain,vision/a\n"
 
 
+def test_a_targets_problem_is_told_to_whoever_waits_or_asks_for_a_path(site):
+    site.drop("a.onnx", scale_model())
+    site.start().wait()
+    site.configure('[targets.default]\npython = "/no/such/python"')
+    site.trtd("reload")
+
+    for command, code in (("wait", 0), ("path a", 0), ("wait --usable --timeout 0.1s", 1)):
+        assert site.trtd(*command.split(), expect=code).stderr.count("/no/such/python") == 1
+
+
+def test_build_puts_a_saved_graph_in_the_same_place_each_time(site):
+    command = ["build", site.drop("a.onnx", scale_model()), "--backend", "onnxruntime", "-o", "out"]
+    assert {site.trtd(*command).stdout for _ in range(2)} == {"out/a.optimized/model.onnx\n"}
+
+
+def test_help_cuts_no_summary_short(site):
+    assert not [line for line in site.trtd("--help").stdout.splitlines()[1:] if "..." in line]
+
+
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [

@@ -9,6 +9,8 @@ from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
 
 HEADER_BYTES = 40
+# A recipe no longer says which of the two keys was used.
+_AS_WRITTEN = {"optimization_level": "tune or optimization_level"}
 
 
 class Backend(ABC):
@@ -47,7 +49,8 @@ class Backend(ABC):
                 f"the {self.name} backend has no setting {quoted(refused)}. "
                 "Remove it, or move it to [targets.NAME.build] of a target that has it."
             )
-        return [f"{name} has no effect on {self.name}" for name in changed if name in self.ignores]
+        ignored = (_AS_WRITTEN.get(name, name) for name in changed if name in self.ignores)
+        return [f"{name} has no effect on {self.name}" for name in ignored]
 
     @abstractmethod
     def host_facts(

@@ -44,7 +44,7 @@ AUDIT_PATIENCE = 600.0
 def export(
     selectors: tuple[str, ...], output: Path, target: str | None, config_file: str | None
 ) -> None:
-    """Write published engines to a file, for `trtd import` on another host.
+    """Write published engines to a file, for `trtd import`.
 
     \b
     Example:
@@ -94,7 +94,7 @@ def _unfit(slot: Slot, fault: str) -> TrtdError:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @options.config_option
 def import_(file: Path, config_file: str | None) -> None:
-    """Check the engines in a file from `trtd export`, and store them.
+    """Check and store the engines in a file from `trtd export`.
 
     Each is published, with no build, once this host has the same model and settings.
 

@@ -22,7 +22,7 @@ from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
 from trtd.errors import ConfigError, TrtdError
 from trtd.models.finding import SUFFIX, Found
-from trtd.status.report import Progress, Row
+from trtd.status.report import Progress, Row, State
 from trtd.text import harmless
 
 POLL = 0.1
@@ -40,7 +40,7 @@ _SHAPES = Parsed("shapes", parse_trtexec_shapes)
     "dims",
     type=Parsed("name=range", parse_named_dim),
     multiple=True,
-    help="A named axis, like sequence=1,128,512.",
+    help="A named axis, like sequence_length=1,128,512.",
 )
 @click.option("--minShapes", "min_shapes", type=_SHAPES, help="As in trtexec: x:1x3,y:1x4.")
 @click.option("--optShapes", "--shapes", "opt_shapes", type=_SHAPES, help="As in trtexec.")
@@ -71,13 +71,14 @@ def build(
     config_file: str | None,
     **flags: str | None,
 ) -> None:
-    """Build one file, through the daemon's pipeline and cache, and print where it went.
+    """Build one file, and print where it went.
 
+    It goes through the daemon's pipeline and cache.
     The file's sidecar applies, and flags win over it. A configuration applies only if named.
 
     \b
     Example:
-      trtd build bert.onnx --batch 1,8,32 --dim sequence=1,128,512 --precision fp16
+      trtd build bert.onnx --dim sequence_length=1,128,512 --precision fp16
     """
     samples = Calibration(Path(os.path.abspath(calibration))) if calibration else None
     settings = Build(precision=precision, calibration=samples, workspace=workspace)
@@ -127,16 +128,15 @@ def _row(model: str, profile: str, ticket: Ticket) -> Row:
     if ticket.started_at is None:
         return Row("", model, profile, "queued", reason=ticket.held_by)
     progress = Progress(ticket.phase, ticket.fraction, ticket.elapsed)
-    return Row(
-        "", model, profile, "ready" if ticket.phase == "done" else "building", progress=progress
-    )
+    state: State = "ready" if ticket.phase == "done" else "building"
+    return Row("", model, profile, state, progress=progress)
 
 
 def _destination(output: str | None, stem: str, built: Built, several: bool) -> Path:
-    manifest = built.entry.manifest
-    name = f"{stem}.engine" if manifest.kind == "plan" else f"{stem}.optimized"
+    if built.entry.manifest.kind != "plan":
+        return Path(output or ".", f"{stem}.optimized")
     if not output or output.endswith("/") or os.path.isdir(output):
-        return Path(output or ".", name)
+        return Path(output or ".", f"{stem}.engine")
     if several:
         raise ConfigError(f"It has several profiles. Pass --profile, or a folder: -o {output}/")
     return Path(output)

@@ -27,7 +27,9 @@ MOST_EVENTS = 20
 @target_option
 @config_option
 def explain(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
-    """Compare the wanted recipe with the published one, and list why each build happened.
+    """Say why a slot is as it is.
+
+    Compares the wanted recipe with the published one, and lists why each build happened.
 
     \b
     Example:

@@ -23,7 +23,7 @@ from trtd.text import harmless
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @config_option  # Unused, but a script may pass it to every command.
 def inspect(file: Path, config_file: str | None) -> None:
-    """Show a model's inputs and outputs, and a sidecar to start from.
+    """Show a model's inputs, and a sidecar to start from.
 
     The whole output is valid TOML.
 

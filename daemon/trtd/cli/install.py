@@ -20,9 +20,10 @@ from trtd.installing.program import runnable_program
 @click.option("--no-start", is_flag=True, help="Neither enable nor start the service.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be done.")
 def install(root: Path | None, no_start: bool, dry_run: bool) -> None:
-    """Install the systemd service with a starter configuration, and start it.
+    """Install and start the systemd service.
 
-    Run it again after an upgrade. It never overwrites a file that you have edited.
+    It writes a starter configuration, and never overwrites a file that you have edited.
+    Run it again after an upgrade.
 
     \b
     Example:

@@ -9,13 +9,12 @@ import msgspec
 from msgspec import structs
 
 from trtd import disk
+from trtd.cli import telling
 from trtd.config.loading import Origin, find_file, load, state_home
 from trtd.config.schema import Config
 from trtd.errors import ConfigError
-from trtd.journald import reads_stderr, with_priority
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running
-from trtd.text import harmless
 
 _FLAGS = ("models", "engines", "state", "backend", "python")
 
@@ -35,7 +34,7 @@ def origin_of(file: str | None, **flags: str | None) -> Origin:
     return Origin(file, **{name: value or None for name, value in given.items()})
 
 
-def locate(option: str | None) -> Config:
+def locate(option: str | None, *, warn: bool = True) -> Config:
     origin = located(option)
     try:
         return load(origin)
@@ -43,8 +42,8 @@ def locate(option: str | None) -> Config:
         # The daemon goes on with its old settings, so a typo must not cut its consumers off.
         if not _is_alive(origin):
             raise
-        warning = harmless(f"warning: {error}")
-        click.echo(with_priority("warning", warning) if reads_stderr() else warning, err=True)
+        if warn:
+            telling.warn(str(error))
         return load(origin, folders_only=True)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from trtd import journald
+from trtd.cli.telling import complain
 from trtd.errors import TrtdError
-from trtd.text import harmless
 
 # In the order of `--help`: each command, and its module.
 _COMMANDS = {
@@ -53,12 +53,12 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except TrtdError as error:
-            _complain(str(error))
+            complain(str(error))
             ctx.exit(error.exit_code)
         except click.ClickException as error:
             if not journald.reads_stderr():
                 raise
-            _complain(error.format_message())
+            complain(error.format_message())
             ctx.exit(error.exit_code)
 
 
@@ -70,11 +70,6 @@ def _load(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _complain(message: str) -> None:
-    text = harmless(message)
-    click.echo(journald.with_priority("error", text) if journald.reads_stderr() else text, err=True)
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})

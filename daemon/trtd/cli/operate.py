@@ -49,7 +49,9 @@ def audit(deep: bool, config_file: str | None) -> None:
 @target_option
 @config_option
 def cancel(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
-    """Stop queued and running builds, until the model changes or you rebuild it.
+    """Stop queued and running builds.
+
+    They stay cancelled until the model changes or you rebuild it.
 
     \b
     Example:
@@ -94,7 +96,8 @@ def reload(config_file: str | None) -> None:
     Example:
       trtd reload
     """
-    _tell(config_file, messages.Reload())
+    # The daemon will say what is wrong with the file.
+    ask(locate(config_file, warn=False).state_dir, messages.Reload(), Report)
     _say("Reloaded.")
 
 

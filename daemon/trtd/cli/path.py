@@ -6,12 +6,13 @@ import click
 
 from trtd.cli.locating import locate
 from trtd.cli.options import Parsed, config_option, one_selector, target_option
+from trtd.cli.telling import warn
 from trtd.config.profiles import parse_numbers
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
 from trtd.errors import TrtdError
 from trtd.status.fetching import fetch
-from trtd.status.report import Report, Row
+from trtd.status.report import Row
 from trtd.status.selection import only
 
 
@@ -68,13 +69,15 @@ def path(
         row = covering(config, rows, selector, dict(shapes), wait)
     else:
         row = only([row for row in rows if not row.detail.idle] or rows, selector)
+    problem = next((t.problem for t in report.targets if t.name == row.target), None)
     if not row.path or not (row.loadable if usable else row.is_current):
-        raise TrtdError(_refusal(row, report, usable))
+        raise TrtdError(_refusal(row, problem, usable))
+    if problem:
+        warn(problem)
     click.echo(os.path.realpath(row.path) if resolve else row.path)
 
 
-def _refusal(row: Row, report: Report, usable: bool) -> str:
+def _refusal(row: Row, problem: str | None, usable: bool) -> str:
     fault = "not known to be loadable" if usable else "stale"
     has = f"an engine that is {fault}" if row.path else "no engine"
-    problem = next((target.problem for target in report.targets if target.name == row.target), None)
     return f"{row.slot.label} has {has}: {row.error or row.reason or problem or row.state}"

@@ -19,7 +19,9 @@ from trtd.logs import log
 @click.command("pool-worker")
 @options.config_option
 def pool_worker(config_file: str | None) -> None:
-    """Build engines for the hosts of a pool, with this machine's targets and plugins.
+    """Build engines for the hosts of a pool.
+
+    It uses this machine's targets and plugins.
 
     \b
     Example:

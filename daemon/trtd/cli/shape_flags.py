@@ -12,7 +12,7 @@ Shapes = dict[str, tuple[int, ...]]
 def parse_named_dim(text: str) -> tuple[str, Span | str]:
     name, equals, value = text.rpartition("=")
     if not equals or not name:
-        raise ValueError(f'"{text}" has no name. Write it like sequence=1,128,512')
+        raise ValueError(f'"{text}" has no name. Write it like sequence_length=1,128,512')
     return name.strip(), parse_dim(value)
 
 

@@ -91,6 +91,8 @@ def _details(row: Row, width: int, with_notes: bool) -> list[str]:
     lines = [_progress(row.progress, width)] if row.progress else []
     unloadable = "this host cannot load it" if row.path and row.loadable is False else None
     lines += paragraph("; ".join(filter(None, (row.reason, unloadable))), width, "")
+    if row.state == "pinned":
+        lines += paragraph("rolled back; `trtd unpin` lets it follow its model again", width, "dim")
     lines += paragraph(row.error or "", width, "red")
     for note in row.notes if with_notes else ():
         lines += paragraph(note, width, "dim")

@@ -25,7 +25,9 @@ from trtd.store.records import Records
 
 @click.group()
 def tuning() -> None:
-    """Move classic TensorRT's timing cache between hosts with the same GPU and version.
+    """Move classic TensorRT's timing cache between hosts.
+
+    They must have the same GPU and version.
 
     \b
     Example:

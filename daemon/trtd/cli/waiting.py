@@ -10,6 +10,7 @@ import click
 from trtd.cli import display
 from trtd.cli.locating import locate
 from trtd.cli.options import config_option, optional_selectors, target_option, timeout_option
+from trtd.cli.telling import warn
 from trtd.config.schema import Config
 from trtd.control.client import ask
 from trtd.control.messages import Rebuild, Selection, Status
@@ -34,7 +35,9 @@ def wait(
     target: str | None,
     config_file: str | None,
 ) -> None:
-    """Look at the models and the host, then block until the engines are current.
+    """Block until the engines are current.
+
+    It looks at the models and the host first.
 
     \b
     Example:
@@ -119,8 +122,12 @@ def _follow(
     among: Collection[Slot] | None = None,
 ) -> None:
     announced: set[Slot] = set()
+    warned: set[str] = set()
     with display.following() as update:
         while True:
+            for problem in {t.problem for t in report.targets if t.problem} - warned:
+                warned.add(problem)
+                warn(problem)
             rows = [row for row in report.wanted if among is None or row.slot in among]
             pending = [row for row in rows if not is_done(row)]
             hopeless = list(filter(_is_hopeless, pending))
@@ -136,6 +143,5 @@ def _follow(
     if not rows and among != set():
         raise TrtdError("The model was removed while trtd waited for it.")
     if pending:
-        problems = [t.problem for t in report.targets if t.problem]
-        display.show_rows(hopeless or pending, problems if hopeless else ["Timed out."])
+        display.show_rows(hopeless or pending, [] if hopeless else ["Timed out."])
         sys.exit(1)

@@ -40,7 +40,10 @@ def ask(state_dir: Path, request: Request, answer: type[T], timeout: float | Non
     except (FileNotFoundError, NotADirectoryError, ConnectionError):
         line = b""
     if not line.endswith(b"\n"):
-        raise NoDaemon(f"No daemon is running on {state_dir}. Start one with `trtd run`.")
+        raise NoDaemon(
+            f"No daemon is running on {state_dir}. "
+            "Start one with `trtd run`, or with no configuration, `trtd run --models DIR`."
+        )
     reply = msgspec.json.decode(line, type=Reply)
     if reply.error is not None:
         error = TrtdError(reply.error)

@@ -73,9 +73,8 @@ def _of_target(target: Target) -> Iterator[Finding]:
     if target.problem or not library:
         yield Finding("fault", f"{subject}: {target.problem}")
         return
-    yield Finding(
-        "ok", f"{subject}: {library.backend} {library.version} for {target.gpu or 'no GPU'}"
-    )
+    hardware = f"for {target.gpu}" if target.gpu else "with no GPU"
+    yield Finding("ok", f"{subject}: {library.backend} {library.version} {hardware}")
     yield from (Finding("note", f"{subject}: {note}") for note in target.notes)
     backend = backend_named(library.backend)
     if backend.uses_gpu and not target.gpu:
