@@ -25,6 +25,7 @@ def test_new_weights_under_the_same_name_size_and_time_rebuild(site):
     site.eventually(lambda: site.manifest("a")["recipe"]["model"] == sha256(scale_model(3)))
     assert site.engine("a").read_bytes() != old
 
+    site.until("a", state="ready")  # A link appears a moment before the daemon's row says so.
     site.stop()
     rewrite_in_disguise(path, scale_model(4).SerializeToString())
     assert "a.onnx changed" in site.trtd("path", "a", expect=1).stderr
