@@ -13,6 +13,7 @@ from pathlib import Path
 from tests.harness.site import Site
 
 PATIENCE = 600.0
+POLL = 0.002
 _IN_ACCESS = 1
 _PEAK = """
 import resource, subprocess, sys
@@ -30,7 +31,7 @@ def seconds_of(command: list, site: Site) -> float:
     return ended - began
 
 
-def seconds_until(condition: Callable[[], object], began: float, poll: float = 0.002) -> float:
+def seconds_until(condition: Callable[[], object], began: float, poll: float = POLL) -> float:
     while not condition():
         assert time.perf_counter() < began + PATIENCE, "gave up waiting"
         time.sleep(poll)
@@ -82,4 +83,5 @@ def rename_in(site: Site, files: dict[str, Path]) -> float:
     began = time.perf_counter()
     for name, path in files.items():
         path.replace(site.models / f"{name}.onnx")
-    return seconds_until(lambda: all(published(site, n) != before[n] for n in files), began)
+    poll = POLL * len(files)  # With every core building, looking often would slow the builds.
+    return seconds_until(lambda: all(published(site, n) != before[n] for n in files), began, poll)

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from benchmarks.speed import gauges
-from benchmarks.speed.figures import MEGABYTES, MILLISECONDS, Figure, flush
+from benchmarks.speed.figures import MEGABYTES, MILLISECONDS, SECONDS, Figure, flush
 from tests.harness import models
 from tests.harness.site import TRTD, Site
 
@@ -26,14 +26,17 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
     site.drop("huge.toml", sidecar)
     site.configure("[store]\nmax_size = '1GiB'\ngrace = '0s'")
     site.start()
-    pid, added, behind, alone, answers, commands = site.process.pid, [], [], [], [], []
+    added, answers, commands = [], [], []
+    behind, alone, huge = [], [], []
     weights, graph = _write_huge(site.root)
+    pid = site.process.pid
     idle, slots = gauges.memory(pid), [f"huge@p{n}" for n in range(cores + 1)]
     for _ in range(rounds):
         _alter(weights)
         alone.append(_small_model(site))
         old = {slot: gauges.published(site, slot) for slot in slots}
         gauges.reset_peak_memory(pid)
+        began = time.perf_counter()
         weights.replace(site.models / weights.name)
         site.drop("huge.onnx", graph)
         while any(gauges.published(site, slot) == old[slot] for slot in slots):
@@ -42,6 +45,7 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
             time.sleep(STATUS_PAUSE)
             if len(behind) < len(alone) and _is_full(site):
                 behind.append(_small_model(site))
+        huge.append(time.perf_counter() - began)
         added.append(gauges.memory(pid, "VmHWM") - idle)
         (site.models / "huge.onnx").unlink()
         (site.models / weights.name).replace(weights)
@@ -49,7 +53,9 @@ def huge_model(site: Site, rounds: int) -> Iterator[Figure]:
     yield Figure("The daemon's added memory, for a 2.5 GiB model", MEGABYTES, added, 30e6)
     yield Figure("Its answer to a status request meanwhile", MILLISECONDS, answers, 0.2)
     yield Figure("`trtd status` meanwhile, the whole command", MILLISECONDS, commands, 0.2)
-    yield Figure("A small model behind it, to published", MILLISECONDS, behind, 5, "Alone", alone)
+    what = "A small model behind it, to published"
+    yield Figure(what, SECONDS, behind, 0.2, "The huge model", huge)
+    yield Figure("The same", SECONDS, behind, None, "On an idle daemon", alone)
 
 
 def _is_full(site: Site) -> bool:
