@@ -1,8 +1,6 @@
 """`pool-worker`: a builder for other hosts."""
 
 import asyncio
-import contextlib
-import signal
 
 import click
 
@@ -10,10 +8,10 @@ from trtd import logs
 from trtd.cli import options
 from trtd.cli.locating import named_file, origin_of
 from trtd.config.loading import find_file, load
-from trtd.config.schema import Config
 from trtd.errors import ConfigError
 from trtd.fleet.extra import require_extra
 from trtd.logs import log
+from trtd.signals import until_signalled
 
 
 @click.command("pool-worker")
@@ -33,17 +31,7 @@ def pool_worker(config_file: str | None) -> None:
         raise ConfigError(f"{origin.file} has no [pool]. Add one, with the Temporal address.")
     require_extra(config)
     logs.configure()
-    asyncio.run(_until_signalled(config))
-    log.info("stopped")
-
-
-async def _until_signalled(config: Config) -> None:
     from trtd.fleet.pool.worker import serve
 
-    task = asyncio.create_task(serve(config))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: task.cancelling() or task.cancel()
-        )
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
+    asyncio.run(until_signalled(serve(config), interrupted=None))
+    log.info("stopped")

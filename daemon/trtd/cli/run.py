@@ -5,8 +5,6 @@ import contextlib
 import faulthandler
 import signal
 import sys
-from collections.abc import Coroutine
-from typing import Any, TypeVar
 
 import click
 
@@ -19,8 +17,7 @@ from trtd.config.schema import Config
 from trtd.logs import log
 from trtd.service.lifetime import running
 from trtd.service.notify import Notifier
-
-T = TypeVar("T")
+from trtd.signals import on_signal, until_signalled
 
 
 @click.command()
@@ -61,7 +58,7 @@ def run(
     config = load(origin)
     logs.configure()
     if not once:
-        asyncio.run(_until_signalled(_serve(origin, config), interrupted=None))
+        asyncio.run(until_signalled(_serve(origin, config), interrupted=None))
         log.info("stopped")
         return
     from trtd.cli import once as single_pass
@@ -69,11 +66,11 @@ def run(
     if dry_run:
         sys.exit(asyncio.run(single_pass.dry_run(config, selectors)))
     work = single_pass.bring_up_to_date(origin, config, selectors, timeout, retry_failed)
-    sys.exit(asyncio.run(_until_signalled(work, interrupted=1)))
+    sys.exit(asyncio.run(until_signalled(work, interrupted=1)))
 
 
 async def _serve(origin: Origin, config: Config) -> None:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
+    on_signal(signal.SIGHUP, lambda: None)
     faulthandler.enable()  # The watchdog kills with SIGABRT, and this logs where we were stuck.
     notifier, news = Notifier(), Bell()
     async with contextlib.AsyncExitStack() as stack:
@@ -86,14 +83,3 @@ async def _serve(origin: Origin, config: Config) -> None:
         for problem in daemon.reporter.report([]).problems:
             log.warning(problem)
         await notifier.serve(daemon.pulse, news, daemon.reporter.report)
-
-
-async def _until_signalled(work: Coroutine[Any, Any, T], interrupted: T) -> T:
-    task = asyncio.create_task(work)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # Only once, or a second signal would cut short the stopping of the children.
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: task.cancelling() or task.cancel()
-        )
-    await asyncio.wait([task])
-    return interrupted if task.cancelled() else task.result()

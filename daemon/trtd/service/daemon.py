@@ -26,6 +26,7 @@ from trtd.service.reconciler import Reconciler
 from trtd.service.reporting import Reporter
 from trtd.service.schedule import Schedule
 from trtd.service.upkeep import Upkeep
+from trtd.signals import on_signal
 from trtd.store.locks import Locks
 
 
@@ -97,7 +98,7 @@ class Daemon:
         """Before the task group closes, after which nothing may start a task in it."""
         self._schedule.stop()
         self.parts.catalogue.stop()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
+        on_signal(signal.SIGHUP, lambda: None)
 
     async def close(self) -> None:
         await self._control.close()
@@ -132,9 +133,7 @@ class Daemon:
             log.info("reloaded the configuration")
 
     def reload_on_hangup(self) -> None:
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, lambda: self._spawn(self.reload(), "reload refused")
-        )
+        on_signal(signal.SIGHUP, lambda: self._spawn(self.reload(), "reload refused"))
 
     def _reread(self) -> Config:
         config = load(self._origin)
