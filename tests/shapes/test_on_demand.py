@@ -106,6 +106,8 @@ def test_a_session_carries_on_through_a_miss_and_its_profile_follows_the_model(s
     assert range_of(session.ran[0]) == (17, 32, 32)
     with pytest.raises(TrtdError, match='takes "x", but was given none'):
         session.run({})
+    with pytest.raises(TrtdError, match=r"double.*Give each input the type that the model"):
+        session.run({"x": np.ones((30, 64), np.float64)})
 
     site.drop("a.onnx", scale_model(3, ("batch", 32)))
     site.wait()

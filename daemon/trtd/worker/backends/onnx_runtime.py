@@ -64,9 +64,10 @@ class _Loaded:
         except Exception as error:  # Its exceptions share no base of their own.
             if _OUT_OF_MEMORY.search(str(error)):
                 raise CannotRun(f"there is too little free memory for {case}") from None
-            raise Refused(
-                f"the graph does not run on {case}: {_tidy(error)}. Check the profile's shapes."
-            ) from None
+            cure = "Check the profile's shapes."
+            if "Unexpected input data type" in str(error):
+                cure = "Give each input the type that the model declares."
+            raise Refused(f"the graph does not run on {case}: {_tidy(error)}. {cure}") from None
         return dict(zip((o.name for o in self._session.get_outputs()), outputs, strict=True))
 
 
