@@ -126,13 +126,14 @@ def test_each_large_piece_gets_a_weights_file_of_its_own(cutter, monkeypatch):
         (b"", "has no outputs"),
         (b"not a model", "not a whole ONNX model"),
         (sandwich("m = Relu(lost)").SerializeToString(), 'makes tensor "lost"'),
+        (sandwich("m = Add(h)").SerializeToString(), "types do not agree.*Add"),
         (sandwich(f"{PICK} m = Unheard(picked)").SerializeToString(), "cannot load the model"),
         (
             sandwich("m = Relu(h) z = Unheard(y)", outputs=", float z").SerializeToString(),
             "left to it.*Unheard",
         ),
     ],
-    ids=["empty", "text", "dangling", "unknown operator", "unknown last operator"],
+    ids=["empty", "text", "dangling", "one addend", "unknown operator", "unknown last operator"],
 )
 def test_a_bad_model_is_refused_with_its_cause(cutter, content, message):
     path = cutter.folder / "bad.onnx"

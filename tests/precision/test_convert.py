@@ -107,6 +107,17 @@ def test_a_file_that_is_not_onnx_is_refused(bench):
         bench.convert("fp16")
 
 
+@pytest.mark.parametrize(
+    ("operator", "outputs", "lack"),
+    [("Constant", ["k"], "value"), ("Cast", [], "output"), ("If", ["k"], "body")],
+)
+def test_a_node_that_lacks_a_part_is_refused_by_name(bench, operator, outputs, lack):
+    model = dense_model()
+    model.graph.node.append(onnx.helper.make_node(operator, ["x"], outputs, "torn"))
+    with pytest.raises(Refused, match=f'^{operator} node "torn" is missing its {lack}. Export'):
+        bench.put(model).convert("fp16")
+
+
 @pytest.mark.parametrize(("module", "heavy"), [("precision", []), ("accuracy.samples", ["numpy"])])
 def test_light_modules_import_nothing_heavy(module, heavy):
     script = (

@@ -6,9 +6,10 @@ Exporters record the shapes of their one example, and give unequal axes one name
 from collections.abc import Iterator
 from copy import deepcopy
 
-from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto, shape_inference
+from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
 from ..graphs import bodies, forget_shape, scopes, walk
+from ..precision.normal_form import infer_shapes
 from .equalities import unify_axes
 
 _UNNAMED = "trtd_unnamed:"
@@ -20,7 +21,7 @@ def with_proved_shapes(model: ModelProto) -> ModelProto:
     recorded_rows = {row.name: deepcopy(row.type) for row in _stacked_rows(model.graph)}
     _name_input_axes(model.graph)
     _forget_shapes(model.graph)
-    inferred = shape_inference.infer_shapes(model, data_prop=True)
+    inferred = infer_shapes(model, data_prop=True)
     unify_axes(inferred.graph)
     # A loop that never runs takes the shape of its empty result from these.
     for row in _stacked_rows(inferred.graph):

@@ -8,25 +8,32 @@ from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper, inliner, numpy_helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, numpy_helper, shape_inference
 
 from ..failures import Refused
 from ..graphs import bodies, reads, set_nodes, walk
-from .exemptions import is_exempt, record_labels
+from .exemptions import is_exempt, label, record_labels
 
 _INITIALIZERS_APART_FROM_INPUTS = 4  # the first IR version that allows it
+_BODIES = {"If": 2, "Loop": 1, "Scan": 1}
 
 
 def normalise(model: ModelProto, keep_fp32: Sequence[str]) -> ModelProto:
     record_labels(model.graph.node)
     if model.functions:
         model = _inline(model, keep_fp32)
+    for node in walk(model.graph.node):
+        _check_parts(node)
     _separate_weights_from_inputs(model)
     _spell_constants_as_tensors(model.graph)
     _make_names_unique(model.graph, {}, set())
     _sort(model.graph)
+    return infer_shapes(model)
+
+
+def infer_shapes(model: ModelProto, *, data_prop: bool = False) -> ModelProto:
     try:
-        return shape_inference.infer_shapes(model)
+        return shape_inference.infer_shapes(model, data_prop=data_prop)
     except shape_inference.InferenceError as error:
         raise Refused(f"the graph's types do not agree: {error}. Export it again.") from error
 
@@ -39,6 +46,22 @@ def _inline(model: ModelProto, keep_fp32: Sequence[str]) -> ModelProto:
     # No rewrite looks inside a call, so leaving one in place exempts all of it.
     exempt = {(node.domain, node.op_type) for node in nodes if is_exempt(node, keep_fp32)}
     return inliner.inline_selected_functions(model, sorted(exempt), exclude=True)
+
+
+def _check_parts(node: NodeProto) -> None:
+    """Only what rewrites rely on: ONNX's own checker also refuses models that TensorRT builds."""
+    if node.domain not in ("", "ai.onnx"):
+        return
+    present = {
+        "output": bool(node.output),
+        "value": node.op_type != "Constant" or bool(node.attribute),
+        "body": len(bodies(node)) >= _BODIES.get(node.op_type, 0),
+    }
+    for part, is_present in present.items():
+        if not is_present:
+            raise Refused(
+                f'{node.op_type} node "{label(node)}" is missing its {part}. Export it again.'
+            )
 
 
 def _separate_weights_from_inputs(model: ModelProto) -> None:
