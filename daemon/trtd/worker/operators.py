@@ -1,6 +1,9 @@
-"""What cutting and the accuracy gate need to know of ONNX's operators."""
+"""What converting, cutting and the accuracy gate need to know of ONNX's operators."""
 
 from onnx import NodeProto
+
+# Two names for the domain of ONNX's own operators.
+STANDARD_DOMAINS = frozenset({"", "ai.onnx"})
 
 # The size of the output is a count of something in the input.
 COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})

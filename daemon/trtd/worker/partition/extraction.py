@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from ..graphs import forget_shape, scopes, walk
+from ..operators import STANDARD_DOMAINS
 from ..precision.model import Model
 from .wiring import Wiring
 
@@ -32,7 +33,7 @@ def extract(
     proto.functions.extend(_called(graph.node, model.proto.functions))
 
     everywhere = [*graph.node, *(node for function in proto.functions for node in function.node)]
-    domains = {"", "ai.onnx", *(node.domain for node in walk(everywhere))}
+    domains = {*STANDARD_DOMAINS, *(node.domain for node in walk(everywhere))}
     proto.opset_import.extend(each for each in model.proto.opset_import if each.domain in domains)
     for node in walk(everywhere):
         node.ClearField("doc_string")

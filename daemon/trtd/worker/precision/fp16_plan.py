@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, defs
 
 from ..graphs import bodies, constants, element_types, walk
+from ..operators import STANDARD_DOMAINS
 from .fp16_range import too_large
 from .model import Model
 
@@ -64,7 +65,7 @@ class Planner:
             return Stays.QUANTISED
         # Inference may leave out a later, optional output, such as the mask of Dropout.
         typed = all(name in self._types for name in (*node.input, node.output[0]) if name)
-        if not typed or node.domain not in ("", "ai.onnx"):
+        if not typed or node.domain not in STANDARD_DOMAINS:
             return Stays.UNKNOWN
         if self._is_index_arithmetic(node):
             self._from_integers.update(node.output)

@@ -15,6 +15,7 @@ from onnx.shape_inference import InferenceError
 from ..arrays import Array
 from ..failures import Refused
 from ..graphs import add_constant, bodies, constants, drop_unused_constants, set_nodes, walk
+from ..operators import STANDARD_DOMAINS
 from .calibration import Method, calibrate
 from .exemptions import is_exempt, listing
 from .model import Model
@@ -80,7 +81,7 @@ def to_int8(model: Model, keep_fp32: Sequence[str], data: Path, method: Method) 
 
 def _channel_axis(node: NodeProto, weights: Mapping[str, TensorProto]) -> int | None:
     """The axis of the node's weights that runs over output channels, if it can be quantised."""
-    if node.domain not in ("", "ai.onnx") or len(node.input) < 2 or node.input[0] in weights:
+    if node.domain not in STANDARD_DOMAINS or len(node.input) < 2 or node.input[0] in weights:
         return None
     weight = weights.get(node.input[1])
     if weight is None or weight.data_type != TensorProto.FLOAT:

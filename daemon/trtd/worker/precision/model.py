@@ -14,6 +14,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 from ..arrays import Array
 from ..failures import Refused
 from ..graphs import stored_tensors
+from ..operators import STANDARD_DOMAINS
 from .normal_form import normalise
 
 # Protobuf stops at 2 GiB; the rest is room for the graph, and for the probes that the gate adds.
@@ -46,7 +47,7 @@ class Model:
     @property
     def opset(self) -> int:
         imports = self.proto.opset_import
-        return max((each.version for each in imports if each.domain in ("", "ai.onnx")), default=0)
+        return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
 
     def copy(self) -> "Model":
         proto = ModelProto()

@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, numpy_helpe
 
 from ..failures import Refused
 from ..graphs import bodies, reads, set_nodes, walk
+from ..operators import STANDARD_DOMAINS
 from .exemptions import is_exempt, label, record_labels
 
 _INITIALIZERS_APART_FROM_INPUTS = 4  # the first IR version that allows it
@@ -50,7 +51,7 @@ def _inline(model: ModelProto, keep_fp32: Sequence[str]) -> ModelProto:
 
 def _check_parts(node: NodeProto) -> None:
     """Only what rewrites rely on: ONNX's own checker also refuses models that TensorRT builds."""
-    if node.domain not in ("", "ai.onnx"):
+    if node.domain not in STANDARD_DOMAINS:
         return
     present = {
         "output": bool(node.output),
