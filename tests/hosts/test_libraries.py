@@ -4,12 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 import venv
 
 import pytest
 
 from tests.harness.models import scale_model
 from tests.standins.installed import NEW_RTX, OLD_RTX, oldest_python, rtx_wheels
+from trtd.disk import RACY_SECONDS
 
 
 def header_version(engine):
@@ -60,6 +62,8 @@ def test_a_pip_upgrade_rebuilds_all_but_what_a_second_target_built_ahead(
 def test_a_changed_library_is_noticed_within_a_rescan_and_makes_usable_wait(site, classic):
     site.configure(classic.target(), rescan="0.5s")
     site.drop("a.onnx", scale_model())
+    # A new library is probed again, and a probe under way would meet half of the uninstall.
+    time.sleep(RACY_SECONDS)
     site.start().until("a", state="ready")
     first = site.entry("a")
 
