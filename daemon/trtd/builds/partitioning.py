@@ -13,7 +13,7 @@ from trtd.builds import repairing
 from trtd.builds.context import JobContext
 from trtd.builds.job_status import Phase
 from trtd.builds.steps import Graph
-from trtd.launcher.errors import Crashed, Rejected
+from trtd.launcher.errors import Rejected
 from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entries, Entry
@@ -66,7 +66,7 @@ async def _cut_with_repairs(context: JobContext) -> tuple[list[partition.Piece],
         return made, original
     kept = context.keep_output("unrepaired")
     if graph := await repairing.before_cutting(context):
-        with contextlib.suppress(Rejected, Crashed):
+        with contextlib.suppress(Rejected):
             again, still_refused = await _cut_until_parsed(context, graph.path)
             if len(still_refused) < len(refused):
                 return again, graph

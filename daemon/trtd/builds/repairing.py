@@ -40,7 +40,7 @@ async def build(
         # The pass for a precision does not know fused operators, but may know their repair.
         converts = settings.precision in passes.revisions_in(spec.recipe)
         if settings.repair and converts and not spec.backend.parses_everything:
-            with suppress(Rejected, Crashed):
+            with suppress(Rejected):
                 first = await _repair(context)
         if not first or not _replaces_nodes(first):
             raise
@@ -63,7 +63,7 @@ async def build(
 
 async def before_cutting(context: JobContext) -> Graph | None:
     """The repaired graph of a partitioned model, if there is one that is proved."""
-    with suppress(Rejected, Crashed):
+    with suppress(Rejected):
         if _replaces_nodes(result := await _repair(context)):
             return await _converted(context, result)
     return None
@@ -91,9 +91,8 @@ async def _build_repaired(
         except Crashed as crash:
             if not refusal:
                 raise
-            raise Rejected(
-                f"{refusals.cause_of(refusal)} While it was repaired, {crash}."
-            ) from None
+            cause = f"{refusals.cause_of(refusal)} While it was repaired, {crash}"
+            raise type(crash)(cause) from None
         if not result["repairs"] or result["origins"] == tried:
             break
         graph, tried = await _converted(context, result), result["origins"]

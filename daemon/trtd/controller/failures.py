@@ -4,7 +4,7 @@ import time
 
 from trtd.builds.refusals import may_be_repaired
 from trtd.controller.decide import Failure
-from trtd.launcher.errors import Crashed, JobError, Rejected, Superseded
+from trtd.launcher.errors import Crashed, JobError, Overran, Rejected, Superseded
 from trtd.recipes.passes import REPAIR_REVISION
 from trtd.store.history import History
 
@@ -19,7 +19,7 @@ def after(error: JobError, before: Failure | None, now: float) -> Failure:
     if isinstance(error, Superseded):
         return Failure(str(error), attempts, now + REREAD_DELAY)
     attempts += 1
-    if isinstance(error, Rejected):
+    if isinstance(error, Rejected | Overran):
         return Failure(str(error), attempts)
     if isinstance(error, Crashed) and attempts >= ATTEMPTS:
         hint = (

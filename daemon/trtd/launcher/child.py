@@ -20,8 +20,9 @@ from trtd.base.environment import inherited_environment
 from trtd.base.output import KEPT_BYTES, cause_in
 from trtd.base.processes import ends_within, stop
 from trtd.config.schema import TargetConfig
-from trtd.launcher.errors import Crashed, Faulted, JobError, Rejected, TryLater
+from trtd.launcher.errors import Crashed, Faulted, JobError, Killed, Rejected, TryLater
 from trtd.launcher.folders import WORKER
+from trtd.launcher.time_limits import TimeLimits
 from trtd.worker import protocol
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ STOP_GRACE = 2.0
 # What is shown until the worker reports a phase of its own.
 _PHASES = {
     "build": "starting the builder",
+    "choose_shapes": "tracing its shapes",
     "convert": "converting the graph",
     "repair": "repairing the graph",
     "check_graph": "checking accuracy",
@@ -52,6 +54,10 @@ class GraphRejected(Rejected):
     def __init__(self, refusal: protocol.GraphRefusal) -> None:
         super().__init__(f"{refusal['cause']}. {refusal['hint']}")
         self.refusal = refusal
+
+
+class _ParserCrashed(GraphRejected):
+    pass
 
 
 @dataclass(frozen=True)
@@ -85,21 +91,29 @@ class Child:
     gpu: str | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is.
     log: Path | None = None
     on_progress: Callable[[str, float | None], None] = lambda phase, fraction: None
+    limits: TimeLimits = TimeLimits()  # noqa: RUF009  (frozen)
 
     def beside(self) -> "Child":
         """A child that can run while this one does, in a folder within its folder."""
         (folder := self.folder / "beside").mkdir(exist_ok=True)
         shutil.copy(self.folder / WORKER, folder)
-        return Child(folder, self.interpreter, self.gpu, self.log)
+        return Child(folder, self.interpreter, self.gpu, self.log, limits=self.limits)
 
     async def run(
         self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None = None
     ) -> T:
         """`meanwhile` copies in what the request names, while the worker loads its library."""
+        with contextlib.suppress(_ParserCrashed):  # Only a second crash is the graph's fault.
+            return await self._run(task, request, answer, meanwhile)
+        return await self._run(task, request, answer, None)
+
+    async def _run(
+        self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None
+    ) -> T:
         for leftover in (protocol.RESULT, protocol.PROGRESS, protocol.PARSING):
             (self.folder / leftover).unlink(missing_ok=True)
-        job = msgspec.json.encode({"task": task, "request": request, "gpu": self.gpu})
-        (self.folder / protocol.REQUEST).write_bytes(job)
+        job = {"task": task, "request": request, "gpu": self.gpu, "limits": self.limits}
+        (self.folder / protocol.REQUEST).write_bytes(msgspec.json.encode(job))
         if meanwhile:
             (self.folder / protocol.COPYING).touch()
         with (self.log or self.folder / "output").open("a+b", buffering=0) as output:
@@ -108,14 +122,15 @@ class Child:
                 if meanwhile:
                     await meanwhile()
                     (self.folder / protocol.COPYING).unlink()
-                self.on_progress(_PHASES.get(task, "starting"), None)
-                code = await self._follow(process)
+                code, phase = await self._follow(process, _PHASES.get(task, "starting"))
             result = _read(self.folder / protocol.RESULT, protocol.Result)
             if result is None and code in _FAULTED and (self.folder / protocol.PARSING).exists():
                 cause = f"TensorRT's parser crashed on it ({signal.strsignal(abs(code) % 128)})"
-                raise GraphRejected({"cause": cause, "hint": protocol.SEE_LOGS, "faults": []})
+                raise _ParserCrashed({"cause": cause, "hint": protocol.SEE_LOGS, "faults": []})
             if result is None:
-                raise _exit_error(code, _cause(output, begins_at))
+                raise self.limits.overrun(code, phase) or _exit_error(
+                    code, _cause(output, begins_at)
+                )
         if result["outcome"] == "done":
             return msgspec.convert(result["value"], answer)
         if result["outcome"] == "graph_refused":
@@ -144,11 +159,14 @@ class Child:
         finally:
             await stop(process, STOP_GRACE)
 
-    async def _follow(self, process: asyncio.subprocess.Process) -> int:
+    async def _follow(self, process: asyncio.subprocess.Process, phase: str) -> tuple[int, str]:
+        """Its exit code, and its last phase."""
+        self.on_progress(phase, None)
         while not await ends_within(process, PROGRESS_POLL):
             if progress := _read(self.folder / protocol.PROGRESS, protocol.ProgressReport):
-                self.on_progress(progress["phase"], progress["fraction"])
-        return await process.wait()
+                phase = progress["phase"]
+                self.on_progress(phase, progress["fraction"])
+        return await process.wait(), phase
 
     def _environment(self) -> dict[str, str]:
         # Weights and activations are large and short-lived, so page faults cost a third of a job.
@@ -167,7 +185,7 @@ def _read(path: Path, kind: type[T]) -> T | None:
 
 def _exit_error(code: int, cause: str) -> JobError:
     if code in _KILLED:
-        return TryLater("the worker was killed, most likely for lack of memory")
+        return Killed("the worker was killed, most likely for lack of memory")
     if code == errno.ENOSPC:
         return TryLater("the disk under state_dir is full")
     how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit code {code}"

@@ -13,12 +13,20 @@ class TryLater(JobError):
     """The host is short of something. Retried, ever more slowly, for as long as it takes."""
 
 
+class Killed(TryLater):
+    """The worker was killed, so it did not find out whether the host can do its task."""
+
+
 class Crashed(JobError):
     """The worker died or timed out. Retried a few times, then remembered."""
 
 
 class Faulted(Crashed):
     """The worker died of a fault in native code, which a graph can cause."""
+
+
+class Overran(Crashed):
+    """The worker used up its processor time. It would again, so this is remembered at once."""
 
 
 class Superseded(JobError):

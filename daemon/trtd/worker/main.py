@@ -32,6 +32,7 @@ def main() -> NoReturn:
     parent_link.attach()
     job = json.loads(Path(protocol.REQUEST).read_text(encoding="utf-8"))
     select_gpu(job["gpu"])
+    parent_link.keep_to(job["limits"])
     if job["task"] not in _PROBES:
         priority.lower_priority()
     code = 0

@@ -1,4 +1,4 @@
-"""Ties a worker to the daemon: reports progress, and exits when standard input closes."""
+"""Ties a worker to the daemon: reports progress, and exits if it overruns or its input closes."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ import fcntl
 import json
 import os
 import select
+import signal
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from . import protocol
 
 _TICK = 0.1
 _FILES_POLL = 0.002
+_LONGEST = 1e9  # Seconds. A timer cannot hold much more.
 _LAST_WORDS = b"Standard input closed. Unless the job was stopped, a container runner needs -i.\n"
 _latest: list[protocol.ProgressReport] = []
+_limits: dict[str, Any] = {}  # As in `launcher/time_limits.py`.
 
 
 def attach() -> None:
@@ -26,6 +31,30 @@ def attach() -> None:
         fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
     threading.Thread(target=_watch, daemon=True).start()
+
+
+def keep_to(limits: dict[str, Any]) -> None:
+    """The kernel's timers end the process even in native code, and nothing can catch that."""
+    _limits.update(limits)
+    for number in (signal.SIGVTALRM, signal.SIGPROF):
+        signal.signal(number, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_VIRTUAL, min(limits["step"], _LONGEST))
+
+
+@contextlib.contextmanager
+def limited_run(input_bytes: int) -> Iterator[None]:
+    """For one run of a graph or an engine, which a Loop can make endless."""
+    if not _limits.get("run"):
+        yield
+        return
+    rest = 0 if _limits["step_counts_runs"] else signal.setitimer(signal.ITIMER_VIRTUAL, 0)[0]
+    signal.setitimer(signal.ITIMER_PROF, min(_limits["run"] * (1 + input_bytes / 1e6), _LONGEST))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        if rest:
+            signal.setitimer(signal.ITIMER_VIRTUAL, rest)
 
 
 def report(phase: str, fraction: float | None = None) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from onnx import ModelProto, ValueInfoProto
 
+from .. import parent_link
 from ..arrays import Array
 from .model import OnnxModel
 
@@ -37,7 +38,8 @@ class Session:
             )
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        with _translated_errors():
+        size = sum(array.nbytes for array in inputs.values())
+        with _translated_errors(), parent_link.limited_run(size):
             results = self._session.run(self._outputs, dict(inputs))
         return dict(zip(self._outputs, results, strict=True))
 

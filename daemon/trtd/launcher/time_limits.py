@@ -1,0 +1,58 @@
+"""How much processor time a worker may use. A busy host does not make it run out sooner."""
+
+import signal
+from dataclasses import dataclass
+
+from trtd.config.schema import Workers
+from trtd.config.units import format_duration
+from trtd.launcher.errors import Overran
+
+_MB = 1e6
+# Each is seconds, and seconds for each MB.
+_RUN, _STEP, _ANALYSIS = (15, 15), (300, 10), (180, 1)
+_LONGER = "If it only needs longer, raise workers.timeout, and this limit grows with it."
+
+
+@dataclass(frozen=True)
+class TimeLimits:
+    """In seconds, and 0 for none. `worker/parent_link.py` keeps to them."""
+
+    run: float = 0  # Of one run of a graph, and as much again for each MB of its inputs.
+    step: float = 0  # Of the whole task.
+    step_counts_runs: bool = False
+    step_cure: str = "Simplify the graph."
+
+    @classmethod
+    def for_runs(cls, model_size: int, timeout: float) -> "TimeLimits":
+        """For a builder, whose own time depends on much besides the model."""
+        return cls(_scaled(_RUN, model_size, timeout))
+
+    @classmethod
+    def for_step(cls, model_size: int, samples_size: int, timeout: float) -> "TimeLimits":
+        step = _scaled(_STEP, model_size + samples_size, timeout)
+        return cls(_scaled(_RUN, model_size, timeout), step)
+
+    @classmethod
+    def for_analysis(cls, model_size: int, timeout: float) -> "TimeLimits":
+        run, step = (_scaled(limit, model_size, timeout) for limit in (_RUN, _ANALYSIS))
+        return cls(run, step, True, "Write a profile with a smaller max for each axis.")
+
+    def overrun(self, code: int, phase: str) -> Overran | None:
+        """What a worker's exit code says, if one of these stopped it while it was in `phase`."""
+        numbers = (-code, code - 128)  # Directly, or as a container runner says it.
+        if self.run and signal.SIGPROF in numbers:
+            return Overran(
+                f"a run of the graph did not end in {format_duration(round(self.run))} or more of "
+                f"processor time, while {phase}. If it has a Loop, export it with one that ends, "
+                f"or set the input that ends it with `fixed`. {_LONGER}"
+            )
+        if self.step and signal.SIGVTALRM in numbers:
+            return Overran(
+                f"it was stopped after {format_duration(round(self.step))} of processor time, "
+                f"while {phase}. {self.step_cure} {_LONGER}"
+            )
+        return None
+
+
+def _scaled(limit: tuple[int, int], size: int, timeout: float) -> float:
+    return (limit[0] + limit[1] * size / _MB) * max(1, timeout / Workers().timeout)
