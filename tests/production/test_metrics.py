@@ -159,7 +159,7 @@ def test_readiness_and_the_page_follow_the_slots(site):
     site.until(odd, state="failed")
 
     for query, status in {
-        "": 503,
+        "": 200,
         "model=a": 200,
         "model=a@default&target=default": 200,
         f"model=a&model={quote(odd)}": 503,

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from trtd.base import disk
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.base.logs import log
@@ -15,11 +16,13 @@ from trtd.controller.audit import Auditor
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
+from trtd.launcher.room import is_full
 from trtd.sources.catalogue import Catalogue
 from trtd.sources.watching import Watcher
-from trtd.store import slots
+from trtd.store import manifest, slots
+from trtd.store.entries import Damaged, Entry
 from trtd.store.history import History
-from trtd.store.layout import Layout
+from trtd.store.layout import Layout, Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
 from trtd.store.trimming import remove_leftovers
@@ -47,12 +50,25 @@ class Resync:
 
     def __post_init__(self) -> None:
         self._watching = asyncio.Lock()
-        self._has_lost_folders = False
+        self._looking = asyncio.Lock()
+        self._has_lost_folders = self._is_full = False
         loop = asyncio.get_running_loop()
         self._watcher = Watcher(partial(loop.call_soon_threadsafe, self.catalogue.request_scan))
 
     def notes(self) -> Iterable[str]:
         return filter(None, [self._watcher.problem])
+
+    def problems(self) -> Iterable[str]:
+        if self._is_full:
+            yield f"The disk under {self.layout.state_dir} is full, so builds wait. Make room."
+
+    async def notice_losses(self) -> None:
+        """Links and sizes are cheap enough to check often; reading entries is the audit's job."""
+        async with self._looking:
+            held = {s.slot: s.published for s in self.table.everything() if s.published}
+            if not await in_thread(_are_on_disk, self.layout, held):
+                await self.auditor.read_slots()
+                self.dirty.mark()
 
     async def watch(self) -> None:
         async with self._watching:
@@ -109,7 +125,8 @@ class Resync:
             self.learned.save_all()
             self._has_lost_folders = False
             await self.auditor.audit()
-        await self._notice_changed_links()
+        await self.notice_losses()
+        self._is_full = await in_thread(is_full, self.layout.jobs)
         await in_thread(remove_leftovers, self.layout)
 
     def _lock_again(self) -> bool:
@@ -123,10 +140,16 @@ class Resync:
             )
         return not holder  # Any other holder is a single command, which will let go.
 
-    async def _notice_changed_links(self) -> None:
-        """Reading links is cheap enough for every rescan; reading entries is the audit's job."""
-        on_disk = await in_thread(slots.published, self.layout)
-        states = self.table.everything()
-        if on_disk != {state.slot: state.published.id for state in states if state.published}:
-            await self.auditor.read_slots()
-            self.dirty.mark()
+
+def _are_on_disk(layout: Layout, held: Mapping[Slot, Entry | Damaged]) -> bool:
+    if slots.published(layout) != {slot: entry.id for slot, entry in held.items()}:
+        return False
+    entries = {entry.id: entry for entry in held.values() if isinstance(entry, Entry)}
+    return all(map(_has_its_files, entries.values()))
+
+
+def _has_its_files(entry: Entry) -> bool:
+    stamps = {name: disk.stamp(f"{entry.folder}/{name}") for name in entry.manifest.files}
+    sizes = {name: stamp.size for name, stamp in stamps.items() if stamp}
+    is_whole = sizes == {name: stored.size for name, stored in entry.manifest.files.items()}
+    return is_whole and bool(disk.stamp(f"{entry.folder}/{manifest.NAME}"))

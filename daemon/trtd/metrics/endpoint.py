@@ -36,6 +36,8 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         self.counters = Counters()
+        self.before_readiness: list[Callable[[], Awaitable[None]]] = []
+        self._served: set[Slot] = set()
         self._server: Server | None = None
         self._problem: str | None = None
         self._problem_changed = Wakeup()
@@ -74,7 +76,7 @@ class Endpoint:
     def _pages(self) -> dict[str, "Page"]:
         from trtd.metrics.exposition import Exposition
         from trtd.metrics.page import page_data, static_pages
-        from trtd.metrics.readiness import readiness
+        from trtd.metrics.readiness import readiness, served_slots
         from trtd.metrics.server import Content, Query, through_loop
 
         async def metrics(query: Query) -> Content:
@@ -85,8 +87,12 @@ class Endpoint:
             return Content(b"ok\n")
 
         async def ready(query: Query) -> Content:
+            for look in self.before_readiness:
+                await look()
             await self.check_liveness()  # So that a model that was just found has its slots.
-            return Content(readiness(self.report(), query))
+            report = self.report()
+            self._served = served_slots(report, self._served)
+            return Content(readiness(report, query, self._served))
 
         async def data(query: Query) -> Content:
             return page_data(self.report(), self.manifests())
