@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trtd.config.schema import Workers
 from trtd.config.units import format_duration
 from trtd.launcher.errors import Overran
+from trtd.models.results import SampleSet, SourceModel
 
 _MB = 1e6
 # Each is seconds, and seconds for each MB.
@@ -28,9 +29,11 @@ class TimeLimits:
         return cls(_scaled(_RUN, model_size, timeout))
 
     @classmethod
-    def for_step(cls, model_size: int, samples_size: int, timeout: float) -> "TimeLimits":
-        step = _scaled(_STEP, model_size + samples_size, timeout)
-        return cls(_scaled(_RUN, model_size, timeout), step)
+    def for_step(cls, model: SourceModel, timeout: float) -> "TimeLimits":
+        sets = (each for each in model.data.values() if isinstance(each, SampleSet))
+        samples = (*model.data.values(), *(f for each in sets for f in each.members.values()))
+        size = model.size + sum(file.stamp.size for file in samples)
+        return cls(_scaled(_RUN, model.size, timeout), _scaled(_STEP, size, timeout))
 
     @classmethod
     def for_analysis(cls, model_size: int, timeout: float) -> "TimeLimits":
