@@ -177,6 +177,7 @@ class GarbageCollector:
         slots.withdraw(self.layout, state.slot)
         self.recorder.retired(state, state.desired.reason)
         state.published = None
+        self.table.try_to_record(state, only_exported=False)
         self.dirty.mark(state.slot.model)
 
     def _track_mounts(self, forget: bool) -> None:

@@ -66,6 +66,7 @@ class SlotRecord(Record, frozen=True):
     accepted: str | None = None  # The digest of a graph that is not held, until it is published.
     # An entry, and how its inputs and outputs differ from those of the one that it replaced.
     interface_changes: tuple[str, tuple[str, ...]] | None = None
+    only_exported: bool = False  # Its link was lost, and an export still holds its files.
 
 
 class LearnedRecord(Record, frozen=True):
