@@ -91,6 +91,18 @@ def test_a_wrong_value_is_refused_by_name(cluster, setting, said):
     assert (done.returncode, said in done.stderr) == (1, True), done
 
 
+@pytest.mark.parametrize(
+    ("runtime", "device"), [("", "management.nvidia.com/gpu=all"), ("x", None)]
+)
+def test_with_no_runtime_class_the_daemon_asks_for_its_gpus_by_cdi(cluster, runtime, device):
+    values = f"--set=gpu.runtimeClassName={runtime},podAnnotations.mine=kept"
+    daemonset = cluster.output("helm", "template", CHART, "-s", "templates/daemonset.yaml", values)
+    pod = yaml.safe_load(daemonset)["spec"]["template"]
+    annotations, (container,) = pod["metadata"]["annotations"], pod["spec"]["containers"]
+    assert annotations.get(f"nvidia.cdi.k8s.io/container.{container['name']}") == device
+    assert annotations["mine"] == "kept"
+
+
 def test_the_daemon_shares_a_node_with_a_consumer_that_has_its_only_gpu(cluster):
     cluster.create("RuntimeClass", {"name": "nvidia"}, "node.k8s.io/v1", handler="nvidia")
     room = {"cpu": "8", "memory": "32Gi", "pods": "10"}

@@ -29,6 +29,8 @@ def entry_of(
     backend="tensorrt",
     host=None,
     gives="float32",
+    shape=(-1, 6),
+    recipe=None,
     **metadata,
 ):
     (folder := folder / sha256(plan)).mkdir(parents=True, exist_ok=True)
@@ -39,11 +41,17 @@ def entry_of(
         main="model.engine",
         files={"model.engine": StoredFile(len(plan), sha256(plan))},
         inputs=inputs,
-        outputs=(Binding("y", gives, (-1, 6)),),
+        outputs=(Binding("y", gives, shape),),
         metadata=METADATA | metadata,
         built_at="",
         build_seconds=0,
-        recipe=Recipe(format=1, model="", backend=backend, library="10.16", host=host or {}),
+        recipe=Recipe(
+            format=1,
+            model="",
+            backend=backend,
+            host=host or {},
+            **{"library": "10.16"} | (recipe or {}),
+        ),
     )
     return Entry("id", folder, manifest)
 

@@ -23,6 +23,8 @@ def test_a_plan_that_a_slot_serves_stays_exported_whatever_its_first_slot_holds(
     site.start().wait()
     site.drop("a.toml", COMBINE + SHORT + LONG)
     site.eventually(lambda: exported() == {"a": plan("long")})
+    strategy = repository.config("a").parameters["execution_context_allocation_strategy"]
+    assert strategy.string_value == "ON_PROFILE_CHANGE"
 
     site.trtd("rollback", "a@short")  # To a plan of its own.
     assert exported() == {"a__short": plan("short"), "a": plan("long")}

@@ -62,7 +62,8 @@ def test_any_name_leads_to_the_plan(exported, kind, name):
 def test_ultralytics_gets_the_metadata_as_text_with_the_sizes_that_were_built(exported):
     given = {"names": "{0: 'é\"\\n'}", "imgsz": "[640, 640]", "batch": "1", "task": "pose"}
     dynamic = images((1, 3, 32, 32), (1, 3, 64, 64), (8, 3, 96, 96))
-    assert (exported.read("ultralytics", inputs=dynamic, **given), exported.warnings) == (given, "")
+    assert exported.read("ultralytics", inputs=dynamic, **given) == given
+    assert exported.warnings.endswith("call it with imgsz=(64, 64).")
     fixed = exported.read("ultralytics", inputs=images(*[(4, 3, 32, 64)] * 3), **given)
     assert (fixed, exported.warnings) == (given | {"imgsz": "[32, 64]", "batch": "4"}, "")
 
@@ -73,6 +74,15 @@ def test_ultralytics_gets_the_metadata_as_text_with_the_sizes_that_were_built(ex
         ("ultralytics", {"inputs": (Binding("x", "float32", (1, 3, 8, 8)),)}, 'called "images"'),
         ("ultralytics", {"task": ""}, "has no task"),
         ("ultralytics", {"inputs": images((1, 3, 8, 8), (1, 3, 8, 8), (4, 3, 8, 8))}, "rect=False"),
+        (
+            "ultralytics",
+            {"inputs": images((1, 3, 64, 64), (1, 3, 64, 96), (1, 3, 96, 96))},
+            "imgsz=(64, 96), rect=False",
+        ),
+        ("onnxruntime", {"recipe": {"library": "11.0.1"}}, "links TensorRT 10"),
+        ("onnxruntime", {"recipe": {"plugins": ("0",)}}, "trt_extra_plugin_lib_paths"),
+        ("deepstream", {"recipe": {"plugins": ("0",)}}, "custom-lib-path"),
+        ("deepstream", {"shape": (1, 300, 6)}, "of YOLO or of RT-DETR"),
         ("deepstream", {"inputs": (Binding("ids", "int64", (1, 8)),)}, "not a batch of images"),
         ("deepstream", {"names": "{0: 'a;b'}"}, "names were changed"),
         ("deepstream", {"gives": "float16"}, "16-bit outputs"),
@@ -97,6 +107,7 @@ def test_onnx_runtime_parses_the_wrapper(exported, backend, host, provider, arch
     inputs = tuple(Binding(f"é {dtype}", dtype, (-1, 2)) for dtype in dtypes)
     path = exported.place("onnxruntime", inputs=inputs, backend=backend, host=host)
 
+    assert exported.warnings == ""
     onnx.checker.check_model(model := onnx.load(path))
     types = [each.type.tensor_type.elem_type for each in model.graph.input]
     assert types == [10, 16, 7, 6, 2, 3, 9]
@@ -147,6 +158,21 @@ def test_deepstream_gets_one_label_for_each_class(exported, names, labels):
 def test_deepstreams_configuration_fits_the_model(exported, fields, expected):
     properties = exported.read("deepstream", **fields)
     assert {key: properties.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "keeps_ratio"),
+    [
+        ({"head": "RTDETRDecoder", "shape": (1, 300, 6)}, "0"),
+        ({"names": str(list("abc")), "shape": (-1, 300, 7)}, "0"),
+        ({"names": str(list("abc")), "shape": (-1, 7, 8400)}, "1"),
+        ({"head": "Detect", "shape": (1, 300, 6)}, "1"),
+        ({"args": "{'nms': True}", "shape": (1, 300, 6)}, "1"),
+    ],
+)
+def test_deepstream_stretches_images_for_rt_detr_alone(exported, fields, keeps_ratio):
+    properties = exported.read("deepstream", name="rtdetr", **fields)
+    assert (properties["maintain-aspect-ratio"], exported.warnings) == (keeps_ratio, "")
 
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])

@@ -10,6 +10,7 @@ from trtd.base.errors import ConfigError, TrtdError
 from trtd.exports.formats import FORMATS
 from trtd.exports.formats.base import ADD_BELOW, ExportFile, Format
 from trtd.exports.formats.writing import write_content
+from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest
 
@@ -25,6 +26,9 @@ class PlainPlan(Format):
     def warnings(self, manifest: Manifest) -> Iterator[str]:
         return iter(())
 
+    def why_refused(self, recipe: Recipe) -> None:
+        return None
+
 
 BUILD_FORMATS: dict[str, Format] = {"plan": PlainPlan(), **FORMATS}
 
@@ -34,8 +38,13 @@ class Delivery(NamedTuple):
     output: str | None
     format: str
 
+    def check(self, recipe: Recipe) -> None:
+        if why := BUILD_FORMATS[self.format].why_refused(recipe):
+            raise ConfigError(f"{self.source.name}: {why}")
+
     def deliver(self, entry: Entry, stem: str, is_one_of_several: bool) -> list[Path]:
         """The files that it wrote. The one to load is last."""
+        self.check(entry.manifest.recipe)
         if entry.manifest.kind == "plan":
             folder, files = self._placed(entry.manifest, stem, is_one_of_several)
         else:

@@ -27,13 +27,13 @@ modelsVolume: {}
 gpu:
   # The daemon requests no nvidia.com/gpu. NVIDIA's runtime shows it these GPUs instead.
   visibleDevices: all
-  runtimeClassName: nvidia
+  runtimeClassName: nvidia  # With "", the pod asks NVIDIA's NRI plugin for them, by an annotation.
 
 metrics:
   port: 9464
   page: false
 
-# A pod is ready once these models can be loaded; with none, once every slot can.
+# A pod is ready once these models can be loaded; with none, once all can that have not failed from the start.
 readyModels: []
 
 resources:

@@ -36,7 +36,8 @@ class FileExporter(Exporter[FileExport]):
         if not is_file_name(name + self._format.suffix):
             return "its file name would be too long. Give it one in the export's names."
         loads_rtx = self.export.allow_rtx or self._format.loads_rtx
-        return why_refused(self._format.consumer, manifest.kind, manifest.recipe.backend, loads_rtx)
+        why = why_refused(self._format.consumer, manifest.kind, manifest.recipe.backend, loads_rtx)
+        return why or self._format.why_refused(manifest.recipe)
 
     def notes(self, slots: Sequence[Slot]) -> Iterator[str]:
         yield from names.unused(self.export.names, slots)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from trtd.backends.tensorrt import TensorRt
+from trtd.exports.formats.loader import Loader
+from trtd.recipes.recipe import Recipe
 from trtd.store.manifest import Binding, Manifest
 
 # Ends the part of an extensible file that trtd writes.
@@ -40,8 +42,15 @@ class Format(ABC):
 
     def warnings(self, manifest: Manifest) -> Iterable[str]:
         """Why the consumer may load these files and still not work as expected."""
+        yield from self.loader(manifest.recipe).needs(manifest.recipe)
         if manifest.profiles:
             yield f'{self.consumer} uses only its first profile, "{manifest.profiles[0].name}".'
+
+    def loader(self, recipe: Recipe) -> Loader:
+        return Loader()
+
+    def why_refused(self, recipe: Recipe) -> str | None:
+        return self.loader(recipe).why_refused(self.consumer, recipe)
 
     def why_unloadable(self, backend: str) -> str | None:
         if backend == TensorRt.name or self.loads_rtx:

@@ -15,6 +15,9 @@ from trtd.exports.formats.base import (
     versioned_name,
 )
 from trtd.exports.formats.classes import class_names
+from trtd.exports.formats.loader import Loader
+from trtd.models.image_steps import from_ultralytics
+from trtd.recipes.recipe import Recipe
 from trtd.store.manifest import Manifest
 
 _LARGEST_BATCH = 1024  # nvinfer's own limit.
@@ -28,6 +31,9 @@ class _Task(NamedTuple):
 
 
 _LETTERBOX = {"maintain-aspect-ratio": 1, "symmetric-padding": 1}
+_STRETCH = {"maintain-aspect-ratio": 0, "symmetric-padding": 0}
+_BOX = 4
+_SELECTED = _BOX + 2  # A box, its score and its class.
 _RAW: dict[str, object] = {"network-type": 100, "output-tensor-meta": 1}
 _LIBRARY = "  custom-lib-path=/path/to/libparser.so"
 _READ_TENSORS = (
@@ -88,6 +94,9 @@ class DeepStream(Format):
             return output.parent, _beside(plan, output.stem + self.suffix, manifest)
         return output, self.files(stem + self.suffix, manifest)
 
+    def loader(self, recipe: Recipe) -> Loader:
+        return Loader(plugins="link them into the library in custom-lib-path, or use LD_PRELOAD")
+
     def warnings(self, manifest: Manifest) -> Iterator[str]:
         yield from super().warnings(manifest)
         if not _image(manifest):
@@ -96,6 +105,11 @@ class DeepStream(Format):
             yield (
                 "it has 16-bit outputs, which nvinfer's parsers and most others read as fp32. "
                 "Remove io_precision or cast them in the model, unless your parser checks the type."
+            )
+        if _is_stretched(manifest) is None:
+            yield (
+                "its outputs could be those of YOLO or of RT-DETR, and its images are letterboxed. "
+                "For RT-DETR, add maintain-aspect-ratio=0, or export it with a newer Ultralytics."
             )
         if not (names := _names(manifest)):
             yield "its metadata has no class names, so its labels file is empty."
@@ -129,6 +143,8 @@ def _configuration(plan: str, labels: str, manifest: Manifest) -> Iterator[str]:
     task = _TASKS.get(manifest.metadata.get("task", ""), _UNKNOWN)
     properties = {"model-engine-file": _escaped(plan), "labelfile-path": labels, "gie-unique-id": 1}
     properties |= _image(manifest) | task.properties
+    if _is_stretched(manifest):
+        properties |= _STRETCH
     if task is not _UNKNOWN:
         properties["net-scale-factor"] = 1 / 255  # Only Ultralytics writes these tasks.
     if (names := _names(manifest)) and properties["network-type"] != 1:
@@ -137,6 +153,26 @@ def _configuration(plan: str, labels: str, manifest: Manifest) -> Iterator[str]:
     yield from (f"# {line}" for line in task.to_add)
     yield "[property]"
     yield from (f"{key}={value}" for key, value in properties.items())
+
+
+def _is_stretched(manifest: Manifest) -> bool | None:
+    """Whether a detector expects its images to fill the input. None if nothing tells."""
+    metadata = manifest.metadata
+    # Which size makes no difference here.
+    if (steps := from_ultralytics(metadata | {"imgsz": "1"})) and steps.geometry.stretch:
+        return True
+    # Earlier versions of Ultralytics do not name the head, so its one output must tell. RT-DETR
+    # has a row for each query, of a box and every class's score. YOLO has columns of those.
+    if metadata.get("task") != "detect" or "head" in metadata or len(manifest.outputs) != 1:
+        return False
+    shape, width = manifest.outputs[0].shape, _BOX + len(_names(manifest))
+    if len(shape) != 3 or shape[1] == width or shape[2] != width:
+        return False
+    if width != _SELECTED:
+        return True
+    # With two classes, a YOLO that selects its own boxes has rows of the same width.
+    selects = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
+    return False if selects else None
 
 
 def _image(manifest: Manifest) -> dict[str, object]:

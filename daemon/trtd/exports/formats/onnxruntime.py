@@ -1,11 +1,14 @@
 """ONNX Runtime's EPContext model: one node, which names a plan beside it."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from trtd.backends.readings import version_numbers
 from trtd.backends.rtx import LIBRARY_DEFAULT, TensorRtRtx
 from trtd.backends.tensorrt import TensorRt
 from trtd.base.errors import TrtdError
 from trtd.exports.formats.base import ExportFile, Format, plan_beside
+from trtd.exports.formats.loader import Loader
 from trtd.recipes.recipe import Recipe
 from trtd.store.manifest import Binding, Manifest
 
@@ -16,6 +19,7 @@ _PROVIDERS = {
     TensorRt.name: "TensorrtExecutionProvider",
     TensorRtRtx.name: "NvTensorRTRTXExecutionProvider",
 }
+_LINKED_TENSORRT = 10
 _DOMAIN = "com.microsoft"
 # Old enough for every ONNX Runtime that has EPContext.
 _IR_VERSION, _OPSET = 9, 19
@@ -31,6 +35,22 @@ class EpContext(Format):
     def files(self, main: str, manifest: Manifest) -> list[ExportFile]:
         plan = plan_beside(main, manifest)
         return [plan, ExportFile(main, _wrapper(plan.name, manifest))]
+
+    def loader(self, recipe: Recipe) -> Loader:
+        if recipe.backend != TensorRt.name:
+            return Loader()
+        return Loader(plugins="name them in the provider option trt_extra_plugin_lib_paths")
+
+    def warnings(self, manifest: Manifest) -> Iterator[str]:
+        yield from super().warnings(manifest)
+        recipe = manifest.recipe
+        major = version_numbers(recipe.library)[:1]
+        if recipe.backend == TensorRt.name and major > (_LINKED_TENSORRT,):
+            yield (
+                f"TensorRT {recipe.library} built it, and onnxruntime-gpu 1.32 links TensorRT "
+                f"{_LINKED_TENSORRT}, which cannot load it. Build with your ONNX Runtime's "
+                f"TensorRT: pip install 'tensorrt=={_LINKED_TENSORRT}.*'."
+            )
 
 
 def _wrapper(plan: str, manifest: Manifest) -> bytes:

@@ -7,6 +7,7 @@ from trtd.exports.formats.base import ExportFile, Format, usual_shape
 from trtd.store.manifest import Binding, Manifest
 
 _INPUT = "images"
+_STRIDE = 32  # Unless rect=False, Ultralytics may make an image's shorter side as small as this.
 
 
 class Ultralytics(Format):
@@ -22,8 +23,12 @@ class Ultralytics(Format):
         yield from super().warnings(manifest)
         if not (images := _images(manifest)):
             yield f'Ultralytics cannot run it: it wants one 4-D input, called "{_INPUT}".'
-        elif _has_one_size(images) and not _has_one_batch(images):
-            yield "its batch is dynamic and its image size is not, so call it with rect=False."
+        elif images.range and images.range.min != images.range.max:
+            rect = ", rect=False" * (_has_one_size(images) or max(images.range.min[2:]) > _STRIDE)
+            yield (
+                "Ultralytics ignores the imgsz of a dynamic engine, so call it with "
+                f"imgsz={images.range.opt[2:]}{rect}."
+            )
         if lacking := [key for key in ("task", "names") if not manifest.metadata.get(key)]:
             yield (
                 f"its metadata has no {' or '.join(lacking)}, so Ultralytics will guess. "

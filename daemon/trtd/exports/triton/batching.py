@@ -6,11 +6,13 @@ import contextlib
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
 from trtd.builds.spec import BuildSpec, ChoosingShapes
+from trtd.config.schema import Workers
 from trtd.controller.desired import DesiredState, Unread
 from trtd.exports.triton import pbtxt, profiles
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, Rejected, TryLater
 from trtd.launcher.folders import job_folder
+from trtd.launcher.time_limits import TimeLimits
 from trtd.models import snapshots
 from trtd.models.results import SourceModel
 from trtd.store.entries import Entries, Entry, Verdict
@@ -26,7 +28,7 @@ class BatchProofs:
     def __init__(self, layout: Layout) -> None:
         self._jobs_dir = layout.jobs
         self._entries = Entries(layout)
-        self._crashed: dict[str, Verdict] = {}  # Not stored, so that a restart tries again.
+        self._rejected: dict[str, Verdict] = {}  # Not stored, so that a restart tries again.
 
     async def verdict(self, entry: Entry, desired: DesiredState) -> Verdict | None:
         """With an error if the engine's shapes allow batching, and it must not be batched.
@@ -43,7 +45,7 @@ class BatchProofs:
         if manifest.batchable is False:
             return Verdict(error=_UNPROVED)
         stored = await in_thread(self._entries.verdict, entry.id, _CHECK)
-        if known := stored or self._crashed.get(entry.id):
+        if known := stored or self._rejected.get(entry.id):
             return known
         if isinstance(desired, Unread | ChoosingShapes) and not desired.stuck:
             return None
@@ -59,15 +61,18 @@ class BatchProofs:
         try:
             async with job_folder(self._jobs_dir) as folder, asyncio.timeout(TIMEOUT):
                 await in_thread(snapshots.copy_model, model, folder / _FOLDER)
-                is_proved = await Child(folder, Interpreter()).run("prove_batch", request, bool)
+                limits = TimeLimits.for_analysis(model.size, Workers().timeout)
+                child = Child(folder, Interpreter(), limits=limits)
+                is_proved = await child.run("prove_batch", request, bool)
         except snapshots.SourceChanged:
             return None
-        except TryLater as error:
-            raise TrtdError(f"its batch cannot be examined now: {error}.") from None
-        except (Rejected, Crashed, TimeoutError) as error:
+        except (TryLater, Crashed, TimeoutError) as error:
             why = str(error).rstrip(".") or "it took too long"
-            self._crashed[entry.id] = Verdict(error=f"its batch could not be examined: {why}")
-            return self._crashed[entry.id]
+            raise TrtdError(f"its batch cannot be examined now: {why}.") from None
+        except Rejected as error:
+            why = f"its batch could not be examined: {str(error).rstrip('.')}"
+            self._rejected[entry.id] = Verdict(error=why)
+            return self._rejected[entry.id]
         verdict = Verdict(error=None if is_proved else _UNPROVED)
         with contextlib.suppress(OSError):  # It is then worked out again.
             await in_thread(self._entries.save_verdict, entry.id, _CHECK, verdict)

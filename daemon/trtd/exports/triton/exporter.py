@@ -14,6 +14,7 @@ from trtd.controller.published import Publication
 from trtd.controller.retry_tracker import summarise
 from trtd.exports import names
 from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
+from trtd.exports.formats.loader import Loader
 from trtd.exports.triton import pbtxt, profiles
 from trtd.exports.triton.batching import BatchProofs
 from trtd.exports.triton.contents import read_contents
@@ -22,6 +23,11 @@ from trtd.exports.triton.records import ModelRecords, prunable
 from trtd.exports.triton.writing import ModelFolder
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import Manifest
+
+_LOADER = Loader(
+    "start Triton with --backend-config=tensorrt,version-compatible=true",
+    "start Triton with --backend-config=tensorrt,plugins=PATHS",
+)
 
 
 class TritonExporter(Exporter[TritonExport]):
@@ -32,6 +38,7 @@ class TritonExporter(Exporter[TritonExport]):
         self._proofs = BatchProofs(layout)
         self._proved: dict[str, str | None] = {}  # By name, the entry that may be batched.
         self._unbatched: dict[Slot, str | None] = {}  # Why, if it is.
+        self._needs: dict[Slot, list[str]] = {}
 
     def prepare(self) -> None:
         self._records.load_once()
@@ -51,6 +58,7 @@ class TritonExporter(Exporter[TritonExport]):
         yield from names.unused(self.export.names, slots)
         unbatched = ((slot.label, why) for slot in slots if (why := self._unbatched.get(slot)))
         yield from summarise((label, f"max_batch_size is 0: {why}.") for label, why in unbatched)
+        yield from summarise((s.label, text) for s in slots for text in self._needs.get(s, ()))
 
     async def examine(self, name: str, publication: Publication, desired: DesiredState) -> bool:
         contents = await in_thread(read_contents, self._folder(name).path)
@@ -91,6 +99,7 @@ class TritonExporter(Exporter[TritonExport]):
             folder.offer_config(config)
         self._prune(name)
         self._versions[name] = number
+        self._needs[publication.slot] = list(_LOADER.needs(manifest.recipe))
 
     def withdraw(self, name: str) -> None:
         folder = self._folder(name)

@@ -18,6 +18,10 @@ _TYPES = {
     "bfloat16": "TYPE_BF16",
     "float32": "TYPE_FP32",
 }
+_OWN_MEMORY = (
+    '  key: "execution_context_allocation_strategy"',
+    '  value { string_value: "ON_PROFILE_CHANGE" }',
+)
 
 
 def render(
@@ -41,6 +45,8 @@ def render(
         group.append(f"  profile: {json.dumps([str(index) for index in range(profiles)])}")
     if group:
         lines += ["instance_group {", "  kind: KIND_GPU", *group, "}"]
+    if profiles:  # Or each profile's context gets the memory of the largest profile.
+        lines += ["parameters {", *_OWN_MEMORY, "}"]
     return _signed("".join(f"{line}\n" for line in lines).encode())
 
 

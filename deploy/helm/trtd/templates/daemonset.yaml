@@ -2,6 +2,11 @@
 {{- range .Values.readyModels }}
 {{- $query = append $query (printf "model=%s" (urlquery .)) }}
 {{- end }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- /* With no runtime class, as under NVIDIA's NRI plugin, only this gives the pod its GPUs. */}}
+{{- if and (not .Values.gpu.runtimeClassName) (eq .Values.gpu.visibleDevices "all") }}
+{{- $annotations = merge $annotations (dict "nvidia.cdi.k8s.io/container.trtd" "management.nvidia.com/gpu=all") }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -24,7 +29,7 @@ spec:
         app.kubernetes.io/component: daemon
       annotations:
         checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum | quote }}
-        {{- with .Values.podAnnotations }}
+        {{- with $annotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
