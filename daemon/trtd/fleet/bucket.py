@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import re
+import shutil
 import sys
 import threading
 import time
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import obstore
-from obstore.exceptions import BaseError, PreconditionError
+from obstore.exceptions import BaseError, InvalidPathError, PreconditionError
 from obstore.store import ObjectStore, from_url
 
+from trtd.base.concurrency import in_thread
+from trtd.base.text import escape_controls
 from trtd.config.fleet import Remote
 from trtd.fleet.errors import FleetUnavailable, Unusable
 
@@ -33,17 +36,19 @@ _SAFE_TO_SHOW = re.compile(
     r"(?<=status code: )\d{3} [A-Za-z ]+|(?<=<Code>)[A-Za-z.]+(?=</Code>)|Connection re\w+"
     r"|Permission denied|No such file or directory|No space left on device|Read-only file system"
     r"|dns error|timed out|InvalidCertificate|Account must be specified|(?<=/api/)token"
-    r"|(?:illegal|empty) path segment|illegal character sequence"
 )
+_WRONG_REGION = re.compile(
+    r"incorrectly configured region|<Code>(PermanentRedirect|AuthorizationHeaderMalformed"
+    r"|IllegalLocationConstraintException)<"
+)
+_INVALID_KEY = re.compile(r'Path "(.*?)"(?: contained empty|: Encountered illegal)', re.DOTALL)
 
 
 class BucketUnavailable(FleetUnavailable):
-    def __init__(self, url: str, cause: str) -> None:
-        super().__init__(
-            f"The remote {url} cannot be used ({cause}). "
-            "Check the server, [remote] and the credentials."
-        )
-        self.cause = cause
+    def __init__(self, url: str, cause: str, cure: str | None = None) -> None:
+        advice = cure or "Check the server, [remote] and the credentials"
+        super().__init__(f"The remote {url} cannot be used ({cause}). {advice}.")
+        self.cause, self.cure = cause, cure
 
 
 class Listed(NamedTuple):
@@ -113,6 +118,18 @@ class Bucket:
             async with asyncio.timeout(ANSWER_TIMEOUT):
                 await obstore.delete_async(self._store, name)
 
+    async def delete_all(self, folder: str) -> None:
+        if root := self._remote.folder:
+            # A listing leaves out unfinished uploads, and a deletion leaves the folders.
+            with self._errors(may_be_missing=False):
+                await in_thread(_remove_tree, root, root / folder)
+            return
+        names = [item.name for item in await self.list(folder)]
+        for start in range(0, len(names), _PAGE):
+            with contextlib.suppress(FileNotFoundError), self._errors():
+                async with asyncio.timeout(SLOW_ANSWER_TIMEOUT):
+                    await obstore.delete_async(self._store, names[start : start + _PAGE])
+
     async def list(self, folder: str | None = None) -> Sequence[Listed]:
         found: list[Listed] = []
         pages = obstore.list(self._store, folder, chunk_size=_PAGE)
@@ -133,7 +150,7 @@ class Bucket:
         except (BaseError, OSError, ValueError) as error:
             if may_be_missing and isinstance(error, FileNotFoundError | PreconditionError):
                 raise FileNotFoundError from None
-            raise BucketUnavailable(self._remote.url, _cause(error)) from None
+            raise BucketUnavailable(self._remote.url, *_cause_and_cure(error)) from None
 
 
 @atexit.register
@@ -143,6 +160,24 @@ def _await_native_threads() -> None:
     deadline = time.monotonic() + ANSWER_TIMEOUT
     while sys._current_frames().keys() - known and time.monotonic() < deadline:
         time.sleep(0.005)
+
+
+def _remove_tree(root: Path, folder: Path) -> None:
+    root.stat()  # A share that is gone still has the files.
+    while folder.exists():
+        with contextlib.suppress(FileNotFoundError):  # Another host is deleting it too.
+            shutil.rmtree(folder)
+    with contextlib.suppress(OSError):
+        folder.parent.rmdir()
+
+
+def _cause_and_cure(error: Exception) -> tuple[str, str | None]:
+    if isinstance(error, InvalidPathError) and (key := _INVALID_KEY.search(str(error))):
+        name = escape_controls(key[1][:1024]).replace("\n", "\\n")
+        return f'the key "{name}" is not a plain path', "Rename or delete that object"
+    if _WRONG_REGION.search(str(error)):
+        return "it is in another region", "Set AWS_REGION to the bucket's region"
+    return _cause(error), None
 
 
 def _cause(error: Exception) -> str:
