@@ -98,7 +98,7 @@ def main(megabytes: int = 1024) -> None:
         (folder := Path(temporary, "seaweed")).mkdir()
         server, root = Seaweed(folder), Path(temporary)
         try:
-            remote = Remote("s3://engines/benchmark", server.ready().endpoint)
+            remote = Remote("s3://engines/benchmark", server.ready().endpoint, allow_unsigned=True)
             entry = make_entry(root, megabytes)
             spawn = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:

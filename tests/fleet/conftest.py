@@ -23,7 +23,9 @@ def fleet(tmp_path):
 def bucket(fleet, seaweed, tmp_path):
     """The fleet's remote: a prefix of its own in the module's SeaweedFS."""
     url = f"s3://engines/{tmp_path.name}"
-    fleet.tables = f'[remote]\nurl = "{url}"\nendpoint = "{seaweed.ready().endpoint}"\n'
+    fleet.tables = (
+        f'[remote]\nurl = "{url}"\nendpoint = "{seaweed.ready().endpoint}"\n{fleet.key.signs}'
+    )
     return seaweed.store(tmp_path.name)
 
 
@@ -31,5 +33,5 @@ def bucket(fleet, seaweed, tmp_path):
 def shared(fleet, tmp_path):
     """The fleet's remote: a folder."""
     (folder := tmp_path / "shared").mkdir()
-    fleet.tables = f'[remote]\nurl = "file://{folder}"\n'
+    fleet.tables = f'[remote]\nurl = "file://{folder}"\n{fleet.key.signs}'
     return folder

@@ -1,8 +1,11 @@
 """Several sites that share one remote, and perhaps one pool."""
 
 import contextlib
+import json
+import re
 import subprocess
 
+from tests.fleet.keys import Key
 from tests.fleet.servers import KEY_ID, SECRET, with_dummy_credentials
 from tests.harness.site import TRTD, Site, eventually
 
@@ -12,6 +15,7 @@ class Fleet:
 
     def __init__(self, root, tables=""):
         self.tables = tables
+        self.key = Key(root / "fleet.key")
         self._root = root
         self._sites = []
 
@@ -21,6 +25,11 @@ class Fleet:
         site.configure(f"{self.tables}\n{text}", **watch)
         self._sites.append(site)
         return site
+
+    def use_keys(self, lines=""):
+        """For the hosts to come: these lines under [remote], in place of the earlier ones."""
+        kept = re.sub(r"(signing_key|trusted_keys|allow_unsigned) = .*\n", "", self.tables)
+        self.tables = kept.replace("[remote]\n", f"[remote]\n{lines}")
 
     def builder(self, text=""):
         site = self.host(text)
@@ -43,6 +52,10 @@ def launch(site, *arguments):
         site.process = subprocess.Popen(
             [TRTD, *arguments], cwd=site.root, env=site.env, stdout=log, stderr=log
         )
+
+
+def without_signature(content):
+    return {name: value for name, value in json.loads(content).items() if name != "signature"}
 
 
 def notes(site):

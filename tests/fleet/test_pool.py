@@ -124,11 +124,13 @@ def test_a_bad_model_fails_once_and_a_builder_loads_no_plugin_of_a_hosts(fleet, 
 
 
 def test_a_host_takes_from_the_pool_only_what_a_trusted_builder_signed(fleet, tmp_path):
-    common, (ours, strangers) = fleet.tables, (Key(tmp_path / name) for name in "ab")
-    fleet.tables = common.replace("[pool]", f"{ours.signs}[pool]")
-    builder = fleet.builder()
-    for factor, key, built_here in ((20, ours, 0), (21, strangers, 1)):
-        fleet.tables = common.replace("[pool]", f"{key.trusted}[pool]")
+    ours, strangers, builder = fleet.key, Key(tmp_path / "strangers"), fleet.builder()
+    for factor, keys, built_here in (
+        (23, "", 1),
+        (20, ours.trusted, 0),
+        (21, strangers.trusted, 1),
+    ):
+        fleet.use_keys(keys)
         (host := fleet.host()).drop("a.onnx", scale_model(factor))
         assert host.once() == built_here
     assert builds(builder) == 2
@@ -139,7 +141,7 @@ def test_a_builder_builds_anew_what_it_imported_unchecked_before_it_signs(fleet,
     site.drop("a.onnx", scale_model(22))
     site.once()
     site.trtd("export", "a", "-o", tmp_path / "unsigned")
-    fleet.tables = fleet.tables.replace("[pool]", f"{Key(tmp_path / 'key').signs}[pool]")
+    fleet.use_keys(f"{fleet.key.signs}allow_unsigned = true\n")
     (builder := fleet.builder()).trtd("import", tmp_path / "unsigned")
     (host := fleet.host()).drop("a.onnx", scale_model(22))
     assert (host.once(), builds(builder)) == (0, 1)
@@ -178,14 +180,53 @@ def test_a_host_builds_for_itself_without_a_builder_temporal_or_the_remote(
     assert counts(host) == (3, 0)
 
 
-def test_samples_travel_to_a_builder_and_a_bad_one_is_named(fleet):
-    builder, host = fleet.builder(), fleet.host(NEVER_HERE)
+def drop_calibrated(host, data, length=8):
+    """A model for each name in `data`, which gives its samples."""
     files = {"tokenizer.json": TOKENIZER, "s.txt": "the cat", "s/bad.npz": npz(y=[1])}
-    for name, data in (("a", "s.txt"), ("b", "s")):
-        files[f"{name}.onnx"] = text_model((1, 8))
-        files[f"{name}.toml"] = f'[build]\nprecision = "int8"\ncalibration.data = "{data}"'
+    for name, samples in data.items():
+        files[f"{name}.toml"] = f'[build]\nprecision = "int8"\ncalibration.data = "{samples}"'
+        files[f"{name}.onnx"] = text_model((1, length))
     for name, content in files.items():
         host.drop(name, content)
+
+
+def holds_samples(bucket):
+    return any(item["path"].endswith(sha256(b"the cat")) for item in obstore.list(bucket).collect())
+
+
+def test_samples_travel_only_if_allowed_and_leave_the_remote_with_their_job(fleet, bucket):
+    builder, host = fleet.builder(), fleet.host(NEVER_HERE).start()
+    drop_calibrated(host, {"a": "s.txt", "b": "s"})
+    host.until("a", reason=lambda reason: "pool.send_samples" in (reason or "") or builds(builder))
+    assert obstore.list(bucket).collect() == []
+    assert host.stop() == 0
+
+    host.configure(f"{fleet.tables}send_samples = true\n{NEVER_HERE}")
     assert host.once(expect=None) == 0
     assert (host.row("a")["state"], builds(builder)) == ("ready", 2)
     assert '"s/bad.npz" in the calibration data has no array' in host.row("b")["error"]
+    assert not holds_samples(bucket)
+    assert obstore.list(bucket, "samples").collect() == []
+    assert list((host.state / "jobs").iterdir()) == []
+
+
+def test_samples_leave_the_remote_after_a_cancel_a_stop_and_a_kill(fleet, bucket):
+    def until_sent():
+        host.until("a", **reason_has("waiting for a builder"))
+        assert holds_samples(bucket)
+
+    host = fleet.host(f"send_samples = true\n{NEVER_HERE}").start()
+    drop_calibrated(host, {"a": "s.txt"}, length=9)
+    until_sent()
+    host.trtd("cancel", "a")
+    host.eventually(lambda: not holds_samples(bucket))
+
+    host.trtd("rebuild", "a")
+    until_sent()
+    assert (host.stop(), holds_samples(bucket)) == (0, False)
+
+    drop_calibrated(host.start(), {"a": "s.txt"}, length=10)
+    until_sent()
+    host.stop(signal.SIGKILL)
+    (host.models / "a.onnx").unlink()
+    host.start().eventually(lambda: not holds_samples(bucket))

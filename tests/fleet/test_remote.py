@@ -13,7 +13,7 @@ from datetime import datetime
 import obstore
 import pytest
 
-from tests.fleet.hosts import counts, notes
+from tests.fleet.hosts import counts, notes, without_signature
 from tests.fleet.servers import KEY_ID, SECRET, trickling
 from tests.harness.downloads import MINILM_SIDECAR, minilm
 from tests.harness.models import scale_model
@@ -69,7 +69,8 @@ def test_bad_entries_are_never_published_and_are_mended_and_a_rebuild_goes_past(
     # True to its digest, so only the checks of a build can tell that it is no engine.
     obstore.put(bucket, f"files/{sha256(b'junk')}", b"junk")
     files = {"model.engine": {"size": 4, "sha256": sha256(b"junk")}}
-    obstore.put(bucket, place["hollow"], json.dumps(made["hollow"] | {"files": files}).encode())
+    hollow = fleet.key.sign(made["hollow"] | {"files": files})
+    obstore.put(bucket, place["hollow"], json.dumps(hollow).encode())
 
     second.start().eventually(lambda: len(second.events("uploaded")) == 3)
 
@@ -79,14 +80,16 @@ def test_bad_entries_are_never_published_and_are_mended_and_a_rebuild_goes_past(
     assert "misfiled.onnx was not used: its manifest does not match its key" in refusals
     assert "does not start like a TensorRT-RTX plan" in refusals
     for name in names:
-        manifest = json.loads(stored(bucket, place[name]))
+        manifest = without_signature(stored(bucket, place[name]))
         engine = stored(bucket, f"files/{manifest['files']['model.engine']['sha256']}")
         assert (manifest, engine) == (second.manifest(name), second.engine(name).read_bytes())
     assert notes(second) == ""
 
     second.trtd("rebuild", "good", "--wait")
     assert counts(second) == (4, 1)
-    second.eventually(lambda: json.loads(stored(bucket, place["good"])) == second.manifest("good"))
+    second.eventually(
+        lambda: without_signature(stored(bucket, place["good"])) == second.manifest("good")
+    )
 
 
 def delay_of_build(host):
@@ -111,9 +114,10 @@ def test_a_slow_or_silent_remote_costs_a_build_under_ten_seconds_and_no_upload(
     slowed.drop("a.onnx", scale_model(2))
     ignored.drop("a.onnx", scale_model(3))
     slowed.trtd("run", "--once")
-    with trickling(slowed.manifest("a")) as endpoint, frozen(seaweed):
+    with trickling(fleet.key.sign(slowed.manifest("a"))) as endpoint, frozen(seaweed):
         shutil.rmtree(slowed.engines)
-        slowed.configure(f'[remote]\nurl = "s3://x"\nendpoint = "{endpoint}"\nmode = "read-only"')
+        remote = f'[remote]\nurl = "s3://x"\nendpoint = "{endpoint}"\nmode = "read-only"\n'
+        slowed.configure(remote + fleet.key.trusted)
         slowed.start()
         key = ignored.start().until("a", state="ready")["key"]
         ignored.eventually(lambda: "1 engine will be uploaded" in notes(ignored))
@@ -128,7 +132,7 @@ def test_a_slow_or_silent_remote_costs_a_build_under_ten_seconds_and_no_upload(
     assert max(map(delay_of_build, (slowed, ignored))) < 10
 
     ignored.trtd("run", "--once")
-    assert json.loads(stored(bucket, f"manifests/{key}.json")) == ignored.manifest("a")
+    assert without_signature(stored(bucket, f"manifests/{key}.json")) == ignored.manifest("a")
 
 
 def test_a_wrong_remote_shows_in_status_and_credentials_go_nowhere(fleet, bucket, tmp_path):

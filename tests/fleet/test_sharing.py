@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.fleet.hosts import counts, notes
+from tests.fleet.hosts import counts, notes, without_signature
 from tests.harness.models import scale_model
 from tests.standins.host import Host, compile_driver
 from tests.standins.interpreter import Interpreter
@@ -75,7 +75,9 @@ def test_a_damaged_engine_is_fetched_again_unless_another_driver_built_it(fleet,
     damage_and_mend((0, 1))
 
     (manifest,) = (shared / "manifests").iterdir()
-    manifest.write_text(json.dumps(host.manifest("a") | {"built_with": {"driver": "570"}}))
+    manifest.write_text(
+        json.dumps(fleet.key.sign(host.manifest("a") | {"built_with": {"driver": "570"}}))
+    )
     damage_and_mend((1, 0))
 
 
@@ -89,12 +91,12 @@ def test_a_manifest_that_no_digest_would_fault_is_refused_and_replaced(fleet, sh
     pieces = [piece | {"weight_bytes": 0, "weight_share": 0}]
 
     for damage, words in (({"inputs": wider}, "ranges"), ({"pieces": pieces}, "partitioned")):
-        path.write_text(json.dumps(good | damage))
+        path.write_text(json.dumps(fleet.key.sign(good | damage)))
         host = fleet.host()
         host.drop("a.onnx", scale_model())
         assert words in host.trtd("run", "--once").stderr
         assert counts(host) == (1, 0)
-        assert json.loads(path.read_text()) == host.manifest("a")
+        assert without_signature(path.read_text()) == host.manifest("a")
 
 
 def test_only_a_rebuild_replaces_a_sound_entry_whatever_the_clocks_say(fleet, shared):
@@ -106,7 +108,7 @@ def test_only_a_rebuild_replaces_a_sound_entry_whatever_the_clocks_say(fleet, sh
     host.drop("a.onnx", scale_model())
     key = host.until("a", state="ready")["key"]
     (path := shared / f"manifests/{key}.json").parent.mkdir()
-    theirs = json.dumps(host.manifest("a") | {"built_at": "2001-01-01T00:00:00Z"})
+    theirs = json.dumps(fleet.key.sign(host.manifest("a") | {"built_at": "2001-01-01T00:00:00Z"}))
     path.write_text(theirs)
 
     reload(fleet.tables)
@@ -117,9 +119,10 @@ def test_only_a_rebuild_replaces_a_sound_entry_whatever_the_clocks_say(fleet, sh
     host.trtd("rebuild", "a", "--wait")
     assert host.stop() == 0
     host.configure(fleet.tables)
-    path.write_text(json.dumps(host.manifest("a") | {"built_at": "2999-01-01T00:00:00Z"}))
+    later = host.manifest("a") | {"built_at": "2999-01-01T00:00:00Z"}
+    path.write_text(json.dumps(fleet.key.sign(later)))
     host.trtd("run", "--once")
-    assert json.loads(path.read_text()) == host.manifest("a")
+    assert without_signature(path.read_text()) == host.manifest("a")
 
 
 def test_nothing_is_uploaded_before_the_model_settles(fleet, shared):
@@ -142,7 +145,7 @@ def test_build_shares_and_a_host_that_may_not_build_waits_for_that(fleet, shared
     assert counts(waiter) == (0, 1)
     assert waiter.engine("a").read_bytes() == (maker.root / "a.engine").read_bytes()
     (manifest,) = (shared / "manifests").iterdir()
-    assert json.loads(manifest.read_text()) == waiter.manifest("a")
+    assert without_signature(manifest.read_text()) == waiter.manifest("a")
     assert notes(waiter) == ""
 
 

@@ -57,7 +57,8 @@ def signers(remote, origin):
 
 
 @pytest.fixture
-def tampered(shared, origin, keys):
+def tampered(fleet, shared, origin, keys):
+    fleet.use_keys()
     shutil.copytree(origin.root / "remote", shared, dirs_exist_ok=True)
     engine = origin.engine("ours").read_bytes()
     altered = stored(shared, origin, "altered")
@@ -91,11 +92,33 @@ def test_a_host_takes_only_what_a_trusted_key_signed(fleet, tampered, origin, ke
     assert stored(tampered, origin, "altered")["files"] == host.manifest("altered")["files"]
 
 
-def test_a_host_does_not_sign_what_it_took_unchecked(fleet, tampered, origin, keys):
-    host = fleet.host()
-    for name in ("ours", "unsigned"):
+def test_a_host_with_no_keys_builds_for_itself_and_then_trusts_its_own(
+    fleet, tampered, origin, keys
+):
+    host, before = fleet.host(), signers(tampered, origin)
+    host.drop("altered.onnx", origin.models / "altered.onnx")
+    assert host.once() == 1
+    assert host.engine("altered").read_bytes() != origin.engine("ours").read_bytes()
+    assert "`trtd keygen -o FILE`" in " ".join(host.trtd("status").stdout.split())
+    assert signers(tampered, origin) == before
+
+    host.configure(fleet.tables + keys[0].signs)
+    for name in ("ours", "unsigned", "strangers"):
         host.drop(f"{name}.onnx", origin.models / f"{name}.onnx")
-    assert host.once() == 0
+    assert host.once() == 2
+    assert host.manifest("ours") == origin.manifest("ours")
+    assert "keygen" not in str(host.stored_report()["notes"])
+    assert signers(tampered, origin) == [keys[0].public] * 4
+
+
+def test_a_host_that_allows_unsigned_refuses_a_false_signature_and_signs_nothing_it_took(
+    fleet, tampered, origin, keys
+):
+    host = fleet.host("allow_unsigned = true")
+    shutil.copytree(origin.models, host.models, dirs_exist_ok=True)
+    assert host.once() == 1
+    assert "altered.onnx was not used: its signature" in str(host.stored_report()["notes"])
+    assert stored(tampered, origin, "altered") == host.manifest("altered")
     host.configure(fleet.tables + keys[1].signs)
     assert host.once() == 0
     assert signers(tampered, origin)[:2] == [keys[0].public, None]
@@ -103,7 +126,7 @@ def test_a_host_does_not_sign_what_it_took_unchecked(fleet, tampered, origin, ke
 
 
 def test_a_host_signs_an_unchecked_import_only_after_a_rebuild(fleet, shared, origin, keys):
-    host = fleet.host(keys[1].signs)
+    host = fleet.host("allow_unsigned = true")
     origin.trtd("export", "ours", "-o", host.root / "in")
     host.trtd("import", "in")
     host.drop("a.onnx", origin.models / "ours.onnx")
@@ -117,6 +140,11 @@ def test_archives_are_signed_and_checked_with_no_remote(origin, site, keys):
     for name, table in (("signed", f"[remote]\n{keys[0].signs}"), ("plain", "")):
         origin.configure(table)
         origin.trtd("export", "ours", "-o", site.root / name)
+    signed = (site.root / "signed").read_bytes()
+    (site.root / "altered").write_bytes(signed.replace(b'"built_at":"2', b'"built_at":"3'))
+    assert "signature does not match" in site.trtd("import", "altered", expect=1).stdout
+    site.configure(f"[remote]\n{keys[0].signs}")
+    assert "it is not signed" in site.trtd("import", "plain", expect=1).stdout
     site.configure(f'[remote]\ntrusted_keys = ["{keys[1].public}", "{keys[0].public}"]')
 
     assert "it is not signed" in site.trtd("import", "plain", expect=1).stdout
@@ -144,8 +172,9 @@ def test_any_change_to_a_signed_manifest_is_refused_but_its_layout_is_free(origi
     text = json.dumps(manifest, indent=1, sort_keys=True).encode()
     assert keyring.decode(text, manifest["key"]) == msgspec.convert(manifest, Manifest)
     spoil(manifest)
-    with pytest.raises(Unusable, match="sign"):
-        keyring.decode(json.dumps(manifest).encode(), manifest["key"])
+    for each in (keyring, Keyring(Remote(allow_unsigned=True))):
+        with pytest.raises(Unusable, match="signature does not match"):
+            each.decode(json.dumps(manifest).encode(), manifest["key"])
 
 
 def trusting(key):

@@ -97,7 +97,7 @@ def _shareable(entries: Entries, slot: Slot, id: str, keyring: Keyring) -> Entry
         raise _not_shareable(slot, doubt)
     if not provenance.may_send(entries, found, keyring):
         raise _not_shareable(
-            slot, "it came from another host without trusted_keys, so this host will not sign it"
+            slot, "it was taken with no need of a signature, so this host will not sign it"
         )
     return found
 

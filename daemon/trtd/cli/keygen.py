@@ -23,7 +23,8 @@ from trtd.config.keys import public_key_of
 def keygen(output: Path) -> None:
     """Make a key for signing engines, and print its public key.
 
-    The file goes in remote.signing_key, and the printed line in remote.trusted_keys.
+    Name the file in remote.signing_key. A host without the file names the printed line in
+    remote.trusted_keys.
 
     \b
     Example:

@@ -11,7 +11,7 @@ from trtd.config.schema import Config
 def require_extra(config: Config) -> None:
     if remote := config.shared_remote:
         require_package("[remote]", "obstore", "fleet")
-        if remote.signing_key and remote.is_writable:
+        if remote.signing_key and (remote.is_writable or not remote.trusted_keys):
             read_private_key(remote.signing_key)
     for source in config.sources:
         if not source.repository:

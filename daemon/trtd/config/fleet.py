@@ -58,17 +58,16 @@ class Remote(Struct, frozen=True):
     mode: Literal["read-write", "read-only"] = "read-write"
     signing_key: Path | None = None
     trusted_keys: tuple[Annotated[str, Parse(parse_public_key)], ...] | None = None
+    allow_unsigned: bool = False
     report: bool = False
     report_interval: Annotated[float, Parse(parse_period)] = 60.0
     host_name: Annotated[str, Parse(parse_host_name)] | None = None
 
     def __post_init__(self) -> None:
         if self.trusted_keys == ():
-            raise ValueError(
-                "trusted_keys is empty. Add a public key, or remove it to take unsigned engines"
-            )
-        has_keys = self.signing_key or self.trusted_keys
-        if not self.url and (self.endpoint or self.report or not has_keys):
+            raise ValueError("trusted_keys is empty. Add a public key, or remove it")
+        is_for_archives = self.has_keys or self.allow_unsigned
+        if not self.url and (self.endpoint or self.report or not is_for_archives):
             raise ValueError('the key "url" is required. Add it')
         if self.endpoint and self.url.startswith("file:"):
             raise ValueError("a file:// remote has no endpoint. Remove it")
@@ -77,6 +76,10 @@ class Remote(Struct, frozen=True):
     def folder(self) -> Path | None:
         parts = urlsplit(self.url)
         return Path(unquote(parts.path)) if parts.scheme == "file" else None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.signing_key or self.trusted_keys)
 
     @property
     def is_writable(self) -> bool:
@@ -88,6 +91,7 @@ class Pool(Struct, frozen=True):
     namespace: str = "default"
     fallback_after: Annotated[float, Parse(parse_period)] = 300.0
     lost_after: Annotated[float, Parse(parse_period)] = 60.0
+    send_samples: bool = False
     tls: bool = False
     tls_ca: Path | None = None
     tls_cert: Path | None = None

@@ -21,7 +21,7 @@ from trtd.store import manifest as manifests
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest
 
-_NO_KEYS = Keyring()
+_NO_KEYS = Keyring.for_archives(None)
 
 
 def write_archive(path: Path, entries: Iterable[Entry], keyring: Keyring = _NO_KEYS) -> None:

@@ -3,11 +3,13 @@
 manifests/<key>.json    written last, so an entry is there whole or not at all
 files/<sha256>          named by content, so two uploaders of one key cannot mix
 sources/<sha256>        what builders build from
+samples/<job>/<copy>/   calibration samples by <sha256>, see `pool.sent_samples`
 hosts/<name>.json       see `reports`
 """
 
 import contextlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -95,6 +97,27 @@ class SharedCache:
             with contextlib.suppress(FileNotFoundError, FleetUnavailable):
                 await self._bucket.delete(f"sources/{file.sha256}")
             raise
+
+    async def upload_sample(self, copy: str, file: StoredFile, path: Path) -> None:
+        await self._bucket.write(f"samples/{copy}/{file.sha256}", path, file.size)
+
+    async def sample_copies(self, job: str) -> list[str]:
+        """One for each host that waits for `job`. Some may be unfinished."""
+        listed = await self._bucket.list(f"samples/{job}")
+        counts = Counter(item.name.split("/")[2] for item in listed)
+        return [f"{job}/{copy}" for copy, _ in counts.most_common()]
+
+    async def download_sample(self, copies: Sequence[str], file: StoredFile, path: Path) -> None:
+        """A host may delete its copy at any time."""
+        for copy in copies:
+            with contextlib.suppress(Unusable):
+                return await self._receive(f"samples/{copy}", file, path, lambda _: None)
+            await in_thread(path.unlink)
+        raise Unusable("its samples are no longer in the remote, or are damaged")
+
+    async def delete_samples(self, folder: str) -> None:
+        """Of one copy, or of a whole job."""
+        await self._bucket.delete_all(f"samples/{folder}")
 
     async def _manifest_text(self, key: str) -> bytes | None:
         try:

@@ -7,6 +7,12 @@ from trtd.base.logs import log
 
 REMOTE = "remote"
 POOL = "pool"
+KEYS = "keys"
+
+NO_KEYS = (
+    "This host has no keys, so it takes no engine from the remote or a pool. Run "
+    "`trtd keygen -o FILE` once, and name that file in remote.signing_key on each host and builder."
+)
 
 
 class Unusable(TrtdError):

@@ -30,11 +30,12 @@ class Outcome(NamedTuple):
 
 async def import_archive(config: Config, archive: Archive) -> AsyncIterator[Outcome]:
     """The accuracy gate needs the model, so the daemon applies it, before it publishes."""
+    keyring = Keyring.for_archives(config.remote)
     async with open_environment(config, Layout.of(config)) as environment:
         await environment.prober.probe()
         for key in archive.keys:
             try:
-                yield await _take(environment, archive, key, Keyring(config.remote))
+                yield await _take(environment, archive, key, keyring)
             except (Unusable, JobError) as fault:
                 yield Outcome(key, "refused", str(fault))
 

@@ -1,4 +1,4 @@
-"""Marks an entry that arrived with no check of its signature, so that this host never signs it.
+"""Marks an entry that arrived while unsigned ones were taken, so that this host never signs it.
 
 Signing it would vouch for whatever someone put in the remote or in an archive.
 """
@@ -12,7 +12,7 @@ _UNCHECKED = "unchecked"
 
 
 def note_arrival(entries: Entries, entry: Entry, keyring: Keyring) -> None:
-    if not keyring.trusted:
+    if keyring.takes_unsigned:
         with contextlib.suppress(OSError):
             entries.save_verdict(entry.id, _UNCHECKED, Verdict())
 

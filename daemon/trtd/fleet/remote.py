@@ -48,9 +48,9 @@ class RemoteClient:
         self._cache: SharedCache | None = None
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._downloads = asyncio.Semaphore(DOWNLOADS_AT_ONCE)
-        self._keyring = Keyring(remote)
-        self._name = f"remote-{fingerprint(Remote(remote.url, remote.endpoint))[:16]}"
-        self._replacement = f"{self._name}-replacement"
+        self.keyring = Keyring(remote)
+        self.name = f"remote-{fingerprint(Remote(remote.url, remote.endpoint))[:16]}"
+        self._replacement = f"{self.name}-replacement"
         self._not_pending: set[str] = set()
 
     @property
@@ -59,14 +59,14 @@ class RemoteClient:
 
         A new signing key makes every entry pending again.
         """
-        if signer := self._keyring.public_key:
-            return f"{self._name}-{hashlib.sha256(signer.encode()).hexdigest()[:16]}"
-        return self._name
+        if signer := self.keyring.public_key:
+            return f"{self.name}-{hashlib.sha256(signer.encode()).hexdigest()[:16]}"
+        return self.name
 
     @contextlib.asynccontextmanager
     async def cache(self) -> AsyncIterator[SharedCache]:
         try:
-            self._cache = self._cache or await in_thread(SharedCache, self.remote, self._keyring)
+            self._cache = self._cache or await in_thread(SharedCache, self.remote, self.keyring)
             yield self._cache
         except FleetUnavailable as error:
             self._warnings.note(REMOTE, str(error))
@@ -113,7 +113,7 @@ class RemoteClient:
         log.info("fetched", model=job.spec.label, key=job.spec.key[:12], remote=self.remote.url)
         self._warnings.clear(job.spec.key)
         self._warnings.clear(untrusted(job.spec.key))
-        await in_thread(provenance.note_arrival, self._entries, entry, self._keyring)
+        await in_thread(provenance.note_arrival, self._entries, entry, self.keyring)
         await self._save_receipt(entry)
         return entry
 
@@ -132,7 +132,7 @@ class RemoteClient:
             return False
         is_local = entry.manifest.recipe.partition or why_unshared(entry.manifest)
         with contextlib.suppress(OSError):  # The upload will meet that too, and report it.
-            is_foreign = not provenance.may_send(self._entries, entry, self._keyring)
+            is_foreign = not provenance.may_send(self._entries, entry, self.keyring)
             if is_local or is_foreign or self._entries.verdict(entry.id, self._receipt):
                 self._not_pending.add(entry.id)
         return entry.id not in self._not_pending
@@ -146,15 +146,14 @@ class RemoteClient:
         if not isinstance(await in_thread(self._entries.verify_digests, entry), Entry):
             return
         replaces = key in self._warnings or bool(self._entries.verdict(entry.id, self._replacement))
-        if self.remote.trusted_keys and not self.remote.signing_key:
-            replaces = False  # Hosts like this one would refuse what it put in its place.
+        replaces = replaces and self.keyring.may_replace
         async with self.cache() as cache:
             # Asked in any case, since an upload takes minutes to give up on a silent remote.
             is_uploaded = not await cache.valid_manifest(key, entry.manifest) or replaces
             if is_uploaded:
                 await cache.upload(entry)
                 log.info("uploaded", key=key[:12], remote=self.remote.url)
-        if is_uploaded or not self.remote.trusted_keys:
+        if is_uploaded or self.keyring.may_replace:
             self._warnings.clear(key)
         await self._save_receipt(entry)
 

@@ -10,7 +10,7 @@ from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller.jobs import BuildHere
-from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings
+from trtd.fleet.errors import KEYS, NO_KEYS, POOL, FleetUnavailable, FleetWarnings
 from trtd.fleet.fetching import EngineRequest, Fetch
 from trtd.fleet.pool.client import PoolClient
 from trtd.fleet.progress import RemoteProgress
@@ -46,6 +46,8 @@ class EngineResolver:
             self._key_stamp = key_stamp
             self.warnings.keep_only({POOL})
             self._link = RemoteClient(remote, self._builds, self.warnings)
+            if self._link.keyring.takes_nothing:
+                self.warnings.note(KEYS, NO_KEYS)
         return self._link
 
     async def share_now(self, entry: Entry, status: JobStatus) -> None:
@@ -61,7 +63,9 @@ class EngineResolver:
         if request.job.spec.recipe.partition:  # Only cut here. Its pieces are jobs of their own.
             return await request.build_here()
         lack = "no other host has supplied the engine"
-        if link := self.link():
+        if (link := self.link()) and link.keyring.takes_nothing:
+            lack = NO_KEYS.rstrip(".")
+        elif link:
             progress = RemoteProgress(request.job.status, self._on_change)
             fetch = Fetch(
                 request, self._driver_for(request), self._config, link, self.pool, progress

@@ -5,12 +5,14 @@ object, so the two cannot part, and a version of trtd that knows no signatures s
 """
 
 import base64
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
 
+from trtd.base.errors import ConfigError
 from trtd.config.fleet import Remote
 from trtd.config.keys import parse_public_key, public_key_bytes, public_key_of, read_private_key
 from trtd.fleet import validation
@@ -30,12 +32,19 @@ class _Signature(Struct, frozen=True):
 
 
 class Keyring:
-    """With neither kind of key it changes nothing, and does not import `cryptography`."""
+    """A host trusts its own key, and those of `trusted_keys`."""
 
-    def __init__(self, remote: Remote | None = None) -> None:
+    def __init__(self, remote: Remote | None = None, *, takes_unsigned: bool = False) -> None:
         self._key_file = remote.signing_key if remote else None
+        self._listed = (remote and remote.trusted_keys) or ()
         self.signs = bool(self._key_file)
-        self.trusted = remote.trusted_keys if remote else None
+        self.takes_unsigned = takes_unsigned or bool(remote and remote.allow_unsigned)
+        self.takes_nothing = not (self.signs or self._listed or self.takes_unsigned)
+
+    @classmethod
+    def for_archives(cls, remote: Remote | None) -> "Keyring":
+        """A user who names a file vouches for it, unless the host has keys to check it by."""
+        return cls(remote, takes_unsigned=not (remote and remote.has_keys))
 
     @functools.cached_property
     def _private_key(self) -> "Ed25519PrivateKey | None":
@@ -55,35 +64,47 @@ class Keyring:
 
     def decode(self, content: bytes, key: str) -> Manifest:
         """`key` is the one that it was filed under."""
-        if self.trusted:
-            signer, content = _verified(content)
-            if signer not in self.trusted:
-                raise Untrusted(f"it is signed by {signer}, which is not in remote.trusted_keys")
+        signer, content = _verified(content)
+        if not self.takes_unsigned and not self._trusts(signer):
+            raise Untrusted(
+                f"it is signed by {signer}, which is not in remote.trusted_keys"
+                if signer
+                else "it is not signed, and remote.allow_unsigned is not set"
+            )
         return validation.read_manifest(content, key)
+
+    @property
+    def may_replace(self) -> bool:
+        """Whether hosts like this one would take what it put in the place of another entry."""
+        return self.signs or self.takes_unsigned
 
     def would_replace(self, content: bytes, is_same_entry: bool) -> bool:
         """Whether an upload is called for because of how the remote's manifest is signed."""
-        if not self._key_file:
-            return False
         try:
             signer, _ = _verified(content)
         except Unusable:
-            return True
-        is_a_stranger = self.trusted is not None and signer not in self.trusted
+            return self.may_replace
+        if not self.signs or signer == self.public_key:
+            return False
         # The same entry is signed again, so that an old key can be withdrawn without new builds.
-        return signer != self.public_key and (is_same_entry or is_a_stranger)
+        return is_same_entry or not signer or not (self.takes_unsigned or self._trusts(signer))
+
+    def _trusts(self, signer: str | None) -> bool:
+        # A read-only host that lists its keys need not have the file of its own.
+        with contextlib.suppress(ConfigError):
+            return signer is not None and (signer in self._listed or signer == self.public_key)
+        return False
 
 
-def _verified(content: bytes) -> tuple[str, bytes]:
-    """The signer's public key, and exactly the bytes that it signed."""
+def _verified(content: bytes) -> tuple[str | None, bytes]:
+    """The signer's public key, if it has one, and exactly the bytes that it signed."""
+    if _FIELD not in (fields := _fields(content)):
+        return None, content
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-    fields = _fields(content)
-    if not (written := fields.pop(_FIELD, None)):
-        raise Untrusted("it is not signed, and remote.trusted_keys is set")
     try:
-        signature, signed = msgspec.convert(written, _Signature), _canonical(fields)
+        signature, signed = msgspec.convert(fields.pop(_FIELD), _Signature), _canonical(fields)
         verifier = Ed25519PublicKey.from_public_bytes(public_key_bytes(signature.public_key))
         verifier.verify(base64.b64decode(signature.value, validate=True), _CONTEXT + signed)
     except (InvalidSignature, msgspec.ValidationError, ValueError, RecursionError):

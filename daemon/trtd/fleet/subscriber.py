@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 
@@ -16,7 +17,8 @@ from trtd.controller import staleness
 from trtd.controller.jobs import BuildHere
 from trtd.controller.retry_loop import RetryLoop
 from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.fleet.errors import POOL, REMOTE, FleetUnavailable, in_the_pool, untrusted
+from trtd.fleet.errors import KEYS, POOL, REMOTE, FleetUnavailable, in_the_pool, untrusted
+from trtd.fleet.pool.sent_samples import delete_abandoned
 from trtd.fleet.remote import RemoteClient
 from trtd.fleet.resolver import EngineResolver
 from trtd.sources.catalogue import Catalogue
@@ -43,7 +45,9 @@ class FleetSubscriber(RetryLoop):
         self._catalogue = catalogue
         self._resolver = EngineResolver(config, builds, on_change)
         self._pending: dict[str, Entry] = {}
+        self._jobs_dir = builds.layout.jobs
         self._rechecked_at = time.monotonic()
+        self._swept_at = -math.inf
 
     async def obtain(self, job: Job, states: Collection[SlotState], build_here: BuildHere) -> Entry:
         settled = functools.partial(self._until_settled, states)
@@ -57,6 +61,7 @@ class FleetSubscriber(RetryLoop):
         self._pending = self._pending_to(link) if link else {}
         self.retries.keep_only(self._pending)
         if link:
+            await self._sweep(link)
             await self._upload(link)
             await self._recheck(link)
 
@@ -78,6 +83,11 @@ class FleetSubscriber(RetryLoop):
         published = (state.entry for state in self._table.everything())
         return {entry.id: entry for entry in published if entry and link.is_pending(entry)}
 
+    async def _sweep(self, link: RemoteClient) -> None:
+        if time.monotonic() >= self._swept_at + RECHECK:
+            self._swept_at = time.monotonic()
+            await delete_abandoned(link, self._jobs_dir)
+
     async def _upload(self, link: RemoteClient) -> None:
         # Those that failed go last, so that one bad entry cannot hold up the rest.
         for id in sorted(self._pending, key=lambda id: id in self.retries):
@@ -96,7 +106,8 @@ class FleetSubscriber(RetryLoop):
         self._rechecked_at, warnings = time.monotonic(), self._resolver.warnings
         rows = (state.row for state in self._table.everything())
         keys = {row.key for row in rows if row and row.key}
-        warnings.keep_only({REMOTE, POOL, *keys, *map(in_the_pool, keys), *map(untrusted, keys)})
+        of_keys = {*keys, *map(in_the_pool, keys), *map(untrusted, keys)}
+        warnings.keep_only({KEYS, REMOTE, POOL, *of_keys})
         if REMOTE in warnings and not self._pending:
             with contextlib.suppress(FleetUnavailable):
                 async with link.cache() as cache:

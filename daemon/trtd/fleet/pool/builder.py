@@ -1,6 +1,8 @@
 """Carries out one build request, through the same pipeline as a host's own builds."""
 
+import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -16,7 +18,7 @@ from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.pipeline import Job
 from trtd.fleet import provenance, validation
 from trtd.fleet.cache import SharedCache
-from trtd.fleet.errors import Unusable
+from trtd.fleet.errors import FleetUnavailable, Unusable
 from trtd.fleet.pool.messages import PoolBuildRequest, queues_of
 from trtd.fleet.pool.sample_sets import with_members
 from trtd.fleet.specs import spec_for
@@ -38,6 +40,20 @@ class Builder:
 
     async def handle(self, request: PoolBuildRequest, status: JobStatus) -> None:
         """Leaves the entry in the remote. `Unusable` means that this builder cannot supply it."""
+        try:
+            await self._supply(request, status)
+        except (Rejected, Unusable):  # After any other fault, the job goes to another builder.
+            await self._delete_samples(request)
+            raise
+        await self._delete_samples(request)
+
+    async def _delete_samples(self, request: PoolBuildRequest) -> None:
+        """Each host deletes its own copy too, but it may be gone for good."""
+        if request.recipe.settings.calibration_data:
+            with contextlib.suppress(FleetUnavailable):
+                await self.cache.delete_samples(request.samples_folder)
+
+    async def _supply(self, request: PoolBuildRequest, status: JobStatus) -> None:
         await self.environment.prober.probe_if_changed()
         target = self._target_for(request)
         if request.reuse == "any" and await self._is_in_the_remote(request):
@@ -87,27 +103,21 @@ class Builder:
 
     async def _fetch_model(self, request: PoolBuildRequest, folder: Path) -> SourceModel:
         recipe, calibration = request.recipe, request.recipe.settings.calibration_data
-        samples = [calibration] if calibration else []
-        digests = {recipe.model, *recipe.external.values(), *samples}
-        fetch = partial(self._fetch, folder)
-        files = await fetch([request.source(sha256) for sha256 in digests])
+        wanted = [request.source(sha256) for sha256 in {recipe.model, *recipe.external.values()}]
+        files = await _fetch(self.cache.download_source, folder, wanted)
         info = await in_thread(_info, folder / recipe.model)
         # The host has checked this too, but a builder does not trust its hosts.
         if info.external.keys() != recipe.external.keys() or any(map(_escapes, recipe.external)):
             raise Unusable("the model has external data outside its snapshot")
         external = {location: files[sha256] for location, sha256 in recipe.external.items()}
-        data = {folder / sha256: await with_members(files[sha256], fetch) for sha256 in samples}
+        data = {}
+        if calibration:
+            copies = await self.cache.sample_copies(request.samples_folder)
+            (samples := folder / "samples").mkdir()
+            fetch = partial(_fetch, partial(self.cache.download_sample, copies), samples)
+            (source,) = (await fetch([request.source(calibration)])).values()
+            data[samples / calibration] = await with_members(source, fetch)
         return SourceModel(files[recipe.model], info, external, data, AllowedPaths((folder,)))
-
-    async def _fetch(self, folder: Path, wanted: list[StoredFile]) -> dict[str, SourceFile]:
-        if not all(validation.DIGEST.fullmatch(file.sha256) for file in wanted):
-            raise Unusable("the recipe names a file by something other than its digest")
-        validation.require_room((file.size for file in wanted), folder)
-        files = {}
-        for file in wanted:
-            await self.cache.download_source(file, path := folder / file.sha256)
-            files[file.sha256] = SourceFile(str(path), disk.Stamp.of(path.stat()), file.sha256)
-        return files
 
     def _evict(self) -> None:
         layout, limits = self.environment.layout, self.environment.prober.config.store
@@ -115,6 +125,19 @@ class Builder:
         with claimed_folder(layout.scratch) as trash:
             for entry in eviction.choose(stored, (), limits, time.time()).evict:
                 eviction.take_out(layout, entry, trash)
+
+
+async def _fetch(
+    download: Callable[[StoredFile, Path], Awaitable[None]], folder: Path, wanted: list[StoredFile]
+) -> dict[str, SourceFile]:
+    if not all(validation.DIGEST.fullmatch(file.sha256) for file in wanted):
+        raise Unusable("the recipe names a file by something other than its digest")
+    validation.require_room((file.size for file in wanted), folder)
+    files = {}
+    for file in wanted:
+        await download(file, path := folder / file.sha256)
+        files[file.sha256] = SourceFile(str(path), disk.Stamp.of(path.stat()), file.sha256)
+    return files
 
 
 def _will_do(manifest: Manifest, request: PoolBuildRequest) -> bool:

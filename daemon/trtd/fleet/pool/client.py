@@ -16,7 +16,8 @@ from trtd.config.units import format_duration
 from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings, Unusable, in_the_pool
 from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Reuse
 from trtd.fleet.pool.sample_sets import with_names
-from trtd.fleet.pool.sources import send_sources, sources_of
+from trtd.fleet.pool.sent_samples import delete_abandoned, sent_copy
+from trtd.fleet.pool.sources import send_model, send_samples, sizes_of
 from trtd.fleet.progress import RemoteProgress
 from trtd.fleet.remote import RemoteClient
 from trtd.launcher.errors import Rejected
@@ -44,22 +45,22 @@ class PoolClient:
     ) -> AsyncGenerator[None, None]:
         """Yields when the remote should have the entry, and tries once more if asked to go on."""
         spec = job.spec
-        sizes = {source.sha256: source.stamp.size for source in sources_of(spec)}
         tries: tuple[Reuse, ...] = ("none",) if job.afresh else ("any", "own")
         for reuse in tries:
             request = PoolBuildRequest(
                 key=spec.key,
                 recipe=spec.recipe,
                 label=spec.label,
-                sizes=sizes,
+                sizes=sizes_of(spec),
                 driver=driver,
                 reuse=reuse,
                 retune=job.retune,
             )
             try:
                 progress.doing("sending the model to the pool")
-                await self._start(request, link, spec)
-                answer = await self._follow(request, progress)
+                async with contextlib.AsyncExitStack() as sent:
+                    await self._start(request, link, spec, sent)
+                    answer = await self._follow(request, progress)
             except Unusable as fault:
                 message = f"The pool did not build {spec.label}: {str(fault).rstrip('.')}."
                 self._warnings.note(in_the_pool(spec.key), message)
@@ -76,13 +77,29 @@ class PoolClient:
             if self._config().pool:
                 await (await self._server()).connect()
 
-    async def _start(self, request: PoolBuildRequest, link: RemoteClient, spec: BuildSpec) -> None:
-        server = await self._server()
+    async def _start(
+        self,
+        request: PoolBuildRequest,
+        link: RemoteClient,
+        spec: BuildSpec,
+        sent: contextlib.AsyncExitStack,
+    ) -> None:
+        """The samples stay in the remote as long as `sent`."""
+        server, jobs_dir = await self._server(), self._layout.jobs
+        if spec.calibration and not server.pool.send_samples:
+            raise FleetUnavailable(
+                "Its calibration samples may not leave this host. "
+                "To let the pool build it, set pool.send_samples = true."
+            )
         with self._noting_trouble():
             await server.connect()  # First, so that no upload is wasted on a pool with no builder.
         try:
             async with asyncio.timeout(self._timeout()), self._sending:
-                await send_sources(link, spec, self._layout.jobs)
+                await send_model(link, spec, jobs_dir)
+                if spec.calibration:
+                    await delete_abandoned(link, jobs_dir)  # For `trtd build`, with no daemon.
+                    place = sent_copy(link, request.samples_folder, jobs_dir)
+                    await send_samples(link, spec, jobs_dir, await sent.enter_async_context(place))
         except TimeoutError:
             raise Unusable("its upload took longer than pool.fallback_after") from None
         with self._noting_trouble():

@@ -37,6 +37,11 @@ class PoolBuildRequest(Struct, frozen=True, kw_only=True):
         return f"{self.key}@{self.driver}" if self.driver else self.key
 
     @property
+    def samples_folder(self) -> str:
+        """A digest, since a builder does not trust a request with a path."""
+        return hashlib.sha256(self.workflow_id.encode()).hexdigest()
+
+    @property
     def queue(self) -> str:
         recipe = self.recipe
         return _queue(recipe.backend, recipe.library, recipe.cuda, recipe.host, self.driver)

@@ -1,9 +1,12 @@
-"""Sends a model's files to the remote, where builders fetch them."""
+"""Sends a model's files and samples to the remote, where builders fetch them."""
 
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from trtd.base.concurrency import in_thread
 from trtd.builds.spec import BuildSpec
+from trtd.fleet.pool.sent_samples import SentCopy
 from trtd.fleet.remote import RemoteClient
 from trtd.launcher.errors import Superseded, TryLater
 from trtd.launcher.folders import job_folder
@@ -12,21 +15,48 @@ from trtd.models.results import SampleSet, SourceFile
 from trtd.store.manifest import StoredFile
 
 
-def sources_of(spec: BuildSpec) -> list[SourceFile]:
-    model = spec.model
-    return [model.graph, *model.external.values(), *filter(None, [spec.calibration])]
+def sizes_of(spec: BuildSpec) -> dict[str, int]:
+    sources = (*_model_files(spec), *filter(None, [spec.calibration]))
+    return {source.sha256: source.stamp.size for source in sources}
 
 
-async def send_sources(link: RemoteClient, spec: BuildSpec, jobs_dir: Path) -> None:
-    """Each goes from a private copy, so that what is sent is what its name says."""
-    samples = spec.calibration.members if isinstance(spec.calibration, SampleSet) else {}
+async def send_model(link: RemoteClient, spec: BuildSpec, jobs_dir: Path) -> None:
+    async with link.cache() as cache, _copier(spec, jobs_dir) as copy_of:
+        for source in _model_files(spec):
+            if not await cache.has_source(file := _stored(source)):
+                await cache.upload_source(file, await copy_of(source))
+
+
+async def send_samples(link: RemoteClient, spec: BuildSpec, jobs_dir: Path, to: SentCopy) -> None:
+    assert spec.calibration
+    members = spec.calibration.members if isinstance(spec.calibration, SampleSet) else {}
+    async with link.cache() as cache, _copier(spec, jobs_dir) as copy_of:
+        for source in (*members.values(), spec.calibration):
+            await cache.upload_sample(to.folder, _stored(source), await copy_of(source))
+    to.is_whole = True
+
+
+def _model_files(spec: BuildSpec) -> list[SourceFile]:
+    return [spec.model.graph, *spec.model.external.values()]
+
+
+def _stored(source: SourceFile) -> StoredFile:
+    return StoredFile(source.stamp.size, source.sha256)
+
+
+@contextlib.asynccontextmanager
+async def _copier(
+    spec: BuildSpec, jobs_dir: Path
+) -> AsyncIterator[Callable[[SourceFile], Awaitable[Path]]]:
+    """Each file goes from a private copy, so that what is sent is what its name says."""
+
+    async def copy_of(source: SourceFile) -> Path:
+        await in_thread(snapshots.copy_file, source, spec.model.allowed, folder / "source")
+        return folder / "source"
+
     try:
-        async with link.cache() as cache, job_folder(jobs_dir) as folder:
-            for source in (*sources_of(spec), *samples.values()):
-                file, copy = StoredFile(source.stamp.size, source.sha256), folder / "source"
-                if not await cache.has_source(file):
-                    await in_thread(snapshots.copy_file, source, spec.model.allowed, copy)
-                    await cache.upload_source(file, copy)
+        async with job_folder(jobs_dir) as folder:
+            yield copy_of
     except snapshots.SourceChanged as changed:
         raise Superseded(f"{changed} changed") from None
     except OSError as error:

@@ -33,6 +33,7 @@ from trtd.fleet.pool.messages import (
 )
 from trtd.fleet.pool.temporal import Temporal
 from trtd.fleet.pool.workflow import BuildWorkflow
+from trtd.fleet.signing import Keyring
 from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError, Rejected
 from trtd.store.layout import Layout
@@ -47,6 +48,8 @@ async def serve(config: Config) -> None:
     remote = config.remote
     assert remote
     assert config.pool
+    if not Keyring(remote).may_replace:
+        log.warning("hosts will refuse this builder's engines", cure="Set remote.signing_key.")
     # A store of its own, so that its eviction cannot touch what a daemon here has published.
     layout = Layout(config.state_dir / "builder", config.state_dir)
     async with open_environment(config, layout) as environment:

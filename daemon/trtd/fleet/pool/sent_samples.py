@@ -1,0 +1,72 @@
+"""Calibration samples in the remote, which stay there only as long as their job.
+
+Each host sends a copy of its own, so that it can delete that copy while others still wait. A file
+in the jobs folder stands for each copy, so that a copy is deleted after a crash too.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from trtd.base.logs import log
+from trtd.fleet.errors import FleetUnavailable
+from trtd.fleet.remote import RemoteClient
+from trtd.launcher.errors import TryLater
+
+_PREFIX = "sent-"
+_TIMEOUT = 10.0  # How long deleting may hold up a job's end, or the daemon's stop.
+
+
+class SentCopy:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.is_whole = False
+
+
+@contextlib.asynccontextmanager
+async def sent_copy(link: RemoteClient, job: str, jobs_dir: Path) -> AsyncIterator[SentCopy]:
+    """A place for this host's copy of the samples of `job`, which is deleted afterwards."""
+    copy = SentCopy(f"{job}/{os.urandom(8).hex()}")
+    record = jobs_dir / f"{_PREFIX}{link.name}-{copy.folder.replace('/', '-')}"
+    with contextlib.ExitStack() as stack:
+        try:
+            # Locked under another name, or `delete_abandoned` could take it for a dead host's.
+            draft = record.with_name(f"draft.{os.urandom(6).hex()}")
+            fcntl.flock(stack.enter_context(draft.open("xb")), fcntl.LOCK_EX)
+            draft.rename(record)
+        except OSError as error:
+            raise TryLater(f"cannot write in {jobs_dir}: {error.strerror}") from None
+        try:
+            yield copy
+        finally:
+            # An upload that was cut short may still land, so that copy is deleted again later.
+            if await _delete(link, copy.folder) and copy.is_whole:
+                record.unlink(missing_ok=True)
+
+
+async def delete_abandoned(link: RemoteClient, jobs_dir: Path) -> None:
+    """The copies of jobs that were killed, or that ended while the remote was down."""
+    start = f"{_PREFIX}{link.name}-"
+    for record in _records(jobs_dir, start):
+        with contextlib.suppress(OSError), record.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not await _delete(link, record.name.removeprefix(start).replace("-", "/")):
+                return
+            record.unlink()
+
+
+def _records(jobs_dir: Path, start: str) -> list[Path]:
+    return list(jobs_dir.glob(f"{start}?*-?*"))
+
+
+async def _delete(link: RemoteClient, folder: str) -> bool:
+    try:
+        async with asyncio.timeout(_TIMEOUT), link.cache() as cache:
+            await cache.delete_samples(folder)
+    except (FleetUnavailable, TimeoutError):
+        log.warning("samples will be deleted from the remote later", folder=f"samples/{folder}")
+        return False
+    return True
