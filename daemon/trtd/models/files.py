@@ -12,7 +12,7 @@ from trtd.base.errors import ModelError
 from trtd.base.names import spellings
 from trtd.base.text import printable
 from trtd.models import hints
-from trtd.models.info import read_info
+from trtd.models.info import REVISION, read_info
 from trtd.models.opening import AllowedPaths, has_writer
 from trtd.models.results import (
     BeingWritten,
@@ -83,7 +83,7 @@ class ModelFiles:
         with self.open(path, role) as (file, stamp):
             known = self.known.get(str(path))
             known = known if known and known.stamp == stamp else None
-            info = known.info if known else None
+            info = known.info if known and known.info and known.info.revision == REVISION else None
             if patterns is not None and not (info and patterns <= info.node_patterns.keys()):
                 info = read_info(file, patterns)
             sha256 = known.sha256 if known else disk.digest(file)

@@ -8,11 +8,13 @@ from msgspec import Struct
 
 from trtd.base.errors import ModelError
 from trtd.models.contents import GraphContents, dtype_name
+from trtd.models.functions import check_inlined_size
 from trtd.models.wire import MOST_NAMES, Malformed, Region, TooMany, Wire, bounded, integer
 from trtd.worker.patterns import AXIS_PLACEHOLDERS
 
 MOST_AXES = 32
 LARGEST_GRAPH = 2**31 - 1  # Protobuf's own limit.
+REVISION = 1  # Raise it to have files that were read by an earlier trtd read again.
 
 Axis = int | str | None  # Fixed, dynamic with a name, or dynamic without.
 
@@ -34,6 +36,7 @@ class ModelInfo(Struct, frozen=True):
     main_dtype: str | None  # Of the most bytes of weights.
     node_patterns: dict[str, bool]  # Whether each one asked about matches a node.
     broadcast_rank: int | None = None  # As in `GraphContents`.
+    revision: int = 0
 
 
 # Field numbers, from onnx.proto.
@@ -73,7 +76,7 @@ def read_info(file: BinaryIO, node_patterns: frozenset[str] = frozenset()) -> Mo
     if size > LARGEST_GRAPH:
         raise ModelError("an ONNX file cannot pass 2 GiB. Export it with external data.")
     try:
-        return _model(Wire(file.fileno()), Region(0, size), node_patterns)
+        return _model(file.fileno(), Region(0, size), node_patterns)
     except Malformed as error:
         raise ModelError(
             f"the file is cut short, damaged or not ONNX ({error}). Copy or export it again."
@@ -82,16 +85,20 @@ def read_info(file: BinaryIO, node_patterns: frozenset[str] = frozenset()) -> Mo
         raise ModelError(f"{error}, which is past trtd's limit. Split the model.") from None
 
 
-def _model(wire: Wire, message: Region, node_patterns: frozenset[str]) -> ModelInfo:
+def _model(fd: int, message: Region, node_patterns: frozenset[str]) -> ModelInfo:
+    wire = Wire(fd)
     contents = GraphContents(wire, node_patterns)
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     opsets: dict[str, int] = {}
     metadata: dict[str, str] = {}
+    graphs: list[Region] = []
+    functions: list[Region] = []
     for number, value in wire.fields(message):
         if not isinstance(value, Region):
             continue
         if number == _Model.GRAPH:
+            graphs.append(value)
             inputs += _tensors(wire, value, _Graph.INPUT)
             outputs += _tensors(wire, value, _Graph.OUTPUT)
             # Old exporters list every weight as an input too.
@@ -103,11 +110,15 @@ def _model(wire: Wire, message: Region, node_patterns: frozenset[str]) -> ModelI
         elif number == _Model.METADATA:
             metadata.update([wire.pair(value)])
         elif number == _Model.FUNCTION:
+            functions.append(value)
             contents.function(value)
-        bounded("inputs, outputs or metadata keys", inputs, outputs, opsets, metadata)
+            bounded("functions", functions)
+        bounded("inputs, outputs or metadata keys", inputs, outputs, opsets, metadata, graphs)
     # A file cut between two fields parses, and can build an engine that is not the model's.
     if not outputs or not opsets:
         raise Malformed("it has no opset import" if outputs else "it has no graph with outputs")
+    if functions:
+        check_inlined_size(Wire(fd), graphs, functions)
     return ModelInfo(
         tuple(inputs),
         tuple(outputs),
@@ -118,6 +129,7 @@ def _model(wire: Wire, message: Region, node_patterns: frozenset[str]) -> ModelI
         contents.main_dtype,
         contents.matched,
         contents.broadcast_rank,
+        REVISION,
     )
 
 

@@ -8,6 +8,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from .. import parent_link
 from ..arrays import Array
+from .constant_sizes import check_constant_sizes
 from .model import OnnxModel
 
 _FATAL_ONLY = 4
@@ -22,6 +23,7 @@ class CannotRunGraph(Exception):
 class Session:
     def __init__(self, model: OnnxModel, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
+        check_constant_sizes(model)
         declared = [output.name for output in model.graph.output]
         self._outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         amendments = ModelProto(ir_version=min(model.proto.ir_version, _IR_VERSION))

@@ -1,10 +1,10 @@
 """Finds the tensors whose values, and not only whose shapes, decide the shapes in a graph."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from onnx import GraphProto
 
-from .dataset import Case
+from ..arrays import Array
 from .operators import MEASURING, sizing_inputs
 from .traversal import bodies, walk
 
@@ -24,7 +24,7 @@ def shape_sources(graph: GraphProto, selectors: Collection[str] = ()) -> set[str
     return reached
 
 
-def size_settings(graph: GraphProto, case: Case) -> set[str]:
+def size_settings(graph: GraphProto, case: Mapping[str, Array]) -> set[str]:
     """Inputs such as the speed of speech, at whose larger values a run may never end."""
     small = {name for name, array in case.items() if array.size <= _SETTING_ELEMENTS}
     return small and small & shape_sources(graph)

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
-from onnxscript import optimizer
 
 from .base import GraphPass
+from .folding import fold_constants
 
 
 class Pass(GraphPass, ir.passes.InPlacePass):
@@ -23,7 +23,7 @@ class Pass(GraphPass, ir.passes.InPlacePass):
         for node in graph.all_nodes():
             for output in node.outputs:
                 output.shape = None if output not in graph.outputs else output.shape
-        optimizer.fold_constants(model, onnx_shape_inference=False)
+        fold_constants(model, infers=False)
         RemoveUnusedNodesPass()(model)
         assert names == [output.name for output in graph.outputs]
         return ir.passes.PassResult(model, modified=True)

@@ -13,8 +13,9 @@ from onnx_shape_inference import (
     infer_symbolic_shapes,
     registry,
 )
-from onnxscript import optimizer, version_converter
+from onnxscript import version_converter
 
+from ..passes.folding import fold_constants
 from ..patterns import matches
 from .replacement import INT32, INT64, Unrepairable, operands
 
@@ -146,7 +147,7 @@ def fold(model: ir.Model, blamed: Collection[str]) -> None:
 
     common.RemoveUnusedNodesPass()(model)
     infer(model)
-    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
+    fold_constants(model, infers=True, wanted=should_fold)
     common.RemoveUnusedNodesPass()(model)
 
 

@@ -12,6 +12,8 @@ from .rules import LAST_RULES, RULES
 
 # A rule may write nodes that another must replace, or wait for a shape that folding reveals.
 _MOST_ROUNDS = 64
+# Loops inside loops multiply when they are written out.
+_MOST_WRITTEN = 100_000
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Rewriter:
         self.blamed: set[str] = set()
         self._may_approximate = may_approximate
         self._names = itertools.count()
+        self._written = 0
         self.operators = preparing.label_nodes(model)
         self._spared = {n for n in model.graph.all_nodes() if preparing.is_named(n, spared)}
         self._interface = preparing.Interface(model.graph)
@@ -104,6 +107,9 @@ class Rewriter:
             for unused in op.nodes:
                 _detach(unused)
             return False
+        self._written += len(op.nodes)
+        if self._written > _MOST_WRITTEN:
+            raise Unrepairable(f"that would take more than {_MOST_WRITTEN:,} new nodes")
         applied = self._record(kind, node)
         applied.notes.update(op.notes)
         applied.is_exact &= op.is_exact

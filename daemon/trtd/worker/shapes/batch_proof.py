@@ -5,13 +5,13 @@ from pathlib import Path
 from onnx import helper
 
 from ..graph.fixing import bind_inputs
+from ..graph.inference import UNKNOWN, Value
 from ..graph.inputs import model_inputs
 from ..graph.model import OnnxModel
 from ..graph.session import CannotRunGraph
 from ..protocol import Recipe
 from ..runtime.batching import Shapes, are_batchable
 from ..runtime.profiles import profiles_of
-from .inference import UNKNOWN, Value
 from .tracing import Tracer
 
 

@@ -8,12 +8,14 @@ from functools import cached_property
 import numpy as np
 from onnx import helper
 
+from .. import parent_link
 from ..arrays import Array
+from ..graph.constant_sizes import ConstantTooLarge
+from ..graph.inference import MOST_ELEMENTS, Value
 from ..graph.inputs import Input, model_inputs
 from ..graph.model import OnnxModel
 from ..graph.session import CannotRunGraph, Session
 from .feeding import Feeder, Shapes
-from .inference import MOST_ELEMENTS, Value
 from .tracing import Fault, Trace, Tracer
 
 RUNTIME_STEP = 1 << 30  # A run fails only what a trace has passed, so it has got further.
@@ -22,6 +24,7 @@ _MOST_BYTES_TO_RUN = 64 << 20
 _MOST_TOKENS_TO_RUN = 4096
 # A few copies of the largest tensor are alive at once.
 _LIVE_COPIES = 3
+_INPUTS_SHOWN = 2
 
 
 class Prover:
@@ -73,6 +76,9 @@ class Prover:
 
     def run(self, shapes: Shapes) -> Fault | None:
         assert not isinstance(self._session, str)
+        dynamic = [each.name for each in self.inputs if None in (each.dims or ())]
+        sizes = ", ".join(f"{name} {list(shapes[name])}" for name in dynamic[:_INPUTS_SHOWN])
+        parent_link.report(f"running it on the CPU{sizes and ' with '}{sizes}")
         try:
             self._session.run({each.name: self._made_up(each, shapes) for each in self.inputs})
         except CannotRunGraph as error:
@@ -108,6 +114,8 @@ class Prover:
             return Session(self.model)
         except CannotRunGraph as error:
             return f"ONNX Runtime cannot load it: {error}"
+        except ConstantTooLarge as error:
+            return str(error).rstrip(".")
 
     def _is_open(self, wanted: Input) -> bool:
         """Its values decide shapes, so made-up ones prove nothing. Those of tokens and masks do."""

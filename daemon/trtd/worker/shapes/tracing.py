@@ -4,16 +4,23 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto
 
+from ..graph.constraints import UNCHECKED, Violation, sliced_rows, starts_on_last_row
 from ..graph.exemptions import label
+from ..graph.inference import (
+    ABSENT,
+    MOST_ELEMENTS,
+    UNKNOWN,
+    NodeInference,
+    Value,
+    known_prefix,
+    literal,
+)
 from ..graph.model import OnnxModel
 from ..graph.operators import BROADCASTING
 from ..graph.sizing import shape_sources
 from ..graph.traversal import bodies, constants
-from .constraints import UNCHECKED, Violation, sliced_rows, starts_on_last_row
-from .inference import ABSENT, MOST_ELEMENTS, UNKNOWN, NodeInference, Value, known_prefix
 from .positions import INDEXING, moving_slices, position_lookups
 
 
@@ -86,9 +93,8 @@ class Tracer:
     def _scope(self, graph: GraphProto) -> _Scope:
         steps = []
         for node in graph.node:
-            if node.op_type == "Constant" and node.attribute[0].name.startswith("value_int"):
-                data = np.array(helper.get_attribute_value(node.attribute[0]), np.int64)
-                self._constants[node.output[0]] = Value.of(data, is_weight=True)
+            if value := literal(node):
+                self._constants[node.output[0]] = value
             if node.output and node.output[0] and node.output[0] in self._constants:
                 continue
             branches = node.attribute if node.op_type == "If" else ()

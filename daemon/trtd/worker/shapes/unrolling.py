@@ -2,9 +2,9 @@
 
 from onnx import GraphProto, NodeProto
 
+from ..graph.inference import UNKNOWN
 from ..graph.operators import MEASURING
 from ..graph.traversal import reads
-from .inference import UNKNOWN
 from .roles import FLOATS
 from .tracing import Trace
 

@@ -12,9 +12,9 @@ from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inferen
 from onnx.checker import ValidationError
 
 from ..arrays import Array
-from ..graph.operators import BROADCASTING, MEASURING, STANDARD_DOMAINS
 from . import constraints
 from .constraints import Known, Violation
+from .operators import BROADCASTING, MEASURING, STANDARD_DOMAINS
 
 MOST_ELEMENTS = 1 << 18  # Of a tensor whose values are followed.
 _MOST_IN_A_SHAPE = 256
@@ -60,6 +60,15 @@ UNKNOWN = Value()
 ABSENT = Value(shape=())  # An optional input that is left out.
 
 
+def literal(node: NodeProto) -> Value | None:
+    """Of a Constant that is written as integers, and not as a tensor."""
+    if node.op_type != "Constant" or not node.attribute:
+        return None
+    if not (attribute := node.attribute[0]).name.startswith("value_int"):
+        return None
+    return Value.of(np.array(helper.get_attribute_value(attribute), np.int64), is_weight=True)
+
+
 def known_prefix(inputs: Sequence[Value]) -> list[Known]:
     known = takewhile(lambda value: value.sizes is not None, inputs)
     return [Known(value.sizes or (), value.data, value.is_weight) for value in known]
@@ -83,6 +92,10 @@ class NodeInference:
         if key not in self._results:
             self._results[key] = self._work_out(inputs)
         return self._results[key]
+
+    def outputs(self, inputs: Sequence[Value]) -> list[Value]:
+        """None of them, if the node cannot take these."""
+        return [] if isinstance(result := self(inputs), Violation) else result
 
     def _work_out(self, inputs: Sequence[Value]) -> list[Value] | Violation:
         node, unknown = self._node, [UNKNOWN] * len(self._node.output)
