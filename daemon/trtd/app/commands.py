@@ -162,16 +162,21 @@ class Commands:
                 raise TrtdError(f"{label} is pinned. Run `trtd unpin {label}` first.")
             chosen = [state for state in chosen if state not in pinned]
         for state in _with_pieces(chosen):
+            self.reconciler.shape_jobs.retry(state.slot)
+            state.cancelled = None
             if spec := state.spec:
                 past = {*self.entries.ids(spec.key), *filter(None, [state.candidate])}
                 state.forced = ForcedRebuild(spec.key, frozenset(past), request.retune)
-                state.cancelled = None
                 state.action = Build(spec.key)  # Reset, so that a repeated failure is logged.
                 self.failures.forget(spec.key)
         return chosen
 
     def _cancel(self, selection: messages.Selection) -> list[SlotState]:
-        chosen = [state for state in self.select(selection) if self._has_work(state)]
+        chosen = [
+            state
+            for state in self.select(selection)
+            if self.reconciler.shape_jobs.cancel(state.slot) or self._has_work(state)
+        ]
         for state in _with_pieces(chosen):
             if state.spec and self._has_work(state):
                 state.cancelled, state.forced = state.spec.key, None

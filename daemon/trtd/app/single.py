@@ -26,6 +26,7 @@ from trtd.models.finding import ModelFile
 from trtd.models.info import ModelInfo
 from trtd.models.reader import read_model
 from trtd.models.results import Invalid, SourceModel
+from trtd.recipes.recipe import Recipe
 from trtd.shapes.overlay import under_flags
 from trtd.shapes.queries import Lookup
 from trtd.store.entries import Entry, Verdict
@@ -58,6 +59,7 @@ async def build_single(
     statuses: dict[str, JobStatus],
     onnx_file: Path | None = None,
     to_compare: bool = False,
+    check: Callable[[Recipe], None] = lambda recipe: None,
 ) -> dict[str, Built]:
     """Build each profile, or `only` one, for the one target. Fills in `statuses`, for display.
 
@@ -71,8 +73,12 @@ async def build_single(
         if flagged := flags(model.info):
             layers = under_flags(layers, flagged, model.info.inputs)
         specs = await builds.analyser.answered(
-            partial(_specs, found, model, layers, only, builds.prober)
+            partial(_specs, found, model, layers, only, builds.prober),
+            lambda: statuses.setdefault("", JobStatus()),
         )
+        statuses.clear()
+        for spec in specs.values():
+            check(spec.recipe)
         by_key = {spec.key: (name, spec) for name, spec in specs.items()}
         statuses.update({name: JobStatus() for name, _ in by_key.values()})
         fleet = None

@@ -121,7 +121,7 @@ def wire_daemon(
     jobs = Jobs(pipeline, queue, load_tests, failures, recorder, tasks, on_end, obtain)
     planner, rows = Planner(catalogue, table, prober, learned), RowBuilder(layout, prober)
     publisher = Publisher(layout, entries, table, prober, failures, recorder, tasks, on_end, locks)
-    shape_jobs = ShapeJobs(builds.analyser, catalogue, dirty, tasks)
+    shape_jobs = ShapeJobs(builds.analyser, planner, failures, dirty, tasks)
     reconciler = Reconciler(
         dirty, table, catalogue, planner, pieces, observer, rows, jobs, shape_jobs, publisher,
         failures, recorder, scope=() if once else None,
@@ -165,8 +165,10 @@ def wire_daemon(
 
     recorder.listeners.append(metrics.counters.count)
     reconciler.on_pass += [report_due.set, collector.notify, *(s.notify for s in subscribers)]
+    metrics.before_readiness.append(resync.notice_losses)
     reporter.sources = sources.statuses
     reporter.problem_sources += [reloader.problems, metrics.problems, rollback.problems]
+    reporter.problem_sources.append(resync.problems)
     reporter.problem_sources += [subscriber.problems for subscriber in subscribers]
     reporter.export_state = lambda slot, entry: (
         group.state_of(slot, entry) if (group := exports.get()) else ExportState()

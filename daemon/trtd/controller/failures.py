@@ -4,11 +4,10 @@ import time
 
 from trtd.builds.refusals import may_be_repaired
 from trtd.controller.decide import Failure
-from trtd.launcher.errors import Crashed, JobError, Overran, Rejected, Superseded
+from trtd.launcher.errors import ATTEMPTS, Crashed, JobError, Overran, Rejected, Superseded
 from trtd.recipes.passes import REPAIR_REVISION
 from trtd.store.history import History
 
-ATTEMPTS = 3
 FIRST_DELAY = 1.0
 LONGEST_DELAY = 600.0
 REREAD_DELAY = 0.25
@@ -21,7 +20,7 @@ def after(error: JobError, before: Failure | None, now: float) -> Failure:
     attempts += 1
     if isinstance(error, Rejected | Overran):
         return Failure(str(error), attempts)
-    if isinstance(error, Crashed) and attempts >= ATTEMPTS:
+    if isinstance(error, Crashed) and error.is_final(attempts):
         hint = (
             f"It failed {attempts} times. See `trtd logs`, then run `trtd rebuild --failed`, "
             "or `trtd run --once --retry-failed`."

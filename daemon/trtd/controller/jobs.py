@@ -47,11 +47,9 @@ class Jobs:
     _claims: dict[SlotState, _Running] = field(default_factory=dict)
     _unclaimed: set[_Running] = field(default_factory=set)
 
-    @property
-    def has_unclaimed(self) -> bool:
-        return bool(self._unclaimed)
-
     def status_of(self, state: SlotState) -> JobStatus | None:
+        if not isinstance(state.action, Work):
+            return state.analysis
         return self._claims[state].job.status if state in self._claims else None
 
     def has_started(self, step: str) -> bool:

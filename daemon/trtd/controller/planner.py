@@ -1,6 +1,6 @@
 """Works out the desired state of one model's slots, from the model and the host."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -30,6 +30,9 @@ class Planner:
     learned: LearnedProfiles
 
     def plan(self, name: str, ask: Lookup) -> dict[Slot, DesiredState]:
+        return self.plan_slots(name, lambda _: ask)
+
+    def plan_slots(self, name: str, ask_for: Callable[[Slot], Lookup]) -> dict[Slot, DesiredState]:
         states = self.table.of_model(name).items()
         occupied = [slot for slot, state in states if state.published or state.record.pin]
         tracked, unseen = self.catalogue.models.get(name), self.catalogue.why_unseen(name)
@@ -39,7 +42,7 @@ class Planner:
         reading, pending = tracked.reading, unread if unseen or tracked.changed else None
         if reading and reading.layers:
             desired = {
-                slot: pending or idle or self._desired(slot, reading, layers, ask)
+                slot: pending or idle or self._desired(slot, reading, layers, ask_for(slot))
                 for target in reading.layers.builds
                 if target in self.prober.targets
                 for slot, layers, idle in self._slots(reading, target, occupied)

@@ -4,10 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
 
 from trtd.base.faults import report_bug
-from trtd.builds.spec import BuildSpec, ChoosingShapes, Unbuildable
+from trtd.builds.spec import ChoosingShapes, Unbuildable
 from trtd.controller import interface, pieces
 from trtd.controller.decide import (
     Action,
@@ -99,15 +98,16 @@ class Reconciler:
                 await asyncio.sleep(0)
                 yielded_at = time.monotonic()
         # A renamed model's build is unclaimed until its new name has been read.
-        if self.jobs.has_unclaimed and not self.catalogue.is_catching_up:
+        if not self.catalogue.is_catching_up:
             self.jobs.cancel_unclaimed()
+            self.shape_jobs.cancel_unclaimed()
         for listener in self.on_pass if had_work else ():
             listener()
 
     def _reconcile(self, name: str) -> None:
         tracked = self.catalogue.models.get(name)
         reading, settles_at = (tracked.reading, tracked.settles_at) if tracked else (None, 0.0)
-        own = self._set_desired(self.table.of_model(name), self._plan(name))
+        own = self._set_desired(self.table.of_model(name), self.shape_jobs.plan(name))
         desired_pieces, needed_by = self.piece_planner.plan(name)
         hidden = self._set_desired(self.table.pieces_of(name), desired_pieces)
         for state in own:
@@ -118,13 +118,6 @@ class Reconciler:
             timer.cancel()
         if at := min(filter(None, wake_at), default=None):
             self._timers[name] = asyncio.get_running_loop().call_at(at, self.dirty.mark, name)
-
-    def _plan(self, name: str) -> dict[Slot, DesiredState]:
-        plan = self.planner.plan(name, partial(self.shape_jobs.ask, name))
-        if failure := self.shape_jobs.failure_of(name):
-            held = ChoosingShapes(f"cannot analyse its shapes: {failure.message}", failure.stuck)
-            plan |= {slot: held for slot, state in plan.items() if _awaits_analysis(state)}
-        return plan
 
     def _fail(self, name: str, error: Exception) -> None:
         """Fail a model that met a bug. Its slots keep their engines, and the next pass retries."""
@@ -158,6 +151,7 @@ class Reconciler:
         assessment, action = self._decide(state, settles_at, now)
         candidate = assessment.observed.candidate
         state.action = NOT_ASKED_FOR if isinstance(action, Step) and not in_scope else action
+        state.analysis = self.shape_jobs.status_of(state.slot)
         state.candidate = candidate.id if candidate else None
         state.cause = ASKED_FOR if state.forced else assessment.stale
         placement = placement_of(state, self.table)
@@ -210,11 +204,3 @@ class Reconciler:
             self.failures.keep(action.step)
         elif isinstance(action, NoOp):
             state.forced = state.cancelled = None
-
-
-def _awaits_analysis(desired: DesiredState) -> bool:
-    return (
-        desired.awaits_proof
-        if isinstance(desired, BuildSpec)
-        else isinstance(desired, ChoosingShapes)
-    )

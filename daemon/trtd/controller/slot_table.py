@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from trtd.base.logs import log
+from trtd.builds.job_status import JobStatus
 from trtd.builds.spec import BuildSpec
 from trtd.controller import staleness
 from trtd.controller.decide import Action, NoOp
@@ -39,6 +40,7 @@ class SlotState:
     candidate: str | None = None  # The entry that satisfies its spec.
     forced: ForcedRebuild | None = None
     cancelled: str | None = None  # The key whose build was cancelled.
+    analysis: JobStatus | None = None  # Of its shapes.
     publishing: bool = False
     pieces: tuple["SlotState", ...] = ()  # The hidden slots that its partitioned entry needs.
 

@@ -1,5 +1,7 @@
 """The ways in which a job can fail. The type decides what happens next."""
 
+ATTEMPTS = 3
+
 
 class JobError(Exception):
     pass
@@ -20,6 +22,9 @@ class Killed(TryLater):
 class Crashed(JobError):
     """The worker died or timed out. Retried a few times, then remembered."""
 
+    def is_final(self, attempts: int) -> bool:
+        return attempts >= ATTEMPTS
+
 
 class Faulted(Crashed):
     """The worker died of a fault in native code, which a graph can cause."""
@@ -27,6 +32,9 @@ class Faulted(Crashed):
 
 class Overran(Crashed):
     """The worker used up its processor time. It would again, so this is remembered at once."""
+
+    def is_final(self, attempts: int) -> bool:
+        return True
 
 
 class Superseded(JobError):

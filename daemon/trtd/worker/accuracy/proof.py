@@ -10,6 +10,7 @@ from onnx import helper
 
 from ..arrays import Array
 from ..failures import Refused
+from ..graph.constant_sizes import ConstantTooLarge
 from ..graph.dataset import Case
 from ..graph.model import OnnxModel
 from ..graph.operators import RANDOM
@@ -86,6 +87,8 @@ def _references(
         raise CannotProve(
             f"No repair can be proved: ONNX Runtime cannot load it: {error}."
         ) from None
+    except ConstantTooLarge as error:
+        raise CannotProve(f"No repair can be proved: {error}") from None
     results, cause = [], "no inputs could be made up"
     for case in cases:
         try:

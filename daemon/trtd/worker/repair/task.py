@@ -9,6 +9,7 @@ import onnx_ir as ir
 from .. import parent_link, protocol
 from ..accuracy.proof import CannotProve, prove
 from ..accuracy.results import GateResult
+from ..graph.constant_sizes import ConstantTooLarge
 from ..graph.fixing import with_fixed_inputs
 from ..graph.model import OnnxModel
 from ..graph.session import CannotRunGraph, Session
@@ -142,7 +143,7 @@ def _spared(recipe: protocol.Recipe) -> list[str]:
 def _loads(source: Path) -> bool:
     try:
         Session(OnnxModel.read(source))
-    except CannotRunGraph:
+    except (CannotRunGraph, ConstantTooLarge):
         return False
     return True
 
