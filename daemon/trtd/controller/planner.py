@@ -34,7 +34,7 @@ class Planner:
 
     def plan_slots(self, name: str, ask_for: Callable[[Slot], Lookup]) -> dict[Slot, DesiredState]:
         states = self.table.of_model(name).items()
-        occupied = [slot for slot, state in states if state.published or state.record.pin]
+        occupied = [slot for slot, state in states if state.is_occupied]
         tracked, unseen = self.catalogue.models.get(name), self.catalogue.why_unseen(name)
         unread = Unread(unseen, stuck=True) if unseen else Unread("reading the model")
         if not tracked:

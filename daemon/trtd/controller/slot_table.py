@@ -53,6 +53,11 @@ class SlotState:
         return self.published if isinstance(self.published, Entry) else None
 
     @property
+    def is_occupied(self) -> bool:
+        """It has something to retire."""
+        return bool(self.published or self.record.pin or self.record.only_exported)
+
+    @property
     def is_retiring(self) -> bool:
         return isinstance(self.desired, Removed) and not self.record.pin
 
@@ -116,6 +121,11 @@ class SlotTable:
         if not self._by_model[state.slot.owner]:
             del self._by_model[state.slot.owner]
 
+    def keep_for_export(self, slot: Slot) -> None:
+        """Bring back a slot of which only an export is left, so that it retires like any other."""
+        self.try_to_record(self.state(slot), only_exported=True)
+        self._on_change(slot.model)
+
     def set_desired(self, state: SlotState, desired: DesiredState) -> None:
         state.desired = desired
         if isinstance(desired, BuildSpec):
@@ -128,7 +138,7 @@ class SlotTable:
             if entry and driver and not staleness.driver_of(entry, state.record):
                 self.try_to_record(state, driver=(entry.id, driver))
         if not isinstance(desired, Removed | Unread):
-            self.try_to_record(state, removed_at=None)
+            self.try_to_record(state, removed_at=None, only_exported=False)
 
     def mark_damaged(self, damaged: Damaged) -> None:
         for state in self.everything():
