@@ -44,7 +44,7 @@ def test_a_change_rebuilds_what_is_unchanged_stays_and_an_outage_loses_nothing(f
     table = (
         f'[[sources]]\nname = "s3"\nurl = "s3://engines/models"\nendpoint = "{seaweed.endpoint}"'
     )
-    host = fleet.host(f'{table}\ninterval = "1s"', retire_after="0s").start()
+    host = fleet.host(f'{table}\ninterval = "1s"', retire_after="0s", graph_wait="0.1s").start()
     first = host.until("s3/vision/a", state="ready")["key"]
     revision = host.status()["sources"][0]["revision"]
 

@@ -107,7 +107,7 @@ def test_a_re_export_never_publishes_new_weights_under_the_old_graph(site):
     site.start()
 
     graph = export(scale_model(3, shape=("n", 64)))
-    site.until("a", state="waiting", reason=lambda text: "settle" in text)
+    site.until("a", state="waiting", reason=lambda text: 'for a new "a.onnx"' in text)
     assert site.entry("a") == first
     (site.models / "a.onnx").write_bytes(graph)
     site.stop()

@@ -37,6 +37,7 @@ def test_a_change_to_external_data_alone_rebuilds(site):
     graph, weights = split_weights(scale_model(2), "a.data")
     site.drop("a.onnx", graph)
     data = site.drop("a.data", weights)
+    site.configure(graph_wait="0.1s")
     site.start().wait()
     old = site.engine("a").read_bytes()
 

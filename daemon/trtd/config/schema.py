@@ -75,6 +75,8 @@ BackendChoice = Literal["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"]
 
 class Watch(Struct, frozen=True):
     settle: Duration = 2.0
+    weights_wait: Duration = 600.0
+    graph_wait: Duration = 30.0
     rescan: Period = 60.0
     include: tuple[str, ...] = ("**",)
     ignore: tuple[str, ...] = ()
@@ -116,6 +118,9 @@ class Override(Struct, frozen=True):
     profiles: Profiles = {}
     images: Images | None = None
 
+    def __post_init__(self) -> None:
+        _check_profiles(self.profiles)
+
 
 class Config(Struct, frozen=True):
     models_dir: Path
@@ -137,6 +142,7 @@ class Config(Struct, frozen=True):
     sources: tuple[Source, ...] = ()
 
     def __post_init__(self) -> None:
+        _check_profiles(self.profiles)
         check_exports(self.exports, self.targets)
         check_fleet(self.remote, self.pool)
         check_sources(self.sources)
@@ -191,5 +197,9 @@ class Sidecar(Struct, frozen=True):
                 "a sidecar cannot name plugins, since they run as code. "
                 "Ask the operator to add them to trtd's configuration"
             )
-        if len(self.profiles) > MOST_PROFILES:
-            raise ValueError(f"it has more than {MOST_PROFILES} profiles. Remove some")
+        _check_profiles(self.profiles)
+
+
+def _check_profiles(profiles: Profiles) -> None:
+    if len(profiles) > MOST_PROFILES:
+        raise ValueError(f"it has more than {MOST_PROFILES} profiles. Remove some")

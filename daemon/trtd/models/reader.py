@@ -116,12 +116,14 @@ class _Reader(ModelFiles):
         data_files = {path for build in builds for path in build.data_files()}
         data = {path: read_samples(self, path, graph.info, keys) for path in sorted(data_files)}
         own = {Path(file.path): file.sha256 for file in (graph, *external.values())}
-        for path in own:
-            self.check_sum(path, own)
+        listings = [self.check_sum(path, own) for path in own]
+        is_vouched_for = any(listed.issuperset(own.values()) for listed in listings)
         for path, file in data.items():
             members = file.members.values() if isinstance(file, SampleSet) else [file]
             self.check_sum(path, {Path(each.path): each.sha256 for each in members})
-        model = SourceModel(graph, graph.info, external, data, self.allowed)
+        model = SourceModel(
+            graph, graph.info, external, data, self.allowed, is_vouched_for=is_vouched_for
+        )
         shapes = (tensor.shape or () for tensor in graph.info.inputs)
         if all(isinstance(axis, int) for shape in shapes for axis in shape[1:]):
             return model  # Nothing beside it has a say in its batch.
@@ -143,10 +145,11 @@ class _Reader(ModelFiles):
                 return self.source(path, "its encoder", frozenset())
         return None
 
-    def check_sum(self, subject: Path, own: Mapping[Path, str]) -> None:
+    def check_sum(self, subject: Path, own: Mapping[Path, str]) -> set[str]:
+        """Returns the digests that the subject's checksum file lists."""
         listing = self.as_spelt(f"{subject.name}{checksums.SUFFIX}", subject.parent)
         if (content := self.optional(str(listing))) is None:
-            return
+            return set()
         found = checksums.first_mismatch(subject, content, own, self.exists, self.listed_digest)
         source = self.name_of(listing)
         if isinstance(found, Path):
@@ -155,6 +158,7 @@ class _Reader(ModelFiles):
         if found:
             name = printable(found[:200])
             raise NotYet(Incomplete(f'waiting for "{name}", which "{source}" lists'))
+        return set[str]().union(*checksums.parse(content).values())
 
     def exists(self, path: Path) -> bool:
         return self.allowed.contains(str(path)) and os.path.isfile(path)

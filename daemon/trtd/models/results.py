@@ -14,6 +14,9 @@ from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths, has_writer
 
+# One version of a graph and its external data: each file's digest, and its `mtime_ns` if known.
+Pair = dict[str, tuple[str, int | None]]
+
 
 class SourceFile(Struct, frozen=True):
     path: str
@@ -39,6 +42,7 @@ class SourceModel:
     allowed: AllowedPaths
     hints: Hints = Hints()  # noqa: RUF009  (frozen)
     encoder: SourceFile | None = None  # The one beside a decoder.
+    is_vouched_for: bool = False  # One checksum file lists the graph and all its external data.
 
     def notes_on(self, data_files: Iterable[Path]) -> list[str]:
         sets = (self.data[path] for path in data_files)
@@ -51,7 +55,7 @@ class SourceModel:
 
 @dataclass(frozen=True)
 class BeingWritten:
-    """A file is being written. Worth another look soon."""
+    """A file is being written, or may be on its way. Worth another look soon."""
 
     reason: str
 

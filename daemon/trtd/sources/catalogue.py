@@ -3,18 +3,35 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from trtd.base import disk
 from trtd.base.concurrency import Wakeup, in_thread
+from trtd.base.logs import log
 from trtd.config.schema import Config
 from trtd.models.finding import Listing, ModelFile, find_arrival, find_models
 from trtd.models.reader import read_model
-from trtd.models.results import BeingWritten, Incomplete, ReadResult, SourceFile
+from trtd.models.results import BeingWritten, Incomplete, Pair, ReadResult, SourceFile, SourceModel
+from trtd.sources.pairing import HalfUpdate, half_update, pair_of
 from trtd.store.history import History
 
 WRITER_POLL = 0.25
 READERS = 4
+
+
+class Poll(NamedTuple):
+    """A source's latest poll."""
+
+    began: float  # On the monotonic clock.
+    is_current: bool  # The copy has what the source then had.
+
+
+class _Pending(NamedTuple):
+    """Half of an update, and since when it has been there."""
+
+    digests: dict[str, str]
+    since: float
 
 
 @dataclass
@@ -26,6 +43,8 @@ class TrackedModel:
     scanned_meanwhile: bool = False  # A scan passed it over because it was being read.
     task: asyncio.Task[None] | None = None
     timer: asyncio.TimerHandle | None = None
+    pending: _Pending | None = None
+    on_settled: asyncio.TimerHandle | None = None
 
 
 class Catalogue:
@@ -39,11 +58,14 @@ class Catalogue:
         """`on_change` is given a model's name, or None when any model may be affected."""
         self.models: dict[str, TrackedModel] = {}
         self.listing = Listing()
+        self.request_poll: Callable[[str], None] = lambda source: None
         self._config = config
         self._history = history
         self._tasks = tasks
         self._on_change = on_change
         self._known: dict[str, SourceFile] = history.source_files()
+        self._pairs = history.pairs()
+        self._polls: dict[str | None, Poll] = {}
         self._scan_wakeup = Wakeup()
         self._arrival_wakeup = Wakeup()
         self._arrivals: set[str] = set()
@@ -86,10 +108,19 @@ class Catalogue:
             self._read(model, changed=True)
         self.request_scan()
 
+    def note_poll(self, source: str, poll: Poll) -> None:
+        self._polls[source] = poll
+        for model in self.models.values():
+            if model.pending and model.found.source == source:
+                self._read(model, changed=model.changed)
+
     def forget_unused_files(self) -> None:
         if not self.is_catching_up and not self.listing.unseen:
             used = {path for m in self.models.values() if m.reading for path in m.reading.seen}
             self._forget(list(self._known.keys() - used))
+            for name in self._pairs.keys() - self.models.keys():
+                del self._pairs[name]
+                self._history.note_pair(name, None)
 
     async def scan_on_request(self) -> None:
         await self._scan_wakeup.run_debounced(self.scan)
@@ -148,10 +179,10 @@ class Catalogue:
             self._read(model, changed=False)
 
     def _stop_reading(self, model: TrackedModel) -> None:
-        for pending in (model.task, model.timer):
-            if pending:
-                pending.cancel()
-        model.task = model.timer = None
+        for scheduled in (model.task, model.timer, model.on_settled):
+            if scheduled:
+                scheduled.cancel()
+        model.task = model.timer = model.on_settled = None
 
     def _read(self, model: TrackedModel, changed: bool) -> None:
         self._stop_reading(model)
@@ -161,12 +192,19 @@ class Catalogue:
         model.task = self._tasks.create_task(self._take_reading(model, not self._scanned))
 
     def _read_later(self, model: TrackedModel, delay: float) -> None:
-        model.timer = asyncio.get_running_loop().call_later(delay, self._read, model, False)
+        """Unless it will be read sooner."""
+        loop = asyncio.get_running_loop()
+        if model.timer and model.timer.when() <= loop.time() + delay:
+            return
+        if model.timer:
+            model.timer.cancel()
+        model.timer = loop.call_later(delay, self._read, model, False)
 
     async def _take_reading(self, model: TrackedModel, at_start: bool) -> None:
         async with self._readers:
             model.scanned_meanwhile, began = False, time.monotonic()
-            reading = await in_thread(read_model, self._config, model.found, self._known)
+            whole, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
+            reading, half = await in_thread(_read, self._config, model.found, self._known, whole)
         model.task = None
         self._remember(reading)
         if model.scanned_meanwhile and reading.is_outdated():
@@ -176,9 +214,44 @@ class Catalogue:
             # Only a scan can tell a removed model from a folder that is out of reach.
             self.request_scan()
         else:
+            if isinstance(reading.outcome, BeingWritten):
+                self._read_later(model, WRITER_POLL)
+            elif half:
+                reading = self._hold(model, reading, half, poll, at_start)
             self._accept(model, reading, None if at_start else time.monotonic() - began)
         model.changed = False
         self._on_change(model.found.name)
+
+    def _hold(
+        self,
+        model: TrackedModel,
+        reading: ReadResult,
+        half: HalfUpdate,
+        poll: Poll | None,
+        at_start: bool,
+    ) -> ReadResult:
+        """Keeps half of an update from being built, until the rest has had its time to arrive."""
+        now, source = time.monotonic(), model.found.source
+        before = model.pending
+        if not model.pending or model.pending.digests != half.digests:
+            model.pending = _Pending(half.digests, now - half.age if at_start else now)
+        last_sign = max(model.pending.since, now - half.copying_age)
+        until = last_sign + half.wait(self._config)
+        reason = half.reason(time.time() + until - now)
+        if now < until:
+            if model.pending is not before:
+                log.info(reason, model=model.found.name)
+            self._read_later(model, until - now)
+        elif not source:
+            return reading
+        # Only a poll after that time shows that the rest did not reach the source.
+        elif not poll or poll.began < until:
+            self.request_poll(source)
+        elif poll.is_current:
+            return reading
+        else:
+            return replace(reading, outcome=Incomplete(f"its source cannot be polled; {reason}"))
+        return replace(reading, outcome=BeingWritten(reason))
 
     def _accept(self, model: TrackedModel, reading: ReadResult, watched_for: float | None) -> None:
         before, model.reading = model.reading, reading
@@ -189,10 +262,21 @@ class Catalogue:
             age = min(ages, default=0.0)
             quiet_for = max(0.0, age if watched_for is None else min(age, watched_for))
             model.settles_at = time.monotonic() + self._config.watch.settle - quiet_for
-        if isinstance(reading.outcome, BeingWritten):
-            self._read_later(model, WRITER_POLL)
-        elif len(reading.trusted) < len(reading.files):
+        if len(reading.trusted) < len(reading.files):
             self._read_later(model, disk.RACY_SECONDS)
+        if isinstance(reading.outcome, SourceModel):
+            model.pending = None
+            if reading.outcome.external:
+                self._keep_once_settled(model, pair_of(reading.outcome))
+
+    def _keep_once_settled(self, model: TrackedModel, pair: Pair) -> None:
+        name, left = model.found.name, model.settles_at - time.monotonic()
+        if left > 0:
+            later = asyncio.get_running_loop().call_later
+            model.on_settled = later(left, self._keep_once_settled, model, pair)
+        elif self._pairs.get(name) != pair:
+            self._pairs[name] = pair
+            self._history.note_pair(name, pair)
 
     def _remember(self, reading: ReadResult) -> None:
         if fresh := [file for file in reading.trusted if self._known.get(file.path) != file]:
@@ -201,6 +285,13 @@ class Catalogue:
 
     def _forget(self, paths: list[str]) -> None:
         self._history.forget_source_files([path for path in paths if self._known.pop(path, None)])
+
+
+def _read(
+    config: Config, found: ModelFile, known: dict[str, SourceFile], whole: Pair | None
+) -> tuple[ReadResult, HalfUpdate | None]:
+    reading = read_model(config, found, known)
+    return reading, half_update(config, reading, whole)
 
 
 def _find_arrivals(config: Config, listing: Listing, paths: set[str]) -> list[ModelFile]:
