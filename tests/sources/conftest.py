@@ -1,6 +1,10 @@
 import pytest
 
-from tests.sources.hub import Hub
+from tests.sources.hub import URL, Hub
+from trtd.config.sources import Source
+from trtd.downloads.child import poll
+from trtd.downloads.messages import Request
+from trtd.models.copies import Copy
 
 
 @pytest.fixture
@@ -8,3 +12,17 @@ def hub():
     hub = Hub()
     yield hub
     hub.close()
+
+
+@pytest.fixture
+def copy(site):
+    return Copy(site.state / "downloads/acme")
+
+
+@pytest.fixture
+def fetch(hub, copy):
+    def fetch(url=URL, **keys):
+        source = Source("acme", url, **{"endpoint": hub.endpoint, **keys})
+        return poll(Request(source, str(copy.folder)), lambda working: None)
+
+    return fetch

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import threading
+import time
 from urllib.parse import unquote, urlsplit
 
 from tests.harness.site import PATIENCE, sha256
@@ -17,6 +18,11 @@ class Hub:
         self.downloads = []
         self.token = None  # With one, the repository is private.
         self.broken = {}  # By name: the status to give, or the bytes to send instead.
+        self.git_hash = None  # With one, files are outside LFS, and have Git's blob ids.
+        self.limit = None  # With headers, it answers 429 to paths that hold `limited`.
+        self.limited = ""
+        self.moved_to = None  # The endpoint that files are redirected to.
+        self.requests = []  # The time of each, and its Authorization header.
         self.open = threading.Event()  # While it is clear, a download stops half way.
         self.open.set()
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -50,10 +56,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         given = self.headers.get("Authorization")
         name = path.partition(f"/resolve/{hub.commit}/")[2]
-        if hub.token and given != f"Bearer {hub.token}":
+        hub.requests.append((time.monotonic(), given))
+        if hub.limit and hub.limited in path:
+            self._answer(429, b"", hub.limit)
+        elif hub.moved_to and name:
+            self._answer(307, b"", {"Location": hub.moved_to + self.path})
+        elif hub.token and given != f"Bearer {hub.token}":
             self._answer(403, json.dumps({"error": f"{given} is not valid"}).encode())
         elif path == "/api/models/acme/models":
-            siblings = [_sibling(*file) for file in hub.files.items()]
+            siblings = [_sibling(*file, hub.git_hash) for file in hub.files.items()]
             listing = {"id": "acme/models", "sha": hub.commit, "siblings": siblings}
             self._answer(200, json.dumps(listing).encode())
         elif "/revision/" in path:
@@ -84,6 +95,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def _sibling(name, content):
+def _sibling(name, content, git_hash):
+    if git_hash:
+        blob = hashlib.new(git_hash, b"blob %d\0%b" % (len(content), content))
+        return {"rfilename": name, "size": len(content), "blobId": blob.hexdigest()}
     lfs = {"sha256": sha256(content), "size": len(content), "pointerSize": 1}
     return {"rfilename": name, "size": len(content), "blobId": "0" * 40, "lfs": lfs}

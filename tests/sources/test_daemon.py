@@ -1,5 +1,6 @@
 """Sources through the real command. Those in buckets are in tests/fleet."""
 
+import json
 import subprocess
 
 from PIL import Image
@@ -8,6 +9,7 @@ from tests.harness import downloads
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD
 from tests.production.test_metrics import free_port, get, listen
+from tests.sources.hub import URL
 
 TOKEN = "hf_dummyTokenForTests"
 
@@ -33,7 +35,7 @@ def test_a_private_repository_is_waited_for_and_its_token_goes_nowhere_else(site
     spy = f'["sh", "-c", "env >> {site.root}/seen; exec \\"$@\\"", "sh"]'
     settings = f"{listen(port := free_port())}[targets.default]\ncommand = {spy}\n"
     settings += f'python = "{TRTD.removesuffix("trtd")}python"\n[hooks]\non_publish = {spy}\n'
-    site.configure(settings + hub.table(), retire_after="0s")
+    site.configure(settings + hub.table('token_env = "HF_TOKEN"'), retire_after="0s")
     site.drop("local.onnx", scale_model(2))
     site.start().wait("local")
     assert "HF_TOKEN" in site.wait(expect=1).stderr
@@ -67,6 +69,8 @@ def test_a_model_from_a_source_takes_its_images_from_an_override_and_is_compared
         '[[overrides]]\nmatch = "acme/a"\nbuild = { precision = "fp16", verify.data = "p" }\n'
     )
     site.configure(hub.table() + override)
+    plan = json.loads(site.trtd("run", "--once", "--dry-run", "--json").stdout)
+    assert (plan["ok"], plan["steps"], plan["fetch"]) == (True, [], [{"name": "acme", "url": URL}])
     assert "not been fetched" in site.trtd("compare", "acme/a", expect=1).stderr
     (site.root / "p").mkdir()
     Image.new("RGB", (8, 8), "red").save(site.root / "p/red.png")

@@ -9,29 +9,11 @@ from tests.harness.site import sha256
 from tests.sources.hub import URL
 from trtd.base.errors import ConfigError
 from trtd.config.loading import Origin, load
-from trtd.config.sources import Source
-from trtd.downloads.child import poll
-from trtd.downloads.messages import Request
-from trtd.models.copies import Copy
 from trtd.models.finding import find_models
 from trtd.models.reader import read_model
 
 GRAPH, WEIGHTS = split_weights(scale_model(2), "./data/weights")
 SIDECAR = '[build]\ncalibration.data = "../samples"\nverify.data = "é.txt"'
-
-
-@pytest.fixture
-def copy(site):
-    return Copy(site.state / "downloads/acme")
-
-
-@pytest.fixture
-def fetch(hub, copy):
-    def fetch(url=URL, **keys):
-        source = Source("acme", url, endpoint=hub.endpoint, **keys)
-        return poll(Request(source, str(copy.folder)), lambda working: None)
-
-    return fetch
 
 
 def held(copy):
@@ -55,6 +37,7 @@ def test_a_model_comes_with_all_that_is_read_for_it_and_no_more(hub, fetch, copy
         "tokenizer.json": "{}",
     }
     others = ["README.md", "model.safetensors", "onnx/other.onnx", "x/config.json", "samples/.x"]
+    others.append("samples/cats/1.xml")
     hub.push(needed | dict.fromkeys(others, "unwanted"))
 
     assert fetch(include=("onnx/decoder_model",)).problem is None
@@ -112,6 +95,30 @@ def test_a_revision_appears_whole_or_not_at_all(hub, fetch, copy, weights, broke
     assert (held(copy), hub.downloads) == (hub.files, ["data/weights"])
 
 
+@pytest.mark.parametrize("git_hash", ["sha1", "sha256"])
+def test_a_file_outside_lfs_is_checked_against_its_blob_id(hub, fetch, copy, git_hash):
+    hub.git_hash = git_hash
+    hub.push({"a.onnx": scale_model(2)})
+    hub.broken = {"a.onnx": scale_model(3).SerializeToString()}
+    assert (fetch().problem, copy.record()) == (
+        '"a.onnx" arrived damaged. Check any proxy or mirror.',
+        None,
+    )
+
+    hub.broken = {}
+    assert (fetch().problem, held(copy)) == (None, hub.files)
+
+
+def test_too_many_samples_are_refused_from_the_listing(hub, fetch):
+    samples = {f"samples/{number}.png": "" for number in range(20_000)}
+    sidecar = 'build.calibration.data = "samples"'
+    hub.push({"a.onnx": scale_model(), "b.onnx": scale_model(), "b.toml": sidecar, **samples})
+    hub.broken = dict.fromkeys(samples, 404)
+
+    assert '"samples" holds over 10000 samples' in fetch().problem
+    assert hub.downloads == ["b.toml"]
+
+
 def test_a_source_with_nothing_to_give_leaves_the_copy_and_says_why(hub, fetch, copy):
     hub.push({"onnx/a.onnx": scale_model(), "README.md": "text"})
     fetch()
@@ -166,6 +173,8 @@ def test_a_copy_of_another_url_gives_no_models(hub, fetch, site):
         ('name = "a"\nurl = "hf://a/b/onnx/model.onnx"', "Name its files in include"),
         ('name = "a"\nurl = "hf://me:hunter2@a/b"', "HF_TOKEN"),
         ('name = "a"\nurl = "s3://id:hunter2@b"', "environment variables"),
+        ('name = "a"\nurl = "hf://a/b"\ntoken_env = "hf_hunter2"', "HF_NAME_TOKEN"),
+        ('name = "a"\nurl = "s3://b"\ntoken_env = "HF_TOKEN"', "for an hf:// source"),
         ('name = "a"\nurl = "s3://b"\ninclude = []', "Name a model"),
         ('name = "a"\nurl = "s3://b"\n[[sources]]\nname = "a"\nurl = "gs://c"', "of its own"),
     ],

@@ -160,13 +160,11 @@ def _quietly(work: Coroutine[None, None, T | None], level: int = logging.WARNING
 async def dry_run(config: Config, selectors: Sequence[str], as_json: bool) -> int:
     steps = await preview(config)
     unfetched = [s for s in config.sources if not Copy.of(config, s.name).record_for(s)]
-    for source in unfetched:
+    for source in () if as_json else unfetched:
         click.echo(f"{'fetch':8}{source.name}: {source.url}")
-    if not steps and unfetched:
-        return 0
-    if not steps:
+    if not steps and not unfetched:
         raise TrtdError(no_models(config))
-    chosen = sorted(select(steps, selectors, None))
+    chosen = sorted(select(steps, selectors, None)) if steps else []
     is_ok = not any(isinstance(steps[slot][0], Fail | Wait) for slot in chosen)
     listed = []
     for slot in chosen:
@@ -178,7 +176,8 @@ async def dry_run(config: Config, selectors: Sequence[str], as_json: bool) -> in
         if not as_json:
             click.echo(escape_controls(f"{verb:8}{slot}{why and ': '}{why}"))
     if as_json:
-        print_json({"ok": is_ok, "steps": listed})
+        fetch = [{"name": source.name, "url": source.url} for source in unfetched]
+        print_json({"ok": is_ok, "steps": listed, "fetch": fetch})
     return 0 if is_ok else 1
 
 

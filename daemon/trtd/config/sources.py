@@ -44,6 +44,16 @@ def _parse_pattern(value: object) -> str:
     return composed(re.sub(r"^(\.?/)+", "", value.strip()))
 
 
+def _parse_token_variable(value: object) -> str:
+    # Such names are kept from builders and hooks. The value is not repeated: it may be the token.
+    if not isinstance(value, str) or not re.fullmatch(r"HF_([A-Z0-9_]+_)?TOKEN", value):
+        raise ValueError(
+            'name an environment variable of the form "HF_TOKEN" or "HF_NAME_TOKEN", '
+            "and put the token in that"
+        )
+    return value
+
+
 Patterns = tuple[Annotated[str, Parse(_parse_pattern)], ...]
 
 
@@ -54,10 +64,13 @@ class Source(Struct, frozen=True):
     ignore: Patterns = ()
     interval: Annotated[float, Parse(parse_period)] = 300.0
     endpoint: Annotated[str, Parse(parse_endpoint)] | None = None
+    token_env: Annotated[str, Parse(_parse_token_variable)] | None = None
 
     def __post_init__(self) -> None:
         if not self.include:
             raise ValueError("include is empty. Name a model, or remove it to take every one")
+        if self.token_env and not self.repository:
+            raise ValueError("token_env is for an hf:// source. Remove it")
 
     @property
     def repository(self) -> tuple[str, str | None] | None:

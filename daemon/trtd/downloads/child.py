@@ -15,7 +15,7 @@ from trtd.base import disk
 from trtd.base.errors import describe
 from trtd.config.sources import Source
 from trtd.downloads.messages import MARK, Finished, Message, Request, Working
-from trtd.downloads.origin import Changed, Origin, SourceError
+from trtd.downloads.origin import Changed, Origin, RateLimited, SourceError
 from trtd.downloads.revision import Update
 from trtd.models.copies import Copy
 
@@ -33,6 +33,8 @@ def poll(request: Request, report: Callable[[Working], None]) -> Finished:
             with contextlib.suppress(Changed):
                 return Update(source, origin, copy, report).run()
         return Update(source, origin, copy, report).run()
+    except RateLimited as error:
+        return Finished(str(error), retry_after=error.seconds)
     except SourceError as error:
         return Finished(str(error))
     except OSError as error:
@@ -47,7 +49,7 @@ def _origin_of(source: Source) -> Origin:
     if repository := source.repository:
         from trtd.downloads.hub import Hub
 
-        return Hub(*repository, source.endpoint)
+        return Hub(*repository, source.endpoint, source.token_env)
     from trtd.downloads.folder import BucketFolder
 
     return BucketFolder(source.url, source.endpoint)

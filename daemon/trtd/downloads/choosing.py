@@ -16,6 +16,8 @@ from trtd.downloads.origin import SourceError
 from trtd.models import checksums, hints
 from trtd.models.finding import DEEPEST_FOLDER, SUFFIX
 from trtd.models.info import read_info
+from trtd.models.sample_folders import is_sample, too_many_samples
+from trtd.worker.sample_index import MOST_SAMPLES
 
 TOKENIZER = "tokenizer.json"  # For samples that are text.
 _LONGEST_NAME = 255
@@ -57,11 +59,14 @@ class Choice:
 
     def gather(self, fetch: Callable[[str], Path], root: Path) -> None:
         """Call `fetch` for each file. `root` is where they will be read from."""
+        # Sidecars first, so that samples are refused before anything large is downloaded.
+        wanted = []
         for model in map(Path, self.models):
-            graph = fetch(str(model))
             sidecar = self._find(model.with_suffix(".toml"))
             data = list(_data_files(fetch(sidecar), root, model)) if sidecar else []
-            checked = [str(model), *(name for path in data for name in self._samples(model, path))]
+            wanted.append((model, data, [n for path in data for n in self._samples(model, path)]))
+        for model, data, samples in wanted:
+            graph, checked = fetch(str(model)), [str(model), *samples]
             for path, size in _external_data(graph, model):
                 checked.append(name := self._needed(model, path))
                 if fetch(name).stat().st_size < size:
@@ -83,11 +88,14 @@ class Choice:
             yield from self._present(checksums.readings(folder, name))[:1]
 
     def _samples(self, model: Path, path: Path) -> list[str]:
-        """A file, or all that a folder holds."""
+        """A file, or the samples in a folder."""
         folders = tuple(f"{name}/" for name in spellings(str(path))) if path.parts else ("",)
-        members = (name for name in self._names if name.startswith(folders) and _is_visible(name))
-        samples = sorted(name for name in members if not name.lower().endswith(SUFFIX))
-        return samples or [self._needed(model, path)]
+        members = [name for name in self._names if name.startswith(folders) and _is_visible(name)]
+        samples = sorted(filter(is_sample, members))
+        if len(samples) > MOST_SAMPLES:
+            raise SourceError(f'for "{model}", {too_many_samples(str(path))}')
+        # With any one file, the folder exists, and the reader says that it holds no samples.
+        return samples or sorted(members)[:1] or [self._needed(model, path)]
 
     def _needed(self, model: Path, path: Path) -> str:
         if not (name := self._find(path)):

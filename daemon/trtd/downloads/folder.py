@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import os
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +16,14 @@ from trtd.fleet.bucket import Bucket, BucketUnavailable, Listed
 
 T = TypeVar("T")
 
+_PROVIDERS = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+_TRUE = ("1", "true", "on", "yes", "y")  # As obstore reads a variable.
+
 
 class BucketFolder:
     def __init__(self, url: str, endpoint: str | None) -> None:
+        unsigned = os.environ.get(f"{_PROVIDERS[url.partition(':')[0].lower()]}_SKIP_SIGNATURE", "")
+        self.has_credentials = unsigned.lower() not in _TRUE
         self._remote = Remote(url, endpoint)
         self._bucket: Bucket | None = None
         self._files: dict[str, Listed] = {}
@@ -54,7 +60,5 @@ class BucketFolder:
             self._bucket = self._bucket or Bucket(self._remote)
             return asyncio.run(work(self._bucket))
         except BucketUnavailable as error:
-            raise SourceError(
-                f"its bucket cannot be read ({error.cause}). "
-                "Check the server, the url and the credentials."
-            ) from None
+            cure = error.cure or "Check the server, the url and the credentials"
+            raise SourceError(f"its bucket cannot be read ({error.cause}). {cure}.") from None

@@ -1,39 +1,48 @@
 """A model repository on Hugging Face. Every file is asked for by commit, so none can mix."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.utils.tqdm import tqdm
 
-from trtd.base import disk
+from trtd.downloads import hub_access
 from trtd.downloads.origin import RemoteFile, SourceError
 
 ANSWER_TIMEOUT = 15.0
-_TOKEN = "set HF_TOKEN to a token that may read it"
+_HASHES = {40: hashlib.sha1, 64: hashlib.sha256}  # By the length of a digest.
 # The more specific first.
 _CAUSES: tuple[tuple[type[Exception], str], ...] = (
-    (errors.GatedRepoError, f"it is gated. Accept its terms on the hub, and {_TOKEN}"),
+    (errors.GatedRepoError, "it is gated. Accept its terms on the hub, and {token}"),
     (errors.RevisionNotFoundError, "it has no such revision. Correct what follows @ in its url"),
-    (errors.RepositoryNotFoundError, f"it is missing or private. Correct its url, or {_TOKEN}"),
+    (errors.RepositoryNotFoundError, "it is missing or private. Correct its url, or {token}"),
     (errors.OfflineModeIsEnabled, "HF_HUB_OFFLINE is set. Remove that variable"),
     (errors.HFValidationError, "that is not a repository's name. Correct its url"),
 )
 
 
 class Hub:
-    def __init__(self, repository: str, revision: str | None, endpoint: str | None) -> None:
-        self._api = HfApi(endpoint, library_name="trtd")
+    def __init__(
+        self, repository: str, revision: str | None, endpoint: str | None, token_env: str | None
+    ) -> None:
+        endpoint = endpoint or constants.ENDPOINT
+        token = hub_access.token_for(endpoint, token_env)
+        hub_access.guard_requests(endpoint)
+        self.has_credentials = bool(token)
+        self._api = HfApi(endpoint, token=token or False, library_name="trtd")
+        self._token_cure = hub_access.token_cure(endpoint, token_env)
         self._repository = repository
         self._wanted = revision
         self._commit = ""
         self._files: dict[str, RemoteFile | None] = {}
 
     def list(self) -> Collection[str]:
-        with _errors():
+        with _errors(self._token_cure):
             info = self._api.model_info(
                 self._repository, revision=self._wanted, files_metadata=True, timeout=ANSWER_TIMEOUT
             )
@@ -51,11 +60,11 @@ class Hub:
             url = hf_hub_url(
                 self._repository, name, revision=self._commit, endpoint=self._api.endpoint
             )
-            with _errors():
+            with _errors(self._token_cure):
                 found = self._api.get_hf_file_metadata(url=url, timeout=ANSWER_TIMEOUT)
             if found.size is None:
                 raise SourceError(f'the hub gave no size for "{name}". Check its endpoint.')
-            file = self._files[name] = RemoteFile(found.etag or self._commit, found.size)
+            file = self._files[name] = RemoteFile(found.etag or f"at {self._commit}", found.size)
         return file
 
     def download(self, name: str, path: Path, on_bytes: Callable[[int], None]) -> None:
@@ -66,7 +75,7 @@ class Hub:
                 self.count += int(n or 0)
                 on_bytes(self.count)
 
-        with _errors():
+        with _errors(self._token_cure):
             written = self._api.hf_hub_download(
                 self._repository,
                 name,
@@ -75,34 +84,50 @@ class Hub:
                 tqdm_class=Progress,
             )
         Path(written).rename(path)
-        version = self.describe(name).version  # Of a large file, that is its SHA-256.
-        if re.fullmatch(r"[0-9a-f]{64}", version) and disk.digest_of(path) != version:
+        if _is_damaged(path, self.describe(name).version):
             raise SourceError(f'"{name}" arrived damaged. Check any proxy or mirror.')
 
     def revision(self, files: Mapping[str, RemoteFile]) -> str:
         return self._commit
 
 
+def _is_damaged(path: Path, version: str) -> bool:
+    """An LFS file's version is the digest of its content, and any other's is Git's blob id.
+
+    A mirror's ETag does not say which of them it is, and may be neither.
+    """
+    if len(version) not in _HASHES or not re.fullmatch(r"[0-9a-f]+", version):
+        return False
+    for header in (b"", b"blob %d\0" % path.stat().st_size):
+        with path.open("rb") as file:
+            start = partial(_HASHES[len(version)], header)
+            if hashlib.file_digest(file, start).hexdigest() == version:
+                return False
+    return True
+
+
 @contextlib.contextmanager
-def _errors() -> Iterator[None]:
+def _errors(token_cure: str) -> Iterator[None]:
     try:
         yield
+    except SourceError:
+        raise
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise  # This host's disk is at fault.
-        raise SourceError(f"{_cause(error)}.") from None
+        raise SourceError(f"{_cause(error, token_cure)}.") from None
 
 
-def _cause(error: BaseException) -> str:
+def _cause(error: BaseException, token_cure: str) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if known := next((cause for kind, cause in _CAUSES if isinstance(error, kind)), None):
-        return known
+        return known.format(token=token_cure)
     if isinstance(error, OSError) and error.errno:
         return f"{error.strerror}. Check the network, and the room in state_dir"
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403):
-        return f"the hub refuses with status {status}. Correct its url, or {_TOKEN}"
+        return f"the hub refuses with status {status}. Correct its url, or {token_cure}"
     if status:
         return f"the hub answers with status {status}. Check its url and the hub"
     return f"the hub gave no usable answer ({type(error).__name__}). Check the network"

@@ -23,13 +23,15 @@ async def poll_in_child(
 ) -> Finished:
     # A service's user may have no home for the hub's caches.
     own = {"HF_XET_CACHE": str(folder / SCRATCH / "xet"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    # The hub's client trusts this host with a token, and renews a saved login there.
+    endpoint = {"HF_ENDPOINT": source.endpoint} if source.endpoint else {}
     try:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "trtd.downloads.child"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,  # Libraries log URLs and headers there.
-            env=own | os.environ,
+            env=own | os.environ | endpoint,
             start_new_session=True,
             limit=_LONGEST_LINE,
         )

@@ -23,6 +23,8 @@ class Working(Struct, frozen=True, tag=True):
 class Finished(Struct, frozen=True, tag=True):
     problem: str | None = None
     notes: tuple[str, ...] = ()
+    is_current: bool = False  # The copy has the source's latest revision.
+    retry_after: float = 0.0  # The source is not to be asked again for this long.
 
 
 Message = Working | Finished

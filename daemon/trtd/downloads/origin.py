@@ -1,10 +1,12 @@
 """What a download needs of the place that it downloads from."""
 
+import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from trtd.base.errors import TrtdError
+from trtd.base.text import timestamp
 
 
 class SourceError(TrtdError):
@@ -16,12 +18,23 @@ class Changed(SourceError):
         super().__init__("its files changed during the download. Let the upload finish.")
 
 
+class RateLimited(SourceError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            "the hub limits the rate of requests (status 429), so the next poll waits until "
+            f"{timestamp(time.time() + seconds)}. Use a token, or a longer interval."
+        )
+        self.seconds = seconds
+
+
 class RemoteFile(NamedTuple):
     version: str  # It changes when the content does.
     size: int
 
 
 class Origin(Protocol):
+    has_credentials: bool
+
     def list(self) -> Collection[str]:
         """The names of all its files. The other methods go by the latest listing."""
 

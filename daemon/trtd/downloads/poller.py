@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,13 +17,15 @@ from trtd.controller.subscriber import Subscriber
 from trtd.downloads.launching import poll_in_child
 from trtd.downloads.messages import MARK, Finished, Working
 from trtd.models.copies import Copy
-from trtd.sources.catalogue import Catalogue
+from trtd.sources.catalogue import Catalogue, Poll
 from trtd.status.report import Progress, SourceStatus
 from trtd.status.selection import may_be_under
 from trtd.worker.patterns import matches
 
 CHILDREN_AT_ONCE = 4
 FIRST_RETRY = 5.0
+# `run --once` has no later poll, so it waits for a rate limit that ends this soon, this often.
+LONGEST_WAIT_ONCE, WAITS_ONCE = 60.0, 3
 
 
 @dataclass
@@ -32,7 +35,8 @@ class _Tracked:
     outcome: Finished | None = None  # None until its first poll has ended.
     working: Working = field(default_factory=Working)
     began: float = 0.0
-    due_at: float = 0.0
+    due_at: float = math.inf
+    limited_until: float = 0.0  # The source has asked not to be polled before this.
     retry_after: float = FIRST_RETRY
     task: asyncio.Task[None] | None = None
 
@@ -60,25 +64,35 @@ class SourcePoller(Subscriber):
         self._wakeup = Wakeup()
         self._following = asyncio.Lock()
         self._children = asyncio.Semaphore(CHILDREN_AT_ONCE)
+        catalogue.request_poll = self._poll_soon
 
     def notify(self) -> None:
         if self._followed is not self._config():
             self._wakeup.set()
 
     async def run(self) -> None:
-        while not self._once:
-            await self._follow()
+        while True:
+            if not self._once:
+                await self._follow()
             for tracked in self._tracked.values():
                 if tracked.due_at <= time.monotonic():
                     self._start(tracked)
             due = [tracked.due_at for tracked in self._tracked.values() if not tracked.task]
-            await self._wakeup.wait(min(due) - time.monotonic() if due else None)
+            first = min(due, default=math.inf)
+            await self._wakeup.wait(first - time.monotonic() if first < math.inf else None)
 
     async def poll_all(self) -> None:
         """A poll that is under way may have listed too early, so another follows it."""
         await self._follow()
         await _until_ended([tracked.task for tracked in self._tracked.values() if tracked.task])
         await _until_ended([self._start(tracked) for tracked in self._tracked.values()])
+        for _ in range(WAITS_ONCE if self._once else 0):
+            soon = time.monotonic() + LONGEST_WAIT_ONCE
+            limited = [t for t in self._tracked.values() if 0 < t.limited_until <= soon]
+            await asyncio.sleep(
+                max((t.limited_until for t in limited), default=0) - time.monotonic()
+            )
+            await _until_ended([self._start(tracked) for tracked in limited])
 
     async def until_fetched(self, selectors: Sequence[str]) -> None:
         """Wait for each source whose models may not all be known. Raises if one has no copy."""
@@ -132,11 +146,16 @@ class SourcePoller(Subscriber):
                 source.name: self._tracked.get(source.name) or self._track(source)
                 for source in config.sources
             }
-            for tracked in self._tracked.values():
+            for tracked in () if self._once else self._tracked.values():
                 tracked.due_at = 0.0
             self._followed = config
             await in_thread(_remove_other_copies, config)
             self._on_change()
+
+    def _poll_soon(self, name: str) -> None:
+        if tracked := self._tracked.get(name):
+            tracked.due_at = 0.0
+            self._wakeup.set()
 
     def _start(self, tracked: _Tracked) -> asyncio.Task[None]:
         tracked.task = tracked.task or self._tasks.create_task(self._poll(tracked))
@@ -153,8 +172,13 @@ class SourcePoller(Subscriber):
                 tracked.working = working
                 self._on_change()
 
-        async with self._children:
-            outcome = await poll_in_child(source, copy.folder, on_progress)
+        began = time.monotonic()
+        if tracked.outcome and began < tracked.limited_until:  # Not even for an audit or a reload.
+            outcome = tracked.outcome
+        else:
+            async with self._children:
+                outcome = await poll_in_child(source, copy.folder, on_progress)
+            tracked.limited_until = outcome.retry_after and time.monotonic() + outcome.retry_after
         record = await in_thread(copy.record_for, source)
         await self._catalogue.scan()  # First, so that no report has a revision without its models.
         revision = record.revision if record else None
@@ -165,7 +189,9 @@ class SourcePoller(Subscriber):
         pause = min(tracked.retry_after, source.interval) if outcome.problem else source.interval
         tracked.retry_after = 2 * pause if outcome.problem else FIRST_RETRY
         tracked.revision, tracked.outcome, tracked.working = revision, outcome, Working()
-        tracked.task, tracked.due_at = None, time.monotonic() + pause
+        due_at = tracked.limited_until or time.monotonic() + pause
+        tracked.task, tracked.due_at = None, math.inf if self._once else due_at
+        self._catalogue.note_poll(source.name, Poll(began, outcome.is_current))
         self._wakeup.set()
         self._on_change()
 

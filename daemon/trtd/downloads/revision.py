@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -22,6 +24,15 @@ from trtd.models.copies import CURRENT, FILES, RECORD, CopiedFile, Copy, CopyRec
 _ARRIVED = "arrived"
 
 
+class _Modes(NamedTuple):
+    folder: int
+    file: int
+
+
+# A file's mode says whether it took credentials to download, and so who may read its engines.
+_PUBLIC, _PRIVATE = _Modes(0o755, 0o644), _Modes(0o750, 0o640)
+
+
 class Update:
     def __init__(
         self, source: Source, origin: Origin, copy: Copy, report: Callable[[Working], None]
@@ -30,6 +41,7 @@ class Update:
         self._origin = origin
         self._copy = copy
         self._report = report
+        self._modes = _PRIVATE if origin.has_credentials else _PUBLIC
         record = copy.record()
         # Versions are compared within one bucket or repository, whichever its branch is.
         is_related = record and record.url.partition("@")[0] == source.url.partition("@")[0]
@@ -38,14 +50,18 @@ class Update:
         self._paths: dict[str, Path] = {}
 
     def run(self) -> Finished:
+        if self._modes == _PRIVATE:  # Even if the source is down.
+            _set_modes(self._copy.folder, _PRIVATE)
         choice = Choice(self._source, self._origin.list())
         self._tidy(keep_arrived=True)
         choice.gather(self._fetch, self._copy.files)
         self._publish(self._origin.revision(self._wanted), choice.models)
         self._tidy(keep_arrived=False)
+        _set_modes(self._copy.folder, self._modes)
         unsafe = f"names that are not plain paths were skipped: {quoted(choice.unsafe)}."
         unmatched = f"it has no model for {quoted(choice.unmatched)}. Correct its include."
-        return Finished(unmatched if choice.unmatched else None, (unsafe,) if choice.unsafe else ())
+        notes = (unsafe,) if choice.unsafe else ()
+        return Finished(unmatched if choice.unmatched else None, notes, is_current=True)
 
     def _fetch(self, name: str) -> Path:
         if name not in self._paths:
@@ -57,14 +73,16 @@ class Update:
     def _unchanged(self, name: str, file: RemoteFile) -> Path | None:
         path = self._copy.files / name
         with contextlib.suppress(OSError):
-            if self._had and self._had.files.get(name) == _as_copied(file, path):
+            is_same = self._had and self._had.files.get(name) == _as_copied(file, path)
+            # What took credentials is opened to all only by downloading it without them.
+            if is_same and stat.S_IMODE(path.stat().st_mode) == self._modes.file:
                 return path
         return None
 
     def _download(self, name: str, file: RemoteFile) -> Path:
         folder = self._copy.folder
         prefix = hashlib.sha256(name.encode()).hexdigest()
-        version = hashlib.sha256(repr((self._source.url, file)).encode()).hexdigest()
+        version = hashlib.sha256(repr((self._source.url, file, self._modes)).encode()).hexdigest()
         if (path := folder / _ARRIVED / f"{prefix}-{version}").exists():
             return path
         for earlier in path.parent.glob(f"{prefix}-*"):
@@ -101,6 +119,7 @@ class Update:
         for made, _, _ in os.walk(staged):
             disk.sync_folder(Path(made))
         disk.replace_file(staged / RECORD, msgspec.json.encode(record), folder)
+        _set_modes(staged, self._modes)
         (link := staged.with_suffix(".link")).symlink_to(staged.name)
         link.replace(folder / CURRENT)
         disk.sync_folder(folder)
@@ -122,6 +141,16 @@ class Update:
 def _as_copied(file: RemoteFile, path: Path) -> CopiedFile:
     found = path.stat()
     return CopiedFile(file.version, found.st_size, found.st_mtime_ns)
+
+
+def _set_modes(top: Path, modes: _Modes) -> None:
+    for folder, _, names in os.walk(top):
+        files = ((os.path.join(folder, name), modes.file) for name in names)
+        for path, mode in ((folder, modes.folder), *files):
+            found = os.lstat(path).st_mode
+            # A needless change would alter the file's stamp, and have it hashed again.
+            if not stat.S_ISLNK(found) and found & 0o777 != mode:
+                os.chmod(path, mode | found & stat.S_ISGID)
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

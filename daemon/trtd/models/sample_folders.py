@@ -19,12 +19,20 @@ _IMAGES = frozenset(
 )
 
 
+def is_sample(name: str) -> bool:
+    return (suffix := os.path.splitext(name)[1].lower()) == ".npz" or suffix in _IMAGES
+
+
+def too_many_samples(folder: str) -> str:
+    return f'"{folder}" holds over {MOST_SAMPLES} samples. Keep a few hundred of them.'
+
+
 def list_samples(files: ModelFiles, folder: Path) -> tuple[Kind, list[Path]]:
     """Hidden files, and those of other kinds such as labels, are left out."""
     name = files.name_of(folder)
     paths = sorted(islice(_walk(files, folder), MOST_SAMPLES + 1))
     if len(paths) > MOST_SAMPLES:
-        raise ModelError(f'"{name}" holds over {MOST_SAMPLES} samples. Keep a few hundred of them.')
+        raise ModelError(too_many_samples(name))
     if not paths:
         reason = f'waiting for samples in "{name}", which holds no .npz files or images'
         raise Unreadable(Incomplete(reason))
@@ -54,7 +62,7 @@ def _walk(files: ModelFiles, top: Path) -> Iterator[Path]:
         for entry in _entries(files, folder):
             if os.path.isdir(entry):
                 pending.append(Path(entry))
-            elif (suffix := Path(entry).suffix.lower()) == ".npz" or suffix in _IMAGES:
+            elif is_sample(entry.name):
                 yield Path(entry)
 
 

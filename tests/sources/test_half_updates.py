@@ -1,0 +1,116 @@
+"""A graph and its weights arrive one after the other, and the old of one fits the new of other."""
+
+import asyncio
+import contextlib
+import os
+import time
+
+import pytest
+
+from tests.harness.models import scale_model, split_weights
+from tests.harness.site import sha256
+from trtd.config.loading import Origin, load
+from trtd.models.results import SourceModel
+from trtd.sources.catalogue import Catalogue
+from trtd.store.history import History
+
+
+def version(number):
+    model = scale_model(number)
+    model.doc_string = f"version {number}"
+    return dict(zip(("a.onnx", "a.data"), split_weights(model, "a.data"), strict=True))
+
+
+OLD, NEW = version(2), version(3)
+
+
+def deliver(site, files, *names):
+    for name in names or files:
+        site.drop(name, files[name])
+
+
+def waits_for(site):
+    """What a trtd that has just started waits for, if anything."""
+
+    async def read(history):
+        async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+            catalogue = Catalogue(load(Origin(str(site.config))), history, tasks, lambda name: None)
+            await catalogue.scan()
+            await catalogue.models["a"].task
+            catalogue.stop()
+        return catalogue.models["a"].reading.outcome
+
+    with contextlib.closing(History(site.root / "history")) as history:
+        outcome = asyncio.run(read(history))
+    return "" if isinstance(outcome, SourceModel) else outcome.reason
+
+
+def built_from(site, name):
+    recipe = site.manifest(name)["recipe"]
+    return [recipe["model"], *recipe["external"].values()]
+
+
+@pytest.fixture
+def known(site):
+    deliver(site, OLD)
+    assert not waits_for(site)
+    return site
+
+
+@pytest.mark.parametrize(("first", "second"), [("a.onnx", "a.data"), ("a.data", "a.onnx")])
+def test_either_half_waits_for_the_other_across_restarts(known, first, second):
+    deliver(known, NEW, first)
+    for _ in range(2):
+        assert f'for a new "{second}" to go with the new "{first}"' in waits_for(known)
+    deliver(known, NEW, second)
+    assert not waits_for(known)
+
+    deliver(known, version(4), first)  # The version before it was never published.
+    assert second in waits_for(known)
+
+
+def test_only_a_checksum_file_of_both_vouches_for_a_pair(known):
+    deliver(known, NEW, "a.onnx")
+    known.drop("a.onnx.sha256", sha256(NEW["a.onnx"]))
+    known.drop("a.data.sha256", sha256(OLD["a.data"]))
+    assert "a.data" in waits_for(known)
+
+    known.drop("a.onnx.sha256", f"{sha256(NEW['a.onnx'])}  a.onnx\n{sha256(OLD['a.data'])}  a.data")
+    assert not waits_for(known)
+
+
+def test_weights_that_are_delivered_again_have_arrived_but_a_chmod_is_no_delivery(known):
+    deliver(known, NEW, "a.onnx")
+    (known.models / "a.data").chmod(0o664)
+    assert "a.data" in waits_for(known)
+    os.utime(known.models / "a.data", (1, 1))
+    assert not waits_for(known)
+
+
+def test_the_wait_runs_from_the_change_and_goes_on_while_rsync_writes(known):
+    known.configure(weights_wait="1s")
+    deliver(known, NEW, "a.onnx")
+    ends_at = time.monotonic() + 1.5
+    while time.monotonic() < ends_at:
+        known.drop(".a.data.Xb3kQ9", b"growing")
+        assert "a.data" in waits_for(known)
+    known.eventually(lambda: not waits_for(known))
+
+
+def test_a_source_is_polled_again_before_half_an_update_is_published(site, hub):
+    hub.push(OLD)
+    site.configure(hub.table())
+    site.once()
+    for lost in site.state.glob("history.*"):  # The published engine tells what the pair was.
+        lost.unlink()
+
+    hub.push({"a.onnx": NEW["a.onnx"]})
+    site.configure(hub.table('interval = "1h"'), weights_wait="2s")
+    site.launch("--once")
+    site.eventually(lambda: 'a new \\"a.data\\"' in site.log() or site.process.poll() is not None)
+    hub.push(NEW)
+    process, site.process = site.process, None
+
+    assert process.wait(90) == 0
+    assert built_from(site, "acme/a") == [sha256(content) for content in NEW.values()]
+    assert site.stored_report()["daemon"]["builds_started"] == 1
