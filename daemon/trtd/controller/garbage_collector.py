@@ -18,7 +18,7 @@ from trtd.controller.desired import Removed
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.models.finding import is_under
+from trtd.models.finding import Listing, copied_models, is_under
 from trtd.sources.catalogue import Catalogue
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
@@ -51,6 +51,9 @@ class GarbageCollector:
     def __post_init__(self) -> None:
         self.store_bytes = 0
         self._mounts = self.records.mounts()
+        self._saved_downloaded = self.records.downloaded()
+        self._downloaded = self._saved_downloaded or copied_models(self.config())
+        self._listing: Listing | None = None
         self._wakeup = Wakeup()
         self._collecting = asyncio.Lock()
         self._clock = Clock()
@@ -63,6 +66,10 @@ class GarbageCollector:
         if self.catalogue.listing.mounts - self._mounts:  # It could be gone in a moment.
             with contextlib.suppress(OSError):
                 self._track_mounts(forget=False)
+        if self._listing is not self.catalogue.listing:
+            self._listing = self.catalogue.listing
+            with contextlib.suppress(OSError):
+                self._track_downloaded(self._downloaded)
         self._wakeup.set()
 
     def _has_work(self) -> bool:
@@ -88,8 +95,9 @@ class GarbageCollector:
     def why_kept(self, state: SlotState) -> str | None:
         """A model may only look removed, because its file system is not mounted."""
         listing = self.catalogue.listing
-        is_downloaded = any(is_under(state.slot.owner, one.name) for one in self.config().sources)
-        if not listing.has_local_models and not is_downloaded:
+        if state.slot.owner in self._downloaded:
+            return None
+        if not listing.has_local_models:
             return "models_dir is empty"
         vanished = self._mounts - listing.mounts
         # An alias does not say where its file was.
@@ -105,6 +113,7 @@ class GarbageCollector:
             now, began = time.time(), time.monotonic()
             with contextlib.suppress(OSError):  # A full disk must not stop the eviction.
                 self._track_mounts(forget=retire_now and not dry_run)
+                self._track_downloaded(self._downloaded.intersection(self.table.models()))
             due = {
                 state: now if retire_now else self._retires_at(state, now)
                 for state in self._removed()
@@ -189,6 +198,15 @@ class GarbageCollector:
         if mounts != self._mounts:
             self.records.save_mounts(mounts)
             self._mounts = mounts
+
+    def _track_downloaded(self, earlier: frozenset[str]) -> None:
+        """Once its source has left the configuration, nothing else says where a model was."""
+        listed = self.catalogue.listing.models
+        downloaded = (name for name, found in listed.items() if found.source)
+        self._downloaded = earlier.difference(listed).union(downloaded)
+        if self._downloaded != self._saved_downloaded:
+            self.records.save_downloaded(self._downloaded)
+            self._saved_downloaded = self._downloaded
 
     def _in_use(self) -> set[str]:
         """Entries that are published, pinned, about to be published, or that failed the gate."""

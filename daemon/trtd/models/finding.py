@@ -1,6 +1,7 @@
 """Lists the models under `models_dir` and of each source, and says what could not be seen."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -84,6 +85,16 @@ def find_models(config: Config) -> Listing:
     return Listing(named, walk.unseen, frozenset(walk.mounts), walk.folders)
 
 
+def copied_models(config: Config) -> frozenset[str]:
+    """The models in this host's copies, even of sources that are no longer configured."""
+    return frozenset(
+        alias_for(config, f"{folder.name}/{model[: -len(SUFFIX)]}")
+        for folder in config.downloads_dir.glob("*")
+        if (record := Copy(folder).record())
+        for model in record.models
+    )
+
+
 def find_arrival(config: Config, listing: Listing, real_path: str) -> ModelFile | None:
     """What the next walk will make of one file, where that is certain without a walk."""
     real_folder, base = os.path.split(real_path)
@@ -100,6 +111,15 @@ def find_arrival(config: Config, listing: Listing, real_path: str) -> ModelFile 
 
 def _is_named_as_a_model(name: str) -> bool:
     return name.lower().endswith(SUFFIX)
+
+
+def _led_to_a_folder(config: Config, link: str) -> bool:
+    """Of a link that leads nowhere. Its name does not settle that: `llama-3.1` has a suffix."""
+    # Slots are named for their folder, unless an alias hides it.
+    has_slots = any(os.path.isdir(config.engines_dir / target / link) for target in config.targets)
+    starts = (re.split(r"[*?[]", each.match)[0] for each in config.overrides if each.name)
+    has_alias = any(is_under(start, link) or f"{link}/".startswith(start) for start in starts)
+    return has_slots or (not _is_named_as_a_model(link) and (has_alias or not Path(link).suffix))
 
 
 def _is_included(config: Config, file: str) -> bool:
@@ -171,7 +191,8 @@ class _Walk:
     def entry(self, entry: os.DirEntry[str], relative: str, trail: tuple[str, ...]) -> None:
         is_link = entry.is_symlink()
         is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
-        if not is_folder and _is_named_as_a_model(entry.name):
+        is_lost = is_link and not os.path.exists(entry) and _led_to_a_folder(self.config, relative)
+        if not (is_folder or is_lost) and _is_named_as_a_model(entry.name):
             if _is_included(self.config, relative):
                 self.files.append(relative)
         elif _is_ignored(self.config, relative):
@@ -185,7 +206,7 @@ class _Walk:
             elif real not in trail:
                 self.linked_to[real] += is_link
                 self.folder(relative, (*trail, real))
-        elif is_link and not Path(entry).suffix and not os.path.exists(entry):
+        elif is_lost:
             self.lose(relative, f'The link "{relative}" leads nowhere. Mend or remove it.')
 
     def lose(self, relative: str, why: str) -> None:

@@ -81,6 +81,10 @@ class _Mounts(Record, frozen=True):
     folders: frozenset[str]
 
 
+class _Downloaded(Record, frozen=True):
+    models: frozenset[str]
+
+
 class Records:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -128,6 +132,15 @@ class Records:
 
     def save_mounts(self, folders: frozenset[str]) -> None:
         self._write(self._path("mounts", "models"), _Mounts(folders))
+
+    def downloaded(self) -> frozenset[str]:
+        """The models that were last seen in a source, and not in `models_dir`."""
+        return next(
+            (found.models for _, found in self._read("downloaded", _Downloaded)), frozenset()
+        )
+
+    def save_downloaded(self, models: frozenset[str]) -> None:
+        self._write(self._path("downloaded", "models"), _Downloaded(models))
 
     def _save(self, kind: str, subject: str, record: Struct | None) -> None:
         path = self._hashed_path(kind, subject)
