@@ -1,5 +1,6 @@
 """How much processor time a worker may use. A busy host does not make it run out sooner."""
 
+import errno
 import signal
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from trtd.models.results import SampleSet, SourceModel
 _MB = 1e6
 # Each is seconds, and seconds for each MB.
 _RUN, _STEP, _ANALYSIS = (15, 15), (300, 10), (180, 1)
-_LONGER = "If it only needs longer, raise workers.timeout, and this limit grows with it."
+_MORE = "If it only needs more, raise workers.timeout, and this limit grows with it."
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ class TimeLimits:
     def overrun(self, code: int, phase: str) -> Overran | None:
         """What a worker's exit code says, if one of these stopped it while it was in `phase`."""
         numbers = (-code, code - 128)  # Directly, or as a container runner says it.
-        if self.run and signal.SIGPROF in numbers:
+        if self.run and (signal.SIGPROF in numbers or code == errno.ENOMEM):
+            time = f"processor time, {format_duration(round(self.run))} or more"
             return Overran(
-                f"a run of the graph did not end in {format_duration(round(self.run))} or more of "
-                f"processor time, while {phase}. If it has a Loop, export it with one that ends, "
-                f"or set the input that ends it with `fixed`. {_LONGER}"
+                f"a run of the graph did not end within its limit of "
+                f"{'memory' if code == errno.ENOMEM else time}, while {phase}. If it has a Loop, "
+                f"export it with one that ends, or set the input that ends it with `fixed`. {_MORE}"
             )
         if self.step and signal.SIGVTALRM in numbers:
             return Overran(
                 f"it was stopped after {format_duration(round(self.step))} of processor time, "
-                f"while {phase}. {self.step_cure} {_LONGER}"
+                f"while {phase}. {self.step_cure} {_MORE}"
             )
         return None
 

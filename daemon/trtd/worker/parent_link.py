@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import threading
@@ -18,6 +20,7 @@ from . import protocol
 
 _TICK = 0.1
 _FILES_POLL = 0.002
+_BYTES_A_SECOND = (1 << 30) / 15  # Of a run's time limit.
 _LONGEST = 1e9  # Seconds. A timer cannot hold much more.
 _LAST_WORDS = b"Standard input closed. Unless the job was stopped, a container runner needs -i.\n"
 _latest: list[protocol.ProgressReport] = []
@@ -42,19 +45,42 @@ def keep_to(limits: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def limited_run(input_bytes: int) -> Iterator[None]:
+def limited_run(input_bytes: int, has_loop: bool = False) -> Iterator[None]:
     """For one run of a graph or an engine, which a Loop can make endless."""
     if not _limits.get("run"):
         yield
         return
     rest = 0 if _limits["step_counts_runs"] else signal.setitimer(signal.ITIMER_VIRTUAL, 0)[0]
-    signal.setitimer(signal.ITIMER_PROF, min(_limits["run"] * (1 + input_bytes / 1e6), _LONGEST))
+    seconds = min(_limits["run"] * (1 + input_bytes / 1e6), _LONGEST)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        yield
+        with (
+            _limited_memory(int(seconds * _BYTES_A_SECOND))
+            if has_loop
+            else contextlib.nullcontext()
+        ):
+            yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         if rest:
             signal.setitimer(signal.ITIMER_VIRTUAL, rest)
+
+
+@contextlib.contextmanager
+def _limited_memory(most: int) -> Iterator[None]:
+    """A Loop that keeps each round's result would fill the host before its time is up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    most += int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    if 0 <= soft <= most:  # Any shortage is then the host's.
+        yield
+        return
+    resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
+    try:
+        yield
+    except MemoryError:
+        os._exit(errno.ENOMEM)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def report(phase: str, fraction: float | None = None) -> None:

@@ -4,15 +4,17 @@ A few bytes of ConstantOfShape, Expand, Tile or Range can ask for any amount of 
 """
 
 import math
+from collections.abc import Container
 
 from onnx import GraphProto, NodeProto
 
 from ..failures import Refused
 from .exemptions import label
-from .inference import ABSENT, MOST_ELEMENTS, NodeInference, Value, literal
+from .inference import ABSENT, MOST_ELEMENTS, NodeInference, Value, literal, value_of
 from .model import OnnxModel
+from .operators import MEASURING
 from .sizing import shape_sources
-from .traversal import bodies, constants, walk
+from .traversal import bodies, constants, scopes, walk
 
 _MOST_BYTES = 512 << 20
 
@@ -25,9 +27,10 @@ def check_constant_sizes(model: OnnxModel) -> None:
     """A tensor with no more elements than the weights is never too large."""
     weights = constants(model.graph)
     literals = {n.output[0]: v for n in walk(model.graph.node) if (v := literal(n))}
-    nodes = _computed_from({"", *weights, *literals}, model.graph)
+    static = _static_tensors(model.graph)
+    nodes = _computed_from({"", *weights, *literals}, static, model.graph)
     needed = shape_sources(GraphProto(node=nodes))
-    values = {"": ABSENT} | literals
+    values = {"": ABSENT} | static | literals
     for name in weights.keys() & {name for node in nodes for name in node.input}:
         tensor = weights[name]
         is_followed = name in needed and math.prod(tensor.dims) <= MOST_ELEMENTS
@@ -48,10 +51,21 @@ def check_constant_sizes(model: OnnxModel) -> None:
                 values[name] = value
 
 
-def _computed_from(names: set[str], graph: GraphProto) -> list[NodeProto]:
+def _static_tensors(graph: GraphProto) -> dict[str, Value]:
+    """Of those that are measured, since a static shape is a constant too."""
+    measured = {name for n in walk(graph.node) if n.op_type in MEASURING for name in n.input}
+    declared = (each for scope in scopes(graph) for each in (*scope.input, *scope.value_info))
+    values = {each.name: value_of(each.type) for each in declared if each.name in measured}
+    return {name: value for name, value in values.items() if value.sizes is not None}
+
+
+def _computed_from(names: set[str], static: Container[str], graph: GraphProto) -> list[NodeProto]:
     nodes = []
     for node in walk(graph.node):
-        if names.issuperset(node.input) and not names.issuperset(node.output) and not bodies(node):
+        is_known = all(
+            name in names or (node.op_type in MEASURING and name in static) for name in node.input
+        )
+        if is_known and not names.issuperset(node.output) and not bodies(node):
             names.update(node.output)
             nodes.append(node)
     return nodes

@@ -131,7 +131,7 @@ class NodeInference:
         }
         opsets = [helper.make_opsetid("", self._opset)]
         found = shape_inference.infer_node_outputs(schema, self._node, types, data, None, opsets)
-        return [_value_of(found.get(name)) for name in self._node.output]
+        return [value_of(found.get(name)) for name in self._node.output]
 
     def _evaluate(self, inputs: dict[str, Value]) -> list[Value] | None:
         try:
@@ -159,7 +159,7 @@ def _measure(node: NodeProto, shape: tuple[int, ...]) -> Array:
     return np.array(shape[bounds.get("start") : bounds.get("end")], np.int64)
 
 
-def _value_of(declared: TypeProto | None) -> Value:
+def value_of(declared: TypeProto | None) -> Value:
     if declared is None or not declared.HasField("tensor_type"):
         return UNKNOWN
     tensor = declared.tensor_type

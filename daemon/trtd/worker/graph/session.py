@@ -10,6 +10,7 @@ from .. import parent_link
 from ..arrays import Array
 from .constant_sizes import check_constant_sizes
 from .model import OnnxModel
+from .traversal import walk
 
 _FATAL_ONLY = 4
 # Exporters stamp the newest IR version they know, and ONNX Runtime refuses one it does not.
@@ -24,6 +25,7 @@ class Session:
     def __init__(self, model: OnnxModel, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
         check_constant_sizes(model)
+        self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph.node))
         declared = [output.name for output in model.graph.output]
         self._outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         amendments = ModelProto(ir_version=min(model.proto.ir_version, _IR_VERSION))
@@ -41,7 +43,7 @@ class Session:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         size = sum(array.nbytes for array in inputs.values())
-        with _translated_errors(), parent_link.limited_run(size):
+        with parent_link.limited_run(size, self._has_loop), _translated_errors():
             results = self._session.run(self._outputs, dict(inputs))
         return dict(zip(self._outputs, results, strict=True))
 

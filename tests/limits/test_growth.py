@@ -1,0 +1,122 @@
+"""Models of a few bytes that would grow to gigabytes."""
+
+import tracemalloc
+
+import msgspec
+import onnx_ir as ir
+import pytest
+
+from tests.limits.graphs import calling, feeding_det
+from tests.units.test_model_info import info_of
+from trtd.base.errors import ModelError
+from trtd.models.files import ModelFiles
+from trtd.models.info import ModelInfo
+from trtd.models.opening import AllowedPaths
+from trtd.worker.failures import Refused
+from trtd.worker.graph.model import OnnxModel
+from trtd.worker.graph.session import Session
+from trtd.worker.repair import preparing
+
+TWICE = "t = NEXT(a) b = NEXT(t)"
+BRANCH = "branch () => (float[2] o) { o = %s }"
+IF = "c = Constant<value = bool {1}>() %s = If(c) <then_branch%s, else_branch%s>"
+CALLED, GIVEN = f" = {BRANCH % 'NEXT(a)'}", ": graph = @g"
+PASSED_TWICE = f"b = NEXT<g = branch () => (float[2] o) {{ {IF % ('o', GIVEN, GIVEN)} }}>(a)"
+WEIGHT = f"w = Constant<value = float[5000] {{{', '.join('1' * 5000)}}}>() b = Relu(a)"
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (calling(30, TWICE), "100,000 nodes"),
+        (calling(20, IF % ("b", CALLED, CALLED)), "100,000 nodes"),
+        (
+            calling(30, TWICE, main=(IF % ("y", CALLED, CALLED)).replace("NEXT(a)", "f.F0(x)")),
+            "100,000",
+        ),
+        (
+            calling(
+                30,
+                PASSED_TWICE,
+                main=f"y = f.F0<g = {BRANCH % 'Relu(x)'}>(x)",
+                last=IF % ("b", GIVEN, GIVEN),
+                attributes="<g>",
+            ),
+            "100,000 nodes",
+        ),
+        (calling(14, TWICE, last=WEIGHT), "256 MiB"),
+        (calling(3, "b = NEXT(a)", last="b = f.F1(a)"), '"F1" calls itself'),
+        (calling(2000, "b = NEXT(a)"), "deeper than 64"),
+    ],
+)
+def test_functions_that_inline_to_too_much_are_refused_on_reading(model, cause):
+    with pytest.raises(ModelError, match=cause):
+        info_of(model.SerializeToString())
+
+
+def test_ordinary_functions_are_read():
+    model = calling(14, TWICE)
+    model.functions[-1].name = "Relu"  # As an exporter names a module that wraps the operator.
+    for call in model.functions[-2].node:
+        call.op_type = "Relu"
+    assert "Relu" in info_of(model.SerializeToString()).operators
+
+
+def test_a_file_that_an_earlier_release_read_is_checked_too(tmp_path):
+    (path := tmp_path / "a.onnx").write_bytes(calling(30, TWICE).SerializeToString())
+    allowed = AllowedPaths((tmp_path,))
+    known = ModelFiles(path, {}, allowed).source(path, "the model")
+    known = msgspec.structs.replace(
+        known, info=ModelInfo((), (), 18, {}, {}, frozenset(), None, {})
+    )
+    with pytest.raises(ModelError, match="inlining"):
+        ModelFiles(path, {str(path): known}, allowed).source(path, "the model", frozenset())
+
+
+def makers(count):
+    """Of `count` matrices of 16 bytes."""
+    shape, one = f"int64[3] shape = {{{count}, 2, 2}}", "float[1, 1, 1] one = {1}"
+    return [
+        feeding_det("c = ConstantOfShape(shape)", shape),
+        feeding_det("c = Expand(one, shape)", f"{shape}, {one}"),
+        feeding_det("c = Tile(one, shape)", f"{shape}, {one}"),
+        feeding_det("c = Resize(one, , , shape)", f"{shape}, {one}"),
+        feeding_det("c = Pad(one, pads)", f"int64[6] pads = {{{count}, 1, 1, 0, 0, 0}}, {one}"),
+        feeding_det(
+            "r = Range(start, end, step) c = Reshape(r, shape)",
+            f"{shape}, float start = {{0}}, float end = {{{4 * count}}}, float step = {{1}}",
+        ),
+        feeding_det(
+            "half = Constant<value_floats = [0.5]>() all = Div(sizes, half) "
+            "shape = Cast<to = 7>(all) c = ConstantOfShape(shape)",
+            f"float[3] sizes = {{{count // 2}, 1, 1}}",
+        ),
+        feeding_det(
+            "r = Neg(x) m = Shape(r) shape = Concat<axis = 0>(n, m) c = ConstantOfShape(shape)",
+            f"int64[1] n = {{{count}}}",
+        ),
+    ]
+
+
+@pytest.mark.parametrize("model", makers(50_000_000))
+def test_a_graph_that_makes_a_huge_constant_is_not_run(model, tmp_path):
+    with pytest.raises(Refused, match="makes 762 MiB from constants"):
+        Session(OnnxModel(model, tmp_path).in_normal_form(()))
+
+
+@pytest.mark.parametrize("model", makers(2_000_000))
+def test_folding_computes_nothing_that_it_would_not_keep(model):
+    graph = ir.from_proto(model)
+    tracemalloc.start()
+    try:
+        preparing.fold(graph, {"Det", *(node.op_type for node in model.graph.node)})
+        assert tracemalloc.get_traced_memory()[1] < 16e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_constant_before_a_refused_operator_fails_in_little_memory(site):
+    model = site.drop("a.onnx", makers(50_000_000)[0])
+    capped = ["prlimit", f"--data={600 << 20}"]
+    error = site.trtd("build", model, expect=1, prefix=capped).stderr
+    assert ('operator "Det"' in error, "762 MiB" in error) == (True, True), error
