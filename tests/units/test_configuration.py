@@ -58,7 +58,7 @@ def test_other_spellings_mean_the_same(variant):
         ('[build]\nprecison = "fp16"', 'unknown key "build.precison". Did you mean "precision"?'),
         ('precision = "fp16"', 'unknown key "precision". It belongs under [build].'),
         ("[build]\nbatch = 1", "It belongs under [profiles.NAME]."),
-        ("[build]\ntf32 = true\ntf32 = false", "It is set earlier too; keep one: tf32 = false"),
+        ("[build]\ntf32 = true\ntf32 = false", 'Remove that, or the line that sets "tf32"'),
         ('[build]\nprecision = "half"', 'build.precision: "half" is not one of "fp32", "fp16"'),
         ("[build]\nworkspace = 4096", 'build.workspace: 4096 has no unit. Write "4096MiB"'),
         ("[build]\nprecision = fp16", "double quotes"),

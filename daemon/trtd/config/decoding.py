@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from trtd.base.errors import ConfigError, did_you_mean, quoted
+from trtd.base.secrets import HIDDEN, hide, looks_secret
 from trtd.config.syntax import toml_key
 
 S = TypeVar("S", bound=Struct)
@@ -53,7 +54,8 @@ class _Decoder(NamedTuple):
             return self._value(raw, kind, key)
         except ValueError as error:
             where = f"{self.label}: {key}" if key else self.label
-            raise ConfigError(f"{where}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
+            fault = _without_secret(str(error), raw)
+            raise ConfigError(f"{where}: {fault.rstrip('.')}.".replace("?.", "?")) from None
 
     def _value(self, raw: Any, kind: Any, key: str) -> object:
         origin, args = get_origin(kind), get_args(kind)
@@ -88,7 +90,8 @@ class _Decoder(NamedTuple):
         for name in table:
             if name not in fields:
                 hint = _hint_for_unknown(name.lower(), schema, key, self.root)
-                raise ConfigError(f'{self.label}: unknown key "{_dotted(key, name)}".{hint}')
+                shown = _dotted(key, name) if not looks_secret(name) else f"{key}.{HIDDEN}"
+                raise ConfigError(f'{self.label}: unknown key "{shown.lstrip(".")}".{hint}')
         for name, field in fields.items():
             if field.required and name not in table:
                 raise ValueError(f'the key "{name}" is required. Add it')
@@ -98,6 +101,14 @@ class _Decoder(NamedTuple):
                 for name, raw in table.items()
             }
         )
+
+
+def _without_secret(fault: str, raw: object) -> str:
+    """A parser may quote what it was given, and Python's own errors quote a part of it."""
+    if not looks_secret(text := str(raw)):
+        return fault
+    parts = (part for part in re.findall(r"'([^']+)'", fault) if part in text)
+    return hide(fault, [text, *parts])
 
 
 def _by_kind(raw: object, schemas: list[type[Struct]]) -> type[Struct]:

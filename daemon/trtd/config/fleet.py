@@ -22,7 +22,9 @@ def parse_url(value: object, schemes: tuple[str, ...], example: str) -> str:
         has_place = bool(parts.netloc)
     if parts.scheme not in schemes or not has_place:
         raise ValueError(f"write a URL like {example}")
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    # A "/" in a password ends the host early, which leaves something other than a port.
+    has_user = "@" in parts.netloc or re.search(r":(?!\d*$)[^:\]]*$", parts.netloc)
+    if has_user or parts.query or parts.fragment:
         raise ValueError(
             "it cannot hold a user, password or query, since it is shown in status and logs. "
             "Give credentials in the provider's environment variables"

@@ -1,4 +1,4 @@
-"""From a file's bytes to TOML tables, with errors that show the line to fix."""
+"""From a file's bytes to TOML tables, with errors that name the place but never a value."""
 
 import codecs
 import json
@@ -18,6 +18,8 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MOST_PARTS}}}")
+# Narrow, since a line that is not TOML may be a pasted secret that ends in "=".
+_SETTING = re.compile(r"\s*([a-z][a-z0-9_.]{0,39})\s*=\s*[^\s=]")
 _KEY_PART = re.compile(r"[.=]|^[ \t]*+\[", re.MULTILINE)
 
 
@@ -71,11 +73,12 @@ def _check_size(text: str, label: str) -> None:
 def _hint(text: str, error: ValueError) -> str:
     place = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-    shown = line.strip()[:80]
+    setting = _SETTING.match(line)
+    what = f'the line that sets "{setting[1]}"' if setting else "that line"
     if odd := re.search(r"[^\t -~]", line.partition("#")[0]):
-        return f" The line has the character U+{ord(odd[0]):04X}; retype it: {shown}"
+        return f" Retype {what}, which has the character U+{ord(odd[0]):04X}."
     if re.search("overwrite|twice|Duplicate", str(error)):
-        return f" It is set earlier too; keep one: {shown}"
+        return f" It is set earlier too. Remove that, or {what}."
     if "=" in line:
-        return f" Put text, sizes and shapes in double quotes, and mend: {shown}"
-    return f" Mend: {shown}"
+        return f" Put text, sizes and shapes in double quotes, and mend {what}."
+    return f" Mend {what}."

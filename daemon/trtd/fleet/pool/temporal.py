@@ -110,14 +110,17 @@ async def _answer(client: Client, found: WorkflowExecutionDescription) -> PoolBu
 
 
 def _tls(pool: Pool) -> TLSConfig | bool:
-    def read(path: Path | None) -> bytes | None:
-        return path.read_bytes() if path else None
+    def read(key: str, path: Path | None) -> bytes | None:
+        try:
+            return path.read_bytes() if path else None
+        except OSError as error:  # No path is shown: a key may have been pasted in its place.
+            raise ValueError(f"pool.{key} cannot be read: {error.strerror}") from None
 
     return pool.tls and TLSConfig(
-        server_root_ca_cert=read(pool.tls_ca),
+        server_root_ca_cert=read("tls_ca", pool.tls_ca),
         domain=pool.tls_server_name,
-        client_cert=read(pool.tls_cert),
-        client_private_key=read(pool.tls_key),
+        client_cert=read("tls_cert", pool.tls_cert),
+        client_private_key=read("tls_key", pool.tls_key),
     )
 
 
