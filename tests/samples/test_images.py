@@ -2,11 +2,14 @@
 
 import io
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from PIL import Image
+from PIL.PngImagePlugin import putchunk
 
 from tests.harness.models import INT64, model_of, tensor
 from tests.samples.forms import dataset, digest, put, read, taking
@@ -20,6 +23,17 @@ COLOUR = (255, 51, 0)
 
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def wide_colour_png(*pixel):
+    """Pillow cannot write one."""
+    header = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    file = io.BytesIO()
+    file.write(b"\x89PNG\r\n\x1a\n")
+    putchunk(file, b"IHDR", header)
+    putchunk(file, b"IDAT", zlib.compress(struct.pack(">xHHH", *pixel)))
+    putchunk(file, b"IEND", b"")
     return file.getvalue()
 
 
@@ -47,8 +61,25 @@ def first(site):
         (saved(Image.new("L", (9, 9), 51), "JPEG"), (51,) * 3),
         (saved(Image.new("LA", (9, 9), (51, 9))), (51,) * 3),
         (saved(Image.new("I;16", (9, 9), 51 * 257)), (51,) * 3),
+        (b"P5 2 1 65535 " + (51 * 257).to_bytes(2) * 2, (51,) * 3),
+        (b"P5 2 1 1000 " + (20).to_bytes(2) * 2, (5,) * 3),
+        (b"P5 2 1 65535 " + (2457).to_bytes(2) * 2, (153,) * 3),
+        (saved(Image.new("I;16", (9, 9), 2457)), (153,) * 3),
+        (saved(Image.new("I;16", (9, 9), 614), "TIFF"), (153,) * 3),
+        (wide_colour_png(4095, 819, 0), COLOUR),
+        (wide_colour_png(65535, 51 * 257, 0), COLOUR),
     ],
-    ids=["rgb", "rgba", "palette", "cmyk", "grey", "grey and alpha", "16 bits"],
+    ids=[
+        *("rgb", "rgba", "palette", "cmyk", "grey", "grey and alpha", "16 bits", "16-bit pgm"),
+        *(
+            "pgm with a range",
+            "12-bit pgm",
+            "12-bit png",
+            "10-bit tiff",
+            "12-bit rgb",
+            "16-bit rgb",
+        ),
+    ],
 )
 def test_every_kind_of_pixel_becomes_rgb(site, content, pixel):
     found = first(images(site, keys=RAW, files={"A.JPG": content}))
@@ -56,10 +87,27 @@ def test_every_kind_of_pixel_becomes_rgb(site, content, pixel):
     assert found[0, :, 4, 4] == pytest.approx(pixel, abs=1)
 
 
-def test_a_photo_is_turned_upright(site):
+def test_the_brightest_image_gives_a_folder_its_bits_unless_the_sidecar_does(site):
+    def shades(*values, keys=RAW):
+        files = {f"{n}.png": saved(Image.new("I;16", (9, 9), v)) for n, v in enumerate(values)}
+        cases = dataset(images(site, keys=keys, files=files)).cases()
+        return sorted(case["x"].max() for case in cases)
+
+    assert shades(257, 4095) == [16, 255]
+    assert "read as 12 bits" in str(read(site).outcome.data)
+    assert shades(257, 65535) == [1, 255]
+    assert shades(257, 16383, keys=RAW + "bits = 14") == [4, 255]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("RGB", "JPEG"), ("RGB", "TIFF"), ("RGB", "WEBP"), ("I;16", "PNG"), ("I;16", "TIFF")],
+)
+def test_a_photo_is_turned_upright(site, mode, kind):
     (exif := Image.Exif())[0x0112] = 6
-    photo = saved(Image.new("RGB", (32, 16)), "JPEG", exif=exif)
+    photo = saved(Image.new(mode, (32, 16)), kind, exif=exif)
     assert first(images(site, ANY, RAW, files={"a.jpg": photo})).shape == (1, 3, 32, 16)
+    assert dataset(site).shapes() == [{"x": (1, 3, 32, 16)}]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ class Images(Struct, frozen=True):
     scale: Annotated[float, Parse(parse_scale)] | None = None
     mean: Annotated[tuple[float, ...], Parse(parse_per_channel)] | None = None
     std: Annotated[tuple[float, ...], Parse(parse_per_channel)] | None = None
+    bits: Annotated[int, Meta(ge=8, le=16)] | None = None
     channels: Literal["rgb", "bgr"] | None = None
 
     def __post_init__(self) -> None:

@@ -1,16 +1,20 @@
 """What the files around a model say of its sizes. They are evidence for choosing shapes."""
 
-import json
+import heapq
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
+
+from trtd.worker.graph.samples.bounded_json import load_json
 
 FILES = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 LARGEST_FILE = 16 << 20
 METADATA = "the model's metadata"
-_MOST_FACTS, _DEEPEST = 500, 3
+_MOST_VALUES = 300_000  # The labels of ImageNet-21k take a quarter of it.
+_MOST_FACTS, _DEEPEST, _LONGEST_KEY = 500, 3, 200
 
 
 class Hints(Struct, frozen=True):
@@ -32,16 +36,17 @@ def encoders_of(model: Path) -> list[Path]:
     return [model.with_name(each) for each in dict.fromkeys([name, "encoder_model.onnx"])]
 
 
+def table_in(content: bytes) -> dict[str, Any]:
+    """Raises ValueError."""
+    if not isinstance(table := load_json(content, _MOST_VALUES), dict):
+        raise ValueError("it is not a JSON object")
+    return table
+
+
 def numbers_in(content: bytes) -> dict[str, int]:
     """The whole numbers and flags of a JSON object, by dotted key. Raises ValueError."""
-    try:
-        table = json.loads(content)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(table, dict):
-        raise ValueError("it is not a JSON object")
-    shallow_first = sorted(_flatten(table, ""), key=lambda pair: (pair[0].count("."), pair[0]))
-    return dict(shallow_first[:_MOST_FACTS])
+    facts = _flatten(table_in(content), "", 0)
+    return dict(heapq.nsmallest(_MOST_FACTS, facts, lambda fact: (fact[0].count("."), fact[0])))
 
 
 def metadata_numbers(metadata: Mapping[str, str]) -> dict[str, int]:
@@ -49,13 +54,13 @@ def metadata_numbers(metadata: Mapping[str, str]) -> dict[str, int]:
     return {f"imgsz.{index}": int(side) for index, side in enumerate(sides)}
 
 
-def _flatten(table: Mapping[str, object], prefix: str) -> Iterator[tuple[str, int]]:
+def _flatten(table: Mapping[str, object], prefix: str, depth: int) -> Iterator[tuple[str, int]]:
     for key, value in table.items():
         if isinstance(value, list) and len(value) == 2:
             value = dict(zip(("height", "width"), value, strict=True))
         if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value):
             value = int(value)
         if isinstance(value, int | float) and abs(value) < 2**31 and value == int(value):
-            yield ascii(prefix + key)[1:-1][:200], int(value)
-        elif isinstance(value, dict) and prefix.count(".") < _DEEPEST:
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield ascii(prefix + key)[1:-1][:_LONGEST_KEY], int(value)
+        elif isinstance(value, dict) and depth < _DEEPEST:
+            yield from _flatten(value, f"{prefix}{key}."[:_LONGEST_KEY], depth + 1 + key.count("."))

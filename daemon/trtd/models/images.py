@@ -1,6 +1,6 @@
 """Settles how images become a model's input: by the sidecar's keys, over the model's own files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -8,15 +8,16 @@ from msgspec import structs
 
 from trtd.base.errors import ModelError
 from trtd.config.images import Images
-from trtd.models import image_steps
+from trtd.models import image_depth, image_steps, processors
 from trtd.models.files import ModelFiles
 from trtd.models.image_steps import Geometry, Normalisation, Sides, Steps
 from trtd.models.info import ModelInfo, Tensor
-from trtd.worker.sample_index import ImagePreparation
+from trtd.models.results import SourceFile
+from trtd.worker.sample_index import ImagePreparation, RareSteps
 
 _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _FILES = {
-    "preprocessor_config.json": image_steps.from_preprocessor,
+    "preprocessor_config.json": processors.from_preprocessor,
     "config.json": image_steps.from_timm,
 }
 _IMAGENET = "\n    mean = [0.485, 0.456, 0.406]\n    std = [0.229, 0.224, 0.225]"
@@ -31,7 +32,7 @@ class ImageKeys(NamedTuple):
 
 
 def preparation(
-    files: ModelFiles, info: ModelInfo, given: ImageKeys
+    files: ModelFiles, info: ModelInfo, given: ImageKeys, images: Iterable[SourceFile]
 ) -> tuple[ImagePreparation, str]:
     """Also says it in words."""
     tensor, (keys, place, heading) = _image_input(info), given
@@ -39,6 +40,11 @@ def preparation(
     is_last = _has_channels_last(tensor)
     channels, height, width = (axes[2], *axes[:2]) if is_last else axes
     steps, sources = _stated(files, info)
+    if steps.unfollowed and not (keys.resize or keys.crop_fraction):
+        raise ModelError(
+            f'trtd cannot follow {steps.unfollowed} in "{sources[0]}". Give the samples as .npz '
+            f"files, or choose the steps yourself: set resize under {heading} in {place}."
+        )
     sources += [place] * (keys != Images())
 
     normalisation = _normalisation(steps.normalisation, keys, tensor)
@@ -60,8 +66,13 @@ def preparation(
     bgr = keys.channels == "bgr" if keys.channels else steps.bgr
     fields = {"input": tensor.name, "channels": channels, "channels_last": is_last, "bgr": bgr}
     fields |= structs.asdict(geometry) | structs.asdict(normalisation)
+    bits = keys.bits or image_depth.bits_used(files, images)
+    fields["bits"] = None if bits == 16 else bits
+    unused = {name for name in RareSteps.__annotations__ if fields[name] is None}
+    fields = {name: value for name, value in fields.items() if name not in unused}
     by = f", by {' and '.join(sources)}" if sources else ""
     words = ", ".join(_words(geometry, normalisation, "grey" if channels == 1 else "", bgr))
+    words += f", 16-bit files read as {bits} bits" if "bits" in fields else ""
     return msgspec.convert(fields, ImagePreparation), f"images are prepared{by}: {words}"
 
 
@@ -122,11 +133,15 @@ def _geometry(
 
     if not (keys.size or keys.resize or keys.crop_fraction) and fits(stated.size):
         return stated
-    height, width = (a or b for a, b in zip(fixed, stated.size or (None, None), strict=True))
+    likely = stated.size or stated.near or (None, None)
+    height, width = (a or b for a, b in zip(fixed, likely, strict=True))
     size = keys.size or ((height, width) if height and width else None)
     if not size or not fits(size):
         sides = " x ".join(str(side or "any") for side in fixed)
         raise ModelError(f"it takes images of {sides}. Set size under {where}.")
+    if stated.frame and not (keys.resize or keys.crop_fraction):
+        boxes = {step: size for step in ("align", "thumbnail", "frame") if getattr(stated, step)}
+        return structs.replace(stated, shortest_edge=min(size), crop=None, **boxes)
     resize = "letterbox" if stated.letterbox else "crop" if stated.crop else "stretch"
     resize = keys.resize or ("crop" if keys.crop_fraction else resize)
     if resize == "letterbox":
@@ -140,10 +155,15 @@ def _geometry(
 def _words(geometry: Geometry, values: Normalisation, colours: str, bgr: bool) -> Iterator[str]:
     yield colours or ("BGR" if bgr else "RGB")
     steps = {
+        "turned to lie like": geometry.align,
         "stretched to": geometry.stretch,
+        "scaled towards": geometry.near,
         "shortest edge": geometry.shortest_edge,
         "longest edge up to": geometry.longest_edge,
         "letterboxed to": geometry.letterbox,
+        "sides in multiples of": geometry.multiple,
+        "shrunk to": geometry.thumbnail,
+        "centred on black of": geometry.frame,
         "cropped to": geometry.crop,
         "padded to": geometry.pad,
     }

@@ -18,6 +18,7 @@ from trtd.models.results import Incomplete, SampleSet, SourceFile
 from trtd.worker.sample_index import REVISION, Kind, SampleIndex, TextPreparation
 
 LARGEST_TEXT = 64 << 20
+LARGEST_TOKENIZER = 64 << 20  # Gemma's has half of that.
 _TOKENIZER = "tokenizer.json"
 _LIBRARIES: dict[Kind, tuple[str, ...]] = {
     "npz": (),
@@ -46,25 +47,32 @@ def libraries_for(kind: Kind) -> dict[str, str]:
 
 def _folder(files: ModelFiles, folder: Path, info: ModelInfo, keys: images.ImageKeys) -> SampleSet:
     kind, paths = sample_folders.list_samples(files, folder)
-    steps, note = images.preparation(files, info, keys) if kind == "images" else (None, None)
     members = {files.name_of(path): files.source(path, "the sample") for path in paths}
     index = _index(kind, members)
-    index["images"] = steps
-    return _sample_set(folder, members, index, (note,) if note else ())
+    if kind != "images":
+        return _sample_set(folder, members, index)
+    index["images"], note = images.preparation(files, info, keys, members.values())
+    return _sample_set(folder, members, index, (note,))
 
 
 def _texts(files: ModelFiles, path: Path) -> SampleSet:
     name = files.name_of(path)
-    with files.open(path, "the data file") as (_, stamp):
-        if stamp.size > LARGEST_TEXT:
-            raise ModelError(f'"{name}" is larger than {LARGEST_TEXT >> 20} MiB. Shorten it.')
-    members = {name: files.source(path, "the data file")}
+    members = {name: _source(files, path, "the data file", LARGEST_TEXT, "Shorten it")}
     if not (found := files.beside(_TOKENIZER)):
         reason = f'waiting for "{_TOKENIZER}" beside the model, to tokenise "{name}"'
         raise Unreadable(Incomplete(reason))
-    tokenizer, index = files.source(found, "the tokenizer"), _index("text", members)
+    cure = "Give the samples as .npz files"
+    tokenizer = _source(files, found, "the tokenizer", LARGEST_TOKENIZER, cure)
+    index = _index("text", members)
     index["text"] = _text_preparation(files, tokenizer)
     return _sample_set(path, members | {_TOKENIZER: tokenizer}, index)
+
+
+def _source(files: ModelFiles, path: Path, role: str, largest: int, cure: str) -> SourceFile:
+    with files.open(path, role) as (_, stamp):
+        if stamp.size > largest:
+            raise ModelError(f'"{files.name_of(path)}" is larger than {largest >> 20} MiB. {cure}.')
+    return files.source(path, role)
 
 
 def _text_preparation(files: ModelFiles, tokenizer: SourceFile) -> TextPreparation:

@@ -14,6 +14,7 @@ START = b'{"files":'  # Of an index, whose keys are sorted.
 
 REVISION = 1
 MOST_SAMPLES = 10_000
+MOST_PIXELS = 80_000_000
 
 Kind = Literal["npz", "text", "images"]
 
@@ -24,7 +25,19 @@ class TextPreparation(TypedDict):
     pad_id: int | None
 
 
-class ImagePreparation(TypedDict):
+class RareSteps(TypedDict, total=False):
+    """Left out unless they apply, so that they are in the keys of those models alone."""
+
+    bits: int  # How many of its 16 bits an image uses.
+    align: tuple[int, int]  # First turn it, if its longer side is not this size's.
+    near: tuple[int, int]  # Scale it to this height or this width, whichever changes it less.
+    multiple: int  # Resize to sides that are multiples of this,
+    rounding: str  # rounded "up", "down" or to the "nearest".
+    thumbnail: tuple[int, int]  # Then shrink it to this,
+    frame: tuple[int, int]  # and centre it on black of this size.
+
+
+class ImagePreparation(RareSteps):
     """The steps, in their order. Each size is a height and a width."""
 
     input: str

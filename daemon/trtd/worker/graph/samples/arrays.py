@@ -27,6 +27,11 @@ class _Column:
     def samples(self) -> Iterable[Array]:
         return [self.array.read()] if self.is_one_sample else self.array.rows()
 
+    def shape(self, step: int) -> tuple[int, ...]:
+        """Of the input's value, when a case takes `step` samples."""
+        sample = self.array.shape if self.is_one_sample else self.array.shape[1:]
+        return (self.batch_size({}) or step, *sample) if self.batched else sample
+
     def batch_size(self, batches: Mapping[str, int]) -> int | None:
         """How many samples make one value of the input; None if any number does."""
         if not self.batched:
@@ -72,7 +77,8 @@ class ArrayFile:
         return self.count
 
     def shapes(self) -> Iterator[Shapes]:
-        yield {name: array.shape for name, array in next(self.cases(Fitting({}, {}))).items()}
+        step = max(column.batch_size({}) or 1 for column in self.columns)
+        yield {column.input.name: column.shape(step) for column in self.columns}
 
     def cases(self, fitting: Fitting) -> Iterator[Case]:
         sizes = [column.batch_size(fitting.batches) for column in self.columns]

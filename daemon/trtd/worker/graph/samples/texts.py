@@ -13,11 +13,13 @@ from tokenizers import Tokenizer
 from ...failures import Refused
 from ...sample_index import MOST_SAMPLES, TextPreparation
 from ..inputs import Input
+from .bounded_json import load_json
 from .source import Case, Fitting, Shapes
 from .text_inputs import TextInputs, Tokens
 
 _MOST_TOKENS = 512  # where nothing states the model's limit
 _MOST_SPECIAL_TOKENS = 3
+_MOST_VALUES = 3_000_000  # in tokenizer.json: room for 400,000 tokens and 800,000 merges
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Texts:
     ) -> "Texts":
         roles, lines = TextInputs.of(inputs, title), read_lines(path, title)
         with _loading():
-            saved = json.loads(tokenizer_file.read_bytes())
+            saved = load_json(tokenizer_file.read_bytes(), _MOST_VALUES)
             most = (saved.get("truncation") or {}).get("max_length", _MOST_TOKENS)
             pad_id = (saved.get("padding") or {}).get("pad_id", preparation["pad_id"] or 0)
         return cls(lines, saved, roles, preparation["most_tokens"] or most, max(pad_id, 0))

@@ -1,0 +1,55 @@
+"""Samples, and the files beside a model, that would take gigabytes if they were read whole."""
+
+import contextlib
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.harness.models import tensor
+from tests.samples.forms import TOKENIZER, dataset, put, read, taking, text_model
+from tests.samples.test_images import ANY, RAW, images, saved
+from trtd.worker.failures import Refused
+
+
+@contextlib.contextmanager
+def in_megabytes(most):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < most << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_photos_shape_comes_from_its_header(site):
+    images(site, ANY, RAW, files={"a.png": saved(Image.new("1", (8000, 6000)))})
+    with in_megabytes(20):
+        assert dataset(site).shapes() == [{"x": (1, 3, 6000, 8000)}]
+
+
+def test_an_arrays_shape_comes_from_its_header(site):
+    put(site, taking(tensor("x", ANY)), "s.npz", {})
+    shape = (1, 3, 2048, 2048)
+    np.savez_compressed(site.models / "s.npz", x=np.zeros(shape, np.float32))
+    with in_megabytes(20):
+        assert dataset(site).shapes() == [{"x": shape}]
+
+
+def test_a_config_of_millions_of_values_is_left_out_with_a_note(site):
+    site.drop("a.onnx", text_model())
+    site.drop("config.json", '{"a": [' + "{}," * 5_000_000 + "1]}")
+    with in_megabytes(50):
+        assert "more than 300,000 values" in str(read(site).outcome.hints.notes)
+
+
+def test_a_huge_tokenizer_is_refused_unread(site):
+    put(site, text_model(), "s.txt", {"s.txt": "the cat", "tokenizer.json": TOKENIZER})
+    os.truncate(site.models / "tokenizer.json", 1 << 30)
+    assert '"tokenizer.json" is larger than 64 MiB' in read(site).outcome.message
+
+    site.drop("tokenizer.json", '{"a": [' + "[]," * 2_000_000 + "1]}")
+    with in_megabytes(50), pytest.raises(Refused, match="more than 3,000,000 values"):
+        dataset(site)
