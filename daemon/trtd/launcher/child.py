@@ -19,6 +19,7 @@ import msgspec
 from trtd.base.environment import inherited_environment
 from trtd.base.output import KEPT_BYTES, cause_in
 from trtd.base.processes import ends_within, stop
+from trtd.base.secrets import HIDDEN, hide, secrets_in
 from trtd.config.schema import TargetConfig
 from trtd.launcher.errors import Crashed, Faulted, JobError, Killed, Rejected, TryLater
 from trtd.launcher.folders import WORKER
@@ -81,7 +82,9 @@ class Interpreter:
         return [*prefix, self.python, str(folder / WORKER)]
 
     def __str__(self) -> str:
-        return shlex.join([*self.command, self.python])
+        """Without the command's arguments, since any of them may be a secret."""
+        runner = [*map(shlex.quote, self.command[:1]), *[HIDDEN] * bool(self.command[1:])]
+        return " ".join([*runner, shlex.quote(self.python)])
 
 
 @dataclass(frozen=True)
@@ -122,15 +125,17 @@ class Child:
                 if meanwhile:
                     await meanwhile()
                     (self.folder / protocol.COPYING).unlink()
-                code, phase = await self._follow(process, _PHASES.get(task, "starting"))
+                self.on_progress(phase := _PHASES.get(task, "starting"), None)
+                code = await self._follow(process)
             result = _read(self.folder / protocol.RESULT, protocol.Result)
             if result is None and code in _FAULTED and (self.folder / protocol.PARSING).exists():
                 cause = f"TensorRT's parser crashed on it ({signal.strsignal(abs(code) % 128)})"
                 raise _ParserCrashed({"cause": cause, "hint": protocol.SEE_LOGS, "faults": []})
             if result is None:
-                raise self.limits.overrun(code, phase) or _exit_error(
-                    code, _cause(output, begins_at)
-                )
+                last = _read(self.folder / protocol.PROGRESS, protocol.ProgressReport)
+                overrun = self.limits.overrun(code, last["phase"] if last else phase)
+                cause = hide(_cause(output, begins_at), secrets_in(self.interpreter.command))
+                raise overrun or _exit_error(code, cause)
         if result["outcome"] == "done":
             return msgspec.convert(result["value"], answer)
         if result["outcome"] == "graph_refused":
@@ -159,14 +164,11 @@ class Child:
         finally:
             await stop(process, STOP_GRACE)
 
-    async def _follow(self, process: asyncio.subprocess.Process, phase: str) -> tuple[int, str]:
-        """Its exit code, and its last phase."""
-        self.on_progress(phase, None)
+    async def _follow(self, process: asyncio.subprocess.Process) -> int:
         while not await ends_within(process, PROGRESS_POLL):
             if progress := _read(self.folder / protocol.PROGRESS, protocol.ProgressReport):
-                phase = progress["phase"]
-                self.on_progress(phase, progress["fraction"])
-        return await process.wait(), phase
+                self.on_progress(progress["phase"], progress["fraction"])
+        return await process.wait()
 
     def _environment(self) -> dict[str, str]:
         # Weights and activations are large and short-lived, so page faults cost a third of a job.
