@@ -1,7 +1,8 @@
 // Loads a slot's engine, and then each one that replaces it: consumer SLOT
 //
-//   g++ -std=c++17 consumer.cpp -I/usr/local/cuda/include -lnvinfer -o consumer
+//   g++ -std=c++17 consumer.cpp -I/usr/local/cuda/include -lnvinfer -lnvinfer_plugin -o consumer
 
+#include <NvInferPlugin.h>
 #include <NvInferRuntime.h>
 
 #include <chrono>
@@ -37,6 +38,7 @@ int main(int argc, char** argv) {
   }
   fs::path const slot = argv[1];
   Logger logger;
+  initLibNvInferPlugins(&logger, "");  // Some operators, such as RoiAlign, are plugins.
   // Declared first, since it must outlive its engines.
   std::unique_ptr<nvinfer1::IRuntime> runtime(nvinfer1::createInferRuntime(logger));
   if (!runtime) return 1;

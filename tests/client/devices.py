@@ -1,4 +1,4 @@
-"""Runs a session while the caller has another GPU's context current, and prints the outcome."""
+"""Runs a session inside a PyCUDA context of the caller's own, and prints the outcome."""
 
 import gc
 import json
@@ -13,8 +13,7 @@ from trtd.client import Client, TrtdError
 
 callers, options = json.loads(sys.argv[2])
 cuda.init()
-context = cuda.Device(callers).retain_primary_context()
-context.push()
+context = cuda.Device(callers).make_context()
 try:
     client, inputs = Client(engines_dir="engines"), {"x": np.ones((2, 64), np.float32)}
     dropped, kept_until_exit = client.session("a", **options), client.session("a", **options)
@@ -25,5 +24,4 @@ try:
 except TrtdError as error:
     print(json.dumps(str(error)))
 finally:
-    context.pop()
     context.detach()

@@ -1,4 +1,4 @@
-"""Sessions over plans, with real PyCUDA on the stand-ins for the driver and for TensorRT."""
+"""Sessions over plans, on the stand-ins for the driver and for TensorRT."""
 
 import json
 import subprocess
@@ -14,10 +14,10 @@ from tests.standins.host import A100, L4, Host, compile_driver
 from tests.standins.interpreter import Interpreter
 
 
-def test_a_session_runs_plans_through_pycuda_and_outlasts_a_change_of_driver(site, tmp_path):
+def test_a_session_runs_plans_with_no_pycuda_and_outlasts_a_change_of_driver(site, tmp_path):
     host = Host(tmp_path / "host", compile_driver(tmp_path))
     site.env = {name: value for name, value in site.env.items() if "CUDA_" not in name} | host.env
-    target = Interpreter(tmp_path / "env", pycuda=True)
+    target = Interpreter(tmp_path / "env")
     site.configure(target.target())
     model, inputs = nonzero_model(), nonzero_input(5)
     for folder in (site.root, site.models):

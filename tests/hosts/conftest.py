@@ -23,11 +23,3 @@ def classic(site, host, tmp_path):
     interpreter = Interpreter(tmp_path / "env")
     site.configure(interpreter.target())
     return interpreter
-
-
-@pytest.fixture
-def running(site, host, tmp_path):
-    """The same with PyCUDA, so that engines are run as well as loaded."""
-    interpreter = Interpreter(tmp_path / "env", pycuda=True)
-    site.configure(interpreter.target())
-    return interpreter

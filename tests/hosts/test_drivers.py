@@ -115,18 +115,3 @@ def test_a_broken_driver_holds_builds_changes_nothing_and_recovers_unaided(site,
     host.set()
     site.until("b", state="ready")
     assert (site.target()["problem"], site.entry("a"), site.builds_started) == (None, first, 1)
-
-
-def test_real_rtx_engines_are_kept_where_cuda_cannot_load_them(site, host):
-    """The stand-in driver is enough for TensorRT-RTX to build, but not to load."""
-    site.configure(VERIFY)
-    site.drop("a.onnx", scale_model())
-    site.start().until("a", state="ready")
-    manifest = site.manifest("a")
-    assert (manifest["verified"], site.target()["gpu"]) == ("header", A100.name)
-    assert "it was not loaded" in manifest["notes"][0]
-
-    host.set(driver=NEW)
-    site.trtd("audit", "--deep")
-    assert "no load test was possible" in site.row("a")["notes"][-1]
-    assert (site.row("a")["serving"], site.builds_started) == ("current", 1)

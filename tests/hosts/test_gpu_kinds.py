@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tests.harness.models import scale_model
 from tests.standins.host import A100, L4, ORIN, T4, MigSlice
+from tests.standins.interpreter import Interpreter
 
 TWIN = replace(A100, uuid=A100.uuid.replace("a1", "a2"))
 
@@ -54,7 +55,8 @@ def test_a_mig_slice_is_a_kind_of_its_own(site, host, classic):
     assert f"No target builds for {A100.name} MIG 1g.5gb" in site.trtd("doctor").stdout
 
 
-def test_jetson_modules_are_told_apart_without_nvml(site, host, running):
+def test_jetson_modules_are_told_apart_without_nvml(site, host, tmp_path):
+    site.configure(Interpreter(tmp_path / "env", pycuda=True).target())
     host.set(driver="540.4.0", gpus=[ORIN], fault="no_nvml")
     site.drop("a.onnx", scale_model())
     site.start().until("a", state="ready")
@@ -81,16 +83,14 @@ def test_gpus_that_are_hidden_from_trtd_are_left_alone(site, host, classic):
 
 def test_real_rtx_adds_a_turing_gpu_to_its_capabilities_unless_told_which(site, host):
     def capability_mask(model):
-        return int.from_bytes(site.engine(model).read_bytes()[32:40], "little")
+        [plan] = site.engines.glob(f".store/entries/{site.row(model)['key']}/*/model.engine")
+        return int.from_bytes(plan.read_bytes()[32:40], "little")
 
-    host.set(gpus=[T4])
+    host.set(gpus=[T4], driver="580.65.06")
     for name in ("any", "ada"):
         site.drop(f"{name}.onnx", scale_model())
     site.drop("ada.toml", '[build]\ncompute_capabilities = ["8.9"]')
-    site.start().wait()
+    site.start().until("ada", state="ready", loadable=False)
+    # The real library cannot run it on the stand-in driver, so it is stored and waits.
+    site.until("any", state="waiting", reason=lambda why: "cudaError 36" in (why or ""))
     assert (capability_mask("any"), capability_mask("ada")) == (0b111111, 0b1000)
-    assert (site.row("any")["loadable"], site.row("ada")["loadable"]) == (True, False)
-
-    host.set(gpus=[replace(A100, name="NVIDIA H100", compute_capability=(9, 0))])
-    site.trtd("pause")
-    assert 'set backend = "tensorrt"' in site.trtd("audit", expect=1).stderr

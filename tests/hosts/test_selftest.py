@@ -25,10 +25,10 @@ def names(precision):
 EVERY_STEP = ["probe", *(name for precision in PRECISIONS for name in names(precision)), *LAST]
 
 
-def test_it_passes_in_a_container_and_leaves_nothing_behind(site, host, running, tmp_path):
+def test_it_passes_in_a_container_and_leaves_nothing_behind(site, host, classic, tmp_path):
     host.set(gpus=[A100, L4])
     command = ["env", "-u", "CUDA_VISIBLE_DEVICES"]
-    site.configure(running.target(gpus=[L4.uuid], command=command) + '[build]\nprecision = "int8"')
+    site.configure(classic.target(gpus=[L4.uuid], command=command) + '[build]\nprecision = "int8"')
     (temporary := tmp_path / "temporary").mkdir()
     site.env["TMPDIR"] = str(temporary)
     report = json.loads(site.trtd("selftest", "--json", "--strict").stdout)
@@ -37,9 +37,9 @@ def test_it_passes_in_a_container_and_leaves_nothing_behind(site, host, running,
         (n, "passed") for n in EVERY_STEP
     ]
     assert (report["result"], report["targets"][0]["gpu"]) == ("passed", L4.name)
-    assert {call.gpu for call in running.calls()} == {L4.name}
-    assert len({call.model for call in running.calls("build")}) == len(PRECISIONS)
-    assert [call.shapes["x"][0] for call in running.calls("execute")[:3]] == [1, 4, 16]
+    assert {call.gpu for call in classic.calls()} == {L4.name}
+    assert len({call.model for call in classic.calls("build")}) == len(PRECISIONS)
+    assert [call.shapes["x"][0] for call in classic.calls("execute")[:3]] == [1, 4, 16]
     assert (list(temporary.glob("trtd*")), site.engines.exists()) == ([], False)
 
 
@@ -105,8 +105,8 @@ def having(outcome, report):
         ({"damage_timings": True}, ["saved timings"], "damaged"),
     ],
 )
-def test_each_fault_fails_its_own_step(running, selftest, fault, failed, words):
-    running.misbehave(**fault)
+def test_each_fault_fails_its_own_step(classic, selftest, fault, failed, words):
+    classic.misbehave(**fault)
     report = selftest()
     assert (report.result, list(having("failed", report))) == ("failed", failed)
     assert all(words in detail for detail in having("failed", report).values())
@@ -116,7 +116,7 @@ def test_each_fault_fails_its_own_step(running, selftest, fault, failed, words):
     }
 
 
-def test_a_precision_that_the_gpu_lacks_is_skipped_by_name(host, running, selftest, monkeypatch):
+def test_a_precision_that_the_gpu_lacks_is_skipped_by_name(host, classic, selftest, monkeypatch):
     host.set(gpus=[A100])
     monkeypatch.setattr(steps, "PRECISIONS", ["fp32", "fp8"])
     report = selftest()
@@ -135,8 +135,7 @@ def test_what_cannot_be_tried_is_skipped_and_never_passed(site, host, classic, s
     host.set(gpus=[replace(A100, processes=[42])])
     report = selftest()
     skipped = having("skipped", report)
-    assert (report.result, list(skipped)) == ("incomplete", [*RUNS, *LAST])
-    assert "PyCUDA is not installed" in skipped["client session"]
+    assert (report.result, list(skipped)) == ("incomplete", ["saved timings"])
     assert "another process" in skipped["saved timings"]
 
     host.set(gpus=[replace(A100, free_memory=1 << 20)])

@@ -48,7 +48,7 @@ class Worker:
 
     def __init__(self, folder, libraries):
         self.host = Host(folder / "host", libraries)
-        self.target = interpreter.Interpreter(folder / "env", pycuda=True)
+        self.target = interpreter.Interpreter(folder / "env")
         self.site = site = Site(folder / "site")
         site.env = {k: v for k, v in site.env.items() if "CUDA_" not in k} | self.host.env
         site.configure(self.target.target())
@@ -62,6 +62,7 @@ class Worker:
 
     def run(self, **faults):
         request = {"engine": "model.engine", "library": self.recipe["library"], "run": "bounds"}
+        request["runtime_cache"] = None
         return self._run("run_engine", request, faults, A100, ())
 
     def _run(self, task, request, faults, gpu, command):
@@ -107,9 +108,9 @@ def test_an_engine_that_crashes_is_refused(worker, fault, words):
         worker.run(**fault)
 
 
-def test_only_lack_of_memory_skips_the_run(worker):
-    found = worker.run(enqueue_error="out of memory")
-    assert (found["verified"], "out of memory" in found["notes"][0]) == ("loaded", True)
+def test_only_lack_of_memory_puts_the_run_off(worker):
+    with pytest.raises(TryLater, match=r"lack of GPU memory: .*out of memory"):
+        worker.run(enqueue_error="out of memory")
 
 
 def test_a_worker_selects_its_gpu_where_the_runner_passes_them_all(worker):

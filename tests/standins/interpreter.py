@@ -14,16 +14,18 @@ from .compiler import compile_library
 from .installed import pycuda_folder
 
 _HERE = Path(__file__).parent
+CLASSIC, RTX = "10.13.3.9", "1.7.1.116"
 
 
 class Call(SimpleNamespace):
-    """One build, load or execution. Its fields are listed in README.md."""
+    """One build, load, compilation or execution. Its fields are listed in README.md."""
 
 
 class Interpreter:
     """It borrows the test run's packages, but not trtd, and finds GPUs only under a Host."""
 
-    def __init__(self, folder: Path, version: str = "10.13.3.9", *, pycuda: bool = False) -> None:
+    def __init__(self, folder: Path, version: str = CLASSIC, *, pycuda: bool = False) -> None:
+        """A version of TensorRT-RTX, such as `RTX`, gives the stand-in for that library instead."""
         venv.create(folder, symlinks=True)
         self.python = folder / "bin" / "python"
         self._folder = folder
@@ -32,7 +34,6 @@ class Interpreter:
         # A .pth file holds even under -I, and the folders that it names have theirs left unread.
         first = str(pycuda_folder()) if pycuda else _hide("pycuda")
         (self._packages / "borrowed.pth").write_text("\n".join([first, *site.getsitepackages()]))
-        (self._packages / "tensorrt").symlink_to(_HERE / "tensorrt")
         self.set_version(version)
         self.misbehave()
 
@@ -42,26 +43,33 @@ class Interpreter:
         return f"[targets.{name}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in pairs)
 
     def set_version(self, version: str, *, cuda: int = 12) -> None:
-        """Replace the library and its wheels' records, as pip would."""
+        """Install or replace classic TensorRT, or TensorRT-RTX, with its records, as pip would."""
         major, minor, patch, build = map(int, version.split("."))
-        libraries = self._packages / "tensorrt_libs"
-        replaced = set(libraries.glob("libnvinfer.so.*"))
-        self.library = libraries / f"libnvinfer.so.{major}"
-        numbers = {"MAJOR": major, "MINOR": minor, "PATCH": patch, "BUILD": build}
-        compile_library(self.library, _HERE / "nvinfer_version.c", **numbers)
+        is_rtx = major == 1
+        name, core = ("tensorrt_rtx", "tensorrt_rtx") if is_rtx else ("tensorrt", "nvinfer")
+        if not (package := self._packages / name).exists():
+            package.symlink_to(_HERE / "tensorrt")
+        libraries = self._packages / f"{name}_libs"
+        replaced = set(libraries.glob("lib*.so.*"))
+        self.library = libraries / f"lib{core}.so.{major}"
+        numbers = {"MAJOR": major, "MINOR": minor, "PATCH": patch, "BUILD": build, "CUDA": cuda}
+        compile_library(self.library, _HERE / "nvinfer_version.c", RTX=int(is_rtx), **numbers)
         for library in replaced - {self.library}:
             library.unlink()
 
-        for record in self._packages.glob("tensorrt*.dist-info"):
+        for record in self._packages.glob(f"{name}_cu*.dist-info"):
             shutil.rmtree(record)
-        self._record_wheel(f"tensorrt_cu{cuda}", version, self._packages / "tensorrt/__init__.py")
-        self._record_wheel(f"tensorrt_cu{cuda}_libs", version, self.library)
+        self._record_wheel(f"{name}_cu{cuda}", version, package / "__init__.py")
+        self._record_wheel(f"{name}_cu{cuda}_libs", version, self.library)
         (self._packages / "uninstalled.pth").unlink(missing_ok=True)
 
     def uninstall(self) -> None:
         """Take TensorRT away until the next `set_version`, as the middle of an upgrade does."""
         (self._packages / "uninstalled.pth").write_text(_hide("tensorrt"))
         self.library.unlink()
+
+    def hide(self, module: str) -> None:
+        (self._packages / f"without-{module}.pth").write_text(_hide(module))
 
     def misbehave(
         self,
@@ -81,6 +89,9 @@ class Interpreter:
         tactic_scratch: int = 0,
         refuse_plans: bool = False,
         damage_timings: bool = False,
+        fail_compilation: bool = False,
+        wrong_when_specialised: bool = False,
+        unlisted_gpus_run: Sequence[Literal["default", "current"]] = (),
     ) -> None:
         """Replace the faults in force, for running processes too. With none, behave again.
 
@@ -102,6 +113,9 @@ class Interpreter:
             "tactic_scratch": tactic_scratch,
             "refuse_plans": refuse_plans,
             "damage_timings": damage_timings,
+            "fail_compilation": fail_compilation,
+            "wrong_when_specialised": wrong_when_specialised,
+            "unlisted_gpus_run": unlisted_gpus_run,
         }
         partial = self._folder / "faults.partial"
         partial.write_text(json.dumps(self._faults))
@@ -111,7 +125,9 @@ class Interpreter:
         """Let held builds go on, and keep the other faults."""
         self.misbehave(**self._faults | {"hold_builds": False})
 
-    def calls(self, kind: Literal["build", "load", "execute"] | None = None) -> list[Call]:
+    def calls(
+        self, kind: Literal["build", "load", "compile", "execute"] | None = None
+    ) -> list[Call]:
         """In order of starting. One that is still running, or was killed, has no `end`."""
         journal = self._folder / "calls.jsonl"
         # What follows the last newline is a line still being written.

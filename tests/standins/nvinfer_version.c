@@ -1,6 +1,6 @@
-/* The stand-in's libnvinfer.so.MAJOR, which knows only its version. The numbers come from -D. */
+/* The stand-in's libnvinfer or libtensorrt_rtx, which knows only its version. The numbers come from -D. */
 
-#if MAJOR < 10
+#if MAJOR < 10 && !RTX
 int getInferLibVersion(void) { return MAJOR * 1000 + MINOR * 100 + PATCH; }
 #else
 int getInferLibVersion(void) { return MAJOR * 10000 + MINOR * 100 + PATCH; }
@@ -14,3 +14,4 @@ int getInferLibBuildVersion(void) { return BUILD; }
 #define TEXT(number) #number
 #define DOTTED(a, b, c, d) TEXT(a) "." TEXT(b) "." TEXT(c) "." TEXT(d)
 const char *standinVersion(void) { return DOTTED(MAJOR, MINOR, PATCH, BUILD); }
+int standinCudaMajor(void) { return CUDA; }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from .installed import MAJORS, bindings_env, bindings_folder, stubs_folder
-from .interpreter import Interpreter
+from .interpreter import RTX, Interpreter
 
 CHECK_BINDINGS = Path(__file__).parents[2] / ".ci" / "check-bindings"
 
@@ -19,14 +19,24 @@ def test_every_name_number_and_argument_is_the_real_one(major, ask, tmp_path):
     interpreter = Interpreter(tmp_path / "env", version=record.stem.split("-")[1])
     real = ask("list_names", env=bindings_env(major))
     standin = ask("list_names", python=interpreter.python)
+    assert ("BuilderFlag.FP16" in standin) == (major == 10)
+    assert_agree(standin, real)
 
+
+def test_so_is_each_of_tensorrt_rtx(ask, tmp_path):
+    python = Interpreter(tmp_path / "env", RTX).python
+    standin = ask("list_names", python=python, module="tensorrt_rtx")
+    assert "IRuntimeConfig.set_runtime_cache" in standin
+    assert_agree(standin, ask("list_names", module="tensorrt_rtx"))
+
+
+def assert_agree(standin, real):
     def agrees(ours, theirs):
         if not isinstance(ours, list):
             return ours == theirs
         # The stand-in may leave out optional arguments, which come last.
         return any(overload[: len(ours[0])] == ours[0] for overload in theirs)
 
-    assert ("BuilderFlag.FP16" in standin) == (major == 10)
     assert standin.keys() - real.keys() == set()
     assert [name for name, value in standin.items() if not agrees(value, real[name])] == []
 

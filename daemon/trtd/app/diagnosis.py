@@ -86,12 +86,9 @@ def _of_target(target: Target) -> Iterator[Diagnostic]:
     backend = backend_named(library.backend)
     if backend.uses_gpu and not target.gpu:
         yield Diagnostic("note", f"{subject}: with no GPU, engines are built but never load-tested")
-    elif backend.cannot_run(library):
-        yield Diagnostic(
-            "note",
-            f"{subject}: engines are loaded but not run before they are published. "
-            "Install pycuda in its interpreter.",
-        )
+    elif target.builds_for_others:
+        text = "its compute_capabilities leave out this GPU, so engines are built but never run"
+        yield Diagnostic("note", f"{subject}: {text}")
 
 
 def _unserved_gpus(gpus: Gpus, targets: list[Target]) -> Iterator[Diagnostic]:

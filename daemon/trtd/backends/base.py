@@ -10,6 +10,8 @@ from trtd.recipes.settings import Settings
 from trtd.worker.precisions import PRECISIONS, Precision
 
 HEADER_BYTES = 40
+# The oldest driver for each major version of CUDA.
+_DRIVERS = {12: 525, 13: 580}
 # A recipe no longer says which of the two keys was used.
 _AS_WRITTEN = {"optimization_level": "tune or optimization_level"}
 
@@ -23,6 +25,7 @@ class Backend(ABC):
     loads_plugins: ClassVar[bool] = True
     parses_everything: ClassVar[bool] = False  # Whatever a partitioned model's CPU pieces can run.
     times_tactics: ClassVar[bool] = False  # Its builds need a GPU, and keep a timing cache.
+    compiles_on_load: ClassVar[bool] = False  # So loading proves little, and fills a runtime cache.
 
     # A builder setting that is in neither set is refused.
     honours: ClassVar[frozenset[str]] = frozenset()
@@ -33,14 +36,27 @@ class Backend(ABC):
     def library_problem(self, library: Library) -> str | None:
         return None
 
-    def gpu_problem(self, library: Library, gpu: GpuKind | None) -> str | None:
+    def without_gpu(self) -> str | None:
+        """Why it cannot build on a host that has no GPU."""
         return None
 
-    def cannot_run(self, library: Library) -> str | None:
-        """Why engines can only be loaded in this interpreter, even on the right hardware."""
-        if self.uses_gpu and "pycuda" not in library.features.get("packages", ()):
-            return "PyCUDA is not installed in the target's interpreter"
+    def incompatibility(self, library: Library, gpu: GpuKind) -> str | None:
+        """Why this install cannot run engines on the GPU, and the cure."""
+        if library.cuda and library.driver_cuda and library.driver_cuda < library.cuda * 1000:
+            return _driver_too_old(library, library.cuda, library.driver_cuda)
         return None
+
+    def cannot_check(self, library: Library) -> str | None:
+        if "numpy" in library.features.get("missing_packages", ()):
+            return (
+                "Every engine is run before it is published, and that needs NumPy. "
+                f"Run `{library.python} -m pip install numpy`."
+            )
+        return None
+
+    def trial_recipes(self, library: Library, gpu: GpuKind) -> list[dict[str, str | int]]:
+        """The host facts to try in turn, if only the GPU itself can tell whether it is served."""
+        return []
 
     def review(self, settings: Settings, library: Library, gpu: GpuKind | None) -> list[str]:
         """Refuse by name what cannot be honoured, and return notes on what has no effect."""
@@ -79,6 +95,23 @@ class Backend(ABC):
     def header_fault(self, header: bytes, size: int, recipe: Recipe) -> str | None:
         """What the first bytes of a fresh engine show to be wrong with it."""
         return None
+
+
+def _driver_too_old(library: Library, needed: int, driver_cuda: int) -> str:
+    major, minor = driver_cuda // 1000, driver_cuda % 1000 // 10
+    upgrade = f"the driver to {_DRIVERS[needed]} or later" if needed in _DRIVERS else "the driver"
+    cure = f"Upgrade {upgrade}"
+    if major in _DRIVERS:
+        # The wheels for each CUDA overwrite each other's files, so an installed one may be hidden.
+        package = f"{library.backend}-cu{major}=={library.version}"
+        cure = (
+            f"Run `{library.python} -m pip install --force-reinstall {package}`, "
+            f"or upgrade {upgrade}"
+        )
+    return (
+        f"This {library.backend} is built for CUDA {needed}, and the NVIDIA driver runs only "
+        f"CUDA {major}.{minor}. {cure}."
+    )
 
 
 def too_old_for(precision: Precision, capability: int, holder: str, cure: str = "") -> str | None:

@@ -61,6 +61,13 @@ class Gpus(Struct, frozen=True):
     faults: tuple[str, ...] = ()  # One for each GPU that cannot be read, such as a lost one.
 
 
+class Trial(Struct, frozen=True):
+    """What came of building and running a small model on a GPU that the library does not list."""
+
+    capabilities: str | None = None  # What it was built for, if it ran.
+    error: str | None = None
+
+
 class Library(Struct, frozen=True):
     backend: str
     version: str
@@ -69,6 +76,9 @@ class Library(Struct, frozen=True):
     cuda: int | None = None
     files: tuple[str, ...] = ()  # A change to one of these hints at an upgrade.
     features: dict[str, tuple[str, ...]] = {}
+    python: str = "python"
+    driver_cuda: int | None = None  # The newest CUDA that the driver runs, as 12040 for 12.4.
+    trials: dict[int, Trial] = {}  # By compute capability.
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -90,6 +100,8 @@ class Target(Struct, frozen=True):
     driver: str | None = None
     library_problem: str | None = None  # Holds every build and publish.
     gpu_problem: str | None = None  # Holds whatever needs the GPU.
+    incompatibility: str | None = None  # Why the library cannot run engines on this GPU.
+    builds_for_others: bool = False  # Its settings name compute capabilities, and not this GPU's.
     library_known: bool = False  # Whether `library` is today's reading rather than an older one.
     gpu_known: bool = False
     notes: tuple[str, ...] = ()
@@ -100,7 +112,8 @@ class Target(Struct, frozen=True):
 
     @property
     def problem(self) -> str | None:
-        return self.library_problem or self.gpu_problem
+        own = None if self.builds_for_others else self.incompatibility
+        return self.library_problem or self.gpu_problem or own
 
 
 class ToolVersions(Struct, frozen=True):

@@ -3,19 +3,21 @@
 import struct
 
 from trtd.backends.base import Backend, require_feature, too_old_for
-from trtd.backends.readings import GpuKind, Library
+from trtd.backends.readings import GpuKind, Library, Trial
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
+from trtd.worker import protocol
 from trtd.worker.precisions import PRECISIONS, Precision
 
 OLDEST = (1, 5)
-LIBRARY_DEFAULT = "default"
+LIBRARY_DEFAULT = protocol.DEFAULT_CAPABILITIES
 _LOWEST_BY_DEFAULT = 80
 _HEADER = struct.Struct("<4s12xQ4B")  # Magic, the file's size, the library's version.
 
 
 class TensorRtRtx(Backend):
     name = "tensorrt-rtx"
+    compiles_on_load = True
     honours = frozenset({"workspace", "tf32", "sparse_weights", "compute_capabilities"})
     ignores = frozenset({"optimization_level", "tactic_sources", "hardware_compatibility"})
     auto_notes = (
@@ -28,14 +30,24 @@ class TensorRtRtx(Backend):
             return f"tensorrt-rtx {library.version} is too old. Install 1.5 or later."
         return None
 
-    def gpu_problem(self, library: Library, gpu: GpuKind | None) -> str | None:
-        if gpu and gpu.capability not in _supported(library):
-            return (
-                f"tensorrt-rtx cannot run on {gpu} (compute capability {gpu.capability / 10}). "
-                'Install classic TensorRT and set backend = "tensorrt", '
-                "or set gpus = [] to build for other machines."
-            )
-        return None
+    def incompatibility(self, library: Library, gpu: GpuKind) -> str | None:
+        if problem := super().incompatibility(library, gpu):
+            return problem
+        trial = library.trials.get(gpu.capability, Trial())
+        if gpu.capability in _supported(library) or trial.capabilities:
+            return None
+        tried = f": a small model was tried, and {trial.error.rstrip('.')}" if trial.error else ""
+        return (
+            f"tensorrt-rtx cannot run on {gpu} (compute capability {gpu.capability / 10}){tried}. "
+            f'Run `{library.python} -m pip install tensorrt`, and set backend = "tensorrt" or '
+            '"auto". To build for other machines, set gpus = [].'
+        )
+
+    def trial_recipes(self, library: Library, gpu: GpuKind) -> list[dict[str, str | int]]:
+        is_known = gpu.capability in (*_supported(library), *library.trials)
+        if is_known or super().incompatibility(library, gpu):
+            return []
+        return [{"capabilities": LIBRARY_DEFAULT}, _for_current(gpu)]
 
     def review(self, settings: Settings, library: Library, gpu: GpuKind | None) -> list[str]:
         require_feature(library, "tactic_sources", [name[1:] for name in settings.tactic_sources])
@@ -56,6 +68,10 @@ class TensorRtRtx(Backend):
     ) -> dict[str, str | int]:
         chosen = list(settings.compute_capabilities)
         least = PRECISIONS[settings.precision].least_capability
+        # Only CURRENT can name a GPU that the library does not list.
+        if not chosen and gpu and (runs := _ran_with(library, gpu)):
+            is_default = runs == LIBRARY_DEFAULT and least <= _LOWEST_BY_DEFAULT
+            return {"capabilities": LIBRARY_DEFAULT} if is_default else _for_current(gpu)
         # Left to its own set, the library builds fp8 and then claims GPUs that lack it.
         if not chosen and least > _LOWEST_BY_DEFAULT:
             chosen = sorted(number for number in _supported(library) if number >= least)
@@ -65,11 +81,17 @@ class TensorRtRtx(Backend):
         return {"capabilities": " ".join(map(str, chosen)) or LIBRARY_DEFAULT}
 
     def can_load(self, recipe: Recipe, library: Library, gpu: GpuKind | None) -> bool:
-        if (recipe.backend, recipe.library) != (self.name, library.version):
+        here = (self.name, library.version, library.cuda)
+        if (recipe.backend, recipe.library, recipe.cuda) != here:
             return False
         listed = str(recipe.host["capabilities"])
-        targeted = _default(library) if listed == LIBRARY_DEFAULT else map(int, listed.split())
-        return recipe.cuda == library.cuda and (gpu is None or gpu.capability in targeted)
+        if not gpu:
+            return listed != protocol.CURRENT_CAPABILITY
+        if listed == protocol.CURRENT_CAPABILITY:
+            return recipe.host == _for_current(gpu)
+        if listed == LIBRARY_DEFAULT:
+            return gpu.capability in _default(library) or _ran_with(library, gpu) == listed
+        return gpu.capability in map(int, listed.split())
 
     def header_fault(self, header: bytes, size: int, recipe: Recipe) -> str | None:
         magic, stated_size, *numbers = _HEADER.unpack_from(header.ljust(_HEADER.size, b"\0"))
@@ -82,6 +104,14 @@ class TensorRtRtx(Backend):
         if numbers != expected:
             return f"its header says {'.'.join(map(str, numbers))}, not {recipe.library}"
         return None
+
+
+def _for_current(gpu: GpuKind) -> dict[str, str | int]:
+    return {"capabilities": protocol.CURRENT_CAPABILITY, "capability": gpu.capability}
+
+
+def _ran_with(library: Library, gpu: GpuKind) -> str | None:
+    return library.trials.get(gpu.capability, Trial()).capabilities
 
 
 def _supported(library: Library) -> list[int]:

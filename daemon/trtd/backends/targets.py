@@ -1,10 +1,12 @@
 """Works out a target from today's probes and what the target was before. Pure."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from msgspec import Struct, structs
 
 from trtd.backends import AUTO, backend_named
+from trtd.backends.base import Backend
 from trtd.backends.readings import Gpu, GpuKind, Gpus, Library, Target, version_numbers
 from trtd.config.schema import TargetConfig
 
@@ -37,8 +39,9 @@ def assess(
     before: TargetRecord | None,
     library: Library | ProbeFailed,
     gpus: Gpus | ProbeFailed,
+    capabilities: Collection[int] = (),
 ) -> tuple[Target, TargetRecord | None]:
-    """The target, and what to remember of it."""
+    """The target, and what to remember of it. `capabilities` are those that its settings name."""
     if before and config.backend not in ("auto", before.library.backend):
         before = None
     target = _with_library(Target(name, config), before, library)
@@ -54,9 +57,23 @@ def assess(
         target = _as_before(target, before, problem)
     else:
         target, source = _with_gpus(target, last_good, before, gpus), gpus.source
-    if target.gpu_known:
-        target = structs.replace(target, gpu_problem=backend.gpu_problem(last_good, target.gpu))
+    if target.gpu_known and not target.gpu:
+        target = structs.replace(target, gpu_problem=backend.without_gpu())
+    elif target.gpu_known and target.gpu:
+        for_others = is_for_others(backend, capabilities, target.gpu)
+        target = structs.replace(
+            target,
+            gpu_problem=None if for_others else backend.cannot_check(last_good),
+            incompatibility=backend.incompatibility(last_good, target.gpu),
+            builds_for_others=for_others,
+        )
     return target, TargetRecord(last_good, target.gpu, target.driver, source)
+
+
+def is_for_others(backend: Backend, capabilities: Collection[int], gpu: GpuKind | None) -> bool:
+    """Whether settings that name these compute capabilities mean other hosts' GPUs alone."""
+    is_named = bool(capabilities) and "compute_capabilities" in backend.honours
+    return is_named and not (gpu and gpu.capability in capabilities)
 
 
 def eligible(config: TargetConfig, gpus: Gpus) -> list[Gpu]:
@@ -69,6 +86,9 @@ def _with_library(
     if isinstance(found, ProbeFailed):
         library = before.library if before else None
         return structs.replace(target, library=library, library_problem=found.message)
+    if before and _install(before.library) == _install(found):
+        passed = {number: t for number, t in before.library.trials.items() if t.capabilities}
+        found = structs.replace(found, trials=passed | found.trials)
     backend = backend_named(found.backend)
     problem = backend.library_problem(found)
     expected = version_numbers(target.config.expect_version or "")
@@ -83,6 +103,10 @@ def _with_library(
     return structs.replace(
         target, library=found, library_known=True, library_problem=problem, notes=notes
     )
+
+
+def _install(library: Library) -> tuple[str, str, int | None]:
+    return library.backend, library.version, library.cuda
 
 
 def _gpu_trouble(target: Target, before: TargetRecord | None, gpus: Gpus) -> str | None:
@@ -115,7 +139,7 @@ def _with_gpus(target: Target, library: Library, before: TargetRecord | None, gp
     choice = eligible(target.config, gpus)
     kinds = [gpu.kind for gpu in choice]
     backend = backend_named(library.backend)
-    runnable = [kind for kind in kinds if not backend.gpu_problem(library, kind)]
+    runnable = [kind for kind in kinds if not backend.incompatibility(library, kind)]
     kind = before.gpu if before and before.gpu in kinds else next(iter(runnable or kinds), None)
     notes = [*target.notes, *gpus.faults]
     if target.config.gpus:

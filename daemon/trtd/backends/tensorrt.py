@@ -10,7 +10,8 @@ from trtd.recipes.settings import Settings
 from trtd.worker.precisions import Precision
 
 OLDEST_MAJOR = 10
-_AMPERE = 80
+_WITHOUT_VOLTA = (10, 5)
+_VOLTA, _TURING, _AMPERE = 70, 75, 80
 
 
 class TensorRt(Backend):
@@ -33,13 +34,20 @@ class TensorRt(Backend):
             return f"TensorRT {library.version} is too old. Install TensorRT 10 or 11."
         return None
 
-    def gpu_problem(self, library: Library, gpu: GpuKind | None) -> str | None:
-        if gpu is None:
+    def without_gpu(self) -> str | None:
+        return (
+            "Classic TensorRT builds on a GPU, and none was found. Install the NVIDIA driver "
+            '(on Jetson, PyCUDA), or set backend = "tensorrt-rtx", which needs no GPU to build.'
+        )
+
+    def incompatibility(self, library: Library, gpu: GpuKind) -> str | None:
+        if gpu.capability < (_TURING if library.release >= _WITHOUT_VOLTA else _VOLTA):
+            older = "Install TensorRT 10.4, or set" if gpu.capability >= _VOLTA else "Set"
             return (
-                "Classic TensorRT builds on a GPU, and none was found. Install the NVIDIA driver "
-                '(on Jetson, PyCUDA), or set backend = "tensorrt-rtx", which needs no GPU to build.'
+                f"TensorRT {library.version} cannot run on {gpu} (compute capability "
+                f'{gpu.capability / 10}). {older} backend = "onnxruntime" to serve from the CPU.'
             )
-        return None
+        return super().incompatibility(library, gpu)
 
     def review(self, settings: Settings, library: Library, gpu: GpuKind | None) -> list[str]:
         require_feature(library, "tactic_sources", [name[1:] for name in settings.tactic_sources])

@@ -87,6 +87,14 @@ def digest_of(path: Path) -> str:
         return digest(file)
 
 
+def digest_of_ends(path: Path) -> str:
+    """Quick, and tells builds of a library apart: ELF has its build id and its sections there."""
+    with path.open("rb") as file:
+        head, size = file.read(CHUNK), file.seek(0, os.SEEK_END)
+        file.seek(max(size - CHUNK, 0))
+        return hashlib.sha256(head + file.read() + b"%d" % size).hexdigest()
+
+
 def sync_folder(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

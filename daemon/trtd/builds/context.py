@@ -19,6 +19,7 @@ from trtd.builds.queue import Queue
 from trtd.builds.spec import BuildSpec
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Superseded, TryLater
+from trtd.launcher.time_limits import TimeLimits
 from trtd.models import snapshots
 from trtd.models.results import SourceFile
 from trtd.store.entries import Entry
@@ -37,6 +38,7 @@ class JobContext:
     queue: Queue
     gpu: Gpu | None
     deadline: asyncio.Timeout
+    timeout: float
     _has_snapshot: bool = False
 
     def heading(self, text: str) -> None:
@@ -46,14 +48,19 @@ class JobContext:
             file.write(f"== {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def own_child(self) -> Child:
-        return Child(self.folder, Interpreter(), None, self.log, self.status.report)
+        limits = TimeLimits.for_step(self.spec.model, self.timeout)
+        return Child(self.folder, Interpreter(), None, self.log, self.status.report, limits)
 
     def target_child(self) -> Child:
         target = self.spec.target
         # Without a turn on a GPU, a child is still shown none but the target's own.
         fallback = "" if target.config.gpus == () else next(iter(target.gpu_ids), None)
         gpu = self.gpu.id if self.gpu else fallback
-        return Child(self.folder, Interpreter.of(target.config), gpu, self.log, self.status.report)
+        limits = TimeLimits.for_runs(self.spec.model.size, self.timeout)
+        if self.spec.backend.compiles_on_load:  # The first run at each shape compiles its kernels.
+            limits = TimeLimits(run=TimeLimits.for_step(self.spec.model, self.timeout).step)
+        interpreter = Interpreter.of(target.config)
+        return Child(self.folder, interpreter, gpu, self.log, self.status.report, limits)
 
     def plugins(self) -> list[protocol.Plugin]:
         pairs = zip(self.spec.plugins, self.spec.recipe.plugins, strict=True)
@@ -113,6 +120,7 @@ class JobContext:
             "engine": engine,
             "plugins": self.plugins(),
             "run": run,
+            "runtime_cache": protocol.RUNTIME_CACHE,
         }
         async with self._on_a_gpu():
             return await self.target_child().run("run_engine", request, protocol.RunResult)
@@ -124,8 +132,8 @@ class JobContext:
             yield
             return
         target = self.spec.target
-        if target.gpu_problem:
-            raise TryLater(target.gpu_problem)
+        if problem := self.spec.gpu_problem:
+            raise TryLater(problem)
         memory = capacity.gpu_memory(self.spec.model.size, workspace=0)
         resources = ResourceRequest(gpus=target.gpu_ids, gpu_memory=memory, is_build=False)
         self.status.report("waiting for the GPU")

@@ -13,7 +13,7 @@ from trtd.builds.context import JobContext
 from trtd.builds.profile_gates import for_each_profile, in_profile, profile_names
 from trtd.builds.steps import Graph
 from trtd.launcher.child import Child
-from trtd.launcher.errors import Crashed, JobError, Rejected, TryLater
+from trtd.launcher.errors import Rejected
 from trtd.recipes.gates import Search
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.worker import protocol
@@ -96,15 +96,10 @@ async def gate(context: JobContext, entry: Entry, graph: Graph) -> Verdict:
     """
     spec = context.spec
     assert spec.gate
-    assert spec.target.library
-    obstacle = spec.backend.cannot_run(spec.target.library)
-    was_asked_for = (spec.gate.data or spec.gate.min_cosine is not None) and not graph.repairs
-    if obstacle and not graph.is_converted:  # Nothing to compare, so no reference is needed.
-        return Verdict(notes=(f"verify has no effect: {obstacle}",) if was_asked_for else ())
     try:
         of_graph = graph.verdict or await _check_graph(context, graph, headroom=False)
         has_cases = any((context.folder / protocol.SAMPLES).iterdir())
-        if of_graph.error or obstacle or not spec.runs_here or not has_cases:
+        if of_graph.error or not spec.runs_here or not has_cases:
             return of_graph
         of_engine = await _check_engine(context, entry)
     except Rejected as refusal:
@@ -135,7 +130,12 @@ async def _search(context: JobContext, graph: Graph, entries: Entries) -> Verdic
     assert spec.gate
     repairs = tuple(f"{repair.name} {repair.revision} {repair.count}" for repair in graph.repairs)
     search = Search(
-        spec.gate, recipe.shapes, recipe.values, keep_fp32, graph.kept_in_fallback, repairs
+        spec.gate.without_gpu,
+        recipe.shapes,
+        recipe.values,
+        keep_fp32,
+        graph.kept_in_fallback,
+        repairs,
     )
     conversion = recipe.conversion()
     holder = next(entries.good(conversion.key), None) if conversion else None
@@ -157,7 +157,7 @@ async def _search(context: JobContext, graph: Graph, entries: Entries) -> Verdic
     began = time.monotonic()
     try:
         found = await context.own_child().run("search_graph", request, Verdict)
-    except (Rejected, Crashed) as error:
+    except Rejected as error:
         return Verdict(error=f"The search for layers to keep in a higher precision failed: {error}")
     found = structs.replace(found, seconds=round(time.monotonic() - began, 3))
     if holder and found.cure:
@@ -169,7 +169,7 @@ async def _search(context: JobContext, graph: Graph, entries: Entries) -> Verdic
 async def try_check(
     context: JobContext, graph: Graph, headroom: bool, child: Child | None = None
 ) -> Verdict | None:
-    with suppress(JobError):  # The gate meets it again, and reports it.
+    with suppress(Rejected):  # The gate meets it again, and reports it.
         return await _check_graph(context, graph, headroom, child)
     return None
 
@@ -193,12 +193,7 @@ async def _check_graph(
 
 
 async def _check_engine(context: JobContext, entry: Entry) -> Verdict:
-    try:
-        found = await context.run_engine(await context.copy_in(entry), "samples")
-    except TryLater as error:
-        if context.spec.backend.times_tactics:
-            raise
-        return Verdict(notes=(f"the engine's outputs were not compared: {error}",))
+    found = await context.run_engine(await context.copy_in(entry), "samples")
     if found["verified"] != "outputs":
         return Verdict(notes=tuple(found["notes"]))
     return await context.own_child().run("check_outputs", _tolerance(context), Verdict)

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import shutil
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trtd.base import runtime_cache
 from trtd.base.concurrency import in_thread
 from trtd.builds import capacity, checked_build, gating, partitioning, repairing, steps
 from trtd.builds.capacity import ResourceRequest
@@ -73,8 +75,10 @@ class Pipeline:
             # In the same turn, or it would queue behind other builds. If it cannot finish, the
             # entry has no verdict and gets a job of its own.
             with contextlib.suppress(JobError):
-                if spec.gate:
-                    await self._save(spec.gate, entry, await gating.gate(context, entry, graph))
+                if spec.gate and (draft.verified != "header" or not spec.runs_here):
+                    verdict = await gating.gate(context, entry, graph)
+                    await self._keep_runtime_cache(context, entry)
+                    await self._save(spec.gate, entry, verdict)
             return entry
 
     async def adopt(self, job: Job, files: Path, manifest: Manifest) -> Entry:
@@ -92,8 +96,11 @@ class Pipeline:
         """Returns `entry`, or the one that was built to cure what the check found."""
         await self._convert_before_gpu(job, lambda: None)
         async with self._context(job, _resources_to_build(job.spec)) as context:
-            graph = await self._graph_of(context, entry)
-            verdict = await gating.gate_again(context, entry, graph, self._entries)
+            verdict = await _run_bounds(context, entry)
+            if not verdict.error:
+                graph = await self._graph_of(context, entry)
+                verdict = await gating.gate_again(context, entry, graph, self._entries)
+                await self._keep_runtime_cache(context, entry)
         assert context.spec.gate
         # The failure is saved last, since the slots that see it give up this job.
         better = await rebuild() if verdict.cure else entry
@@ -123,10 +130,17 @@ class Pipeline:
         async with self._context(job, resources) as context:
             context.spec = replace(context.spec, recipe=entry.manifest.recipe)
             context.heading("load test")
+            if cache := runtime_cache.found(entry.folder, spec.target.gpu_name):
+                await in_thread(shutil.copyfile, cache, context.folder / protocol.RUNTIME_CACHE)
+            engine = await context.copy_in(entry)
             try:
-                await context.run_engine(await context.copy_in(entry), "nothing")
+                found = await context.run_engine(
+                    engine, "bounds" if spec.backend.compiles_on_load else "nothing"
+                )
             except Rejected as refusal:
                 return Verdict(error=str(refusal))
+            if not found["had_cache"]:
+                await self._keep_runtime_cache(context, entry)
         return Verdict()
 
     async def _convert_before_gpu(self, job: Job, on_start: Callable[[], None]) -> None:
@@ -162,6 +176,12 @@ class Pipeline:
         async with self._converting.setdefault(recipe.key, asyncio.Lock()):
             return await steps.convert(context, recipe, self._entries)
 
+    async def _keep_runtime_cache(self, context: JobContext, entry: Entry) -> None:
+        made, gpu = context.folder / protocol.RUNTIME_CACHE, context.spec.target.gpu_name
+        if gpu and made.exists():
+            with contextlib.suppress(OSError):  # Without it, only the first load is slower.
+                await in_thread(self._entries.save_runtime_cache, entry, gpu, made)
+
     async def _save(self, gate: Gate, entry: Entry, verdict: Verdict) -> None:
         await in_thread(self._entries.save_verdict, entry.id, gate.id, verdict)
 
@@ -173,7 +193,9 @@ class Pipeline:
                 timeout = self.timeout  # A reload may have changed it while the job waited.
                 async with job_folder(self._layout.jobs) as folder, asyncio.timeout(timeout) as end:
                     log = self._layout.log(job.spec.key)
-                    yield JobContext(job.spec, job.status, folder, log, self._queue, gpu, end)
+                    yield JobContext(
+                        job.spec, job.status, folder, log, self._queue, gpu, end, timeout
+                    )
         except TimeoutError:
             raise Crashed(
                 f"the worker was stopped after {format_duration(timeout)}. "
@@ -182,6 +204,17 @@ class Pipeline:
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
             raise TryLater(f"cannot write the engine: {error.strerror}{where}") from None
+
+
+async def _run_bounds(context: JobContext, entry: Entry) -> Verdict:
+    """A stored engine may have been built on another GPU, or with none."""
+    if context.spec.runs_here:
+        context.heading("load and run")
+        try:
+            await context.run_engine(await context.copy_in(entry), "bounds")
+        except Rejected as refusal:
+            return Verdict(error=str(refusal), does_not_run=True)
+    return Verdict()
 
 
 def _resources_to_build(spec: BuildSpec) -> ResourceRequest:

@@ -8,6 +8,7 @@ from msgspec import structs
 from trtd.backends import backend_named
 from trtd.backends.base import Backend
 from trtd.backends.readings import Target, ToolVersions
+from trtd.backends.targets import is_for_others
 from trtd.base.errors import ModelError
 from trtd.builds.batch import fit_batch
 from trtd.config.build import BuildConfig
@@ -57,6 +58,22 @@ class BuildSpec:
     def runs_here(self) -> bool:
         return runs_on(self.recipe, self.target)
 
+    @property
+    def is_for_others(self) -> bool:
+        """Its settings ask for an engine that only other hosts' GPUs can run."""
+        capabilities = self.recipe.settings.compute_capabilities
+        return is_for_others(self.backend, capabilities, self.target.gpu)
+
+    @property
+    def incompatibility(self) -> str | None:
+        """Why no engine for it can be ready on this host."""
+        return None if self.is_for_others else self.target.incompatibility
+
+    @property
+    def gpu_problem(self) -> str | None:
+        """Why a new engine cannot be checked just now, as it must be before it is published."""
+        return None if self.is_for_others else self.target.gpu_problem or self.incompatibility
+
 
 @dataclass(frozen=True)
 class Unbuildable:
@@ -79,7 +96,7 @@ class ChoosingShapes:
 def runs_on(recipe: Recipe, target: Target) -> bool:
     """Whether the target has the hardware to load and run an engine of this recipe."""
     backend = backend_named(recipe.backend)
-    if not target.library or (backend.uses_gpu and not target.gpu):
+    if not target.library or target.incompatibility or (backend.uses_gpu and not target.gpu):
         return False
     return backend.can_load(recipe, target.library, target.gpu)
 
@@ -184,8 +201,10 @@ def _spec(
         host=backend.host_facts(settings, target.library, target.gpu),
         partition=partition,
     )
-    is_checked = not partition and (converters or runs_on(recipe, target))
-    gate, gate_data = gate_for(recipe, model, build) if is_checked else (None, None)
+    runs_here = runs_on(recipe, target)
+    gate, gate_data = None, None
+    if not partition and (converters or runs_here):
+        gate, gate_data = gate_for(recipe, model, build, target.gpu_name if runs_here else None)
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
     if build.verify and not gate and not partition:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trtd.base import runtime_cache
 from trtd.base.errors import TrtdError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -31,6 +32,17 @@ class Engine:
     """Its `manifest.json`. Shared between callers, so do not change it."""
     profile_index: int = 0
     """The optimisation profile to select in the plan. Only a combined plan has any but 0."""
+    _target: Path | None = field(default=None, repr=False, compare=False)  # Its folder.
+
+    @property
+    def runtime_cache(self) -> Path | None:
+        """TensorRT-RTX's kernels for this plan on the target's GPU, if trtd has run it there."""
+        from trtd.client._report import ReportCache
+
+        if not self._target:
+            return None
+        gpus = ReportCache(self._target.parent).read().gpus
+        return runtime_cache.found(self.path.parent, gpus.get(self._target.name))
 
 
 class Candidate:
@@ -78,6 +90,7 @@ class PublishedEngines:
 
     def __init__(self, engines_dir: Path, target: str, model: str) -> None:
         self.target, self.model = target, model
+        self._root = engines_dir / target
         self._folder, _, self._name = f"{engines_dir}/{target}/{model}".rpartition("/")
         # Replaced whole, so threads need no lock.
         self._listing = _Listing(None, 0.0, True, (), {})
@@ -127,17 +140,17 @@ class PublishedEngines:
             if model == self._name and os.path.islink(link := f"{self._folder}/{name}"):
                 try:
                     key = (profile, os.readlink(link))
-                    found[key] = known.get(key) or _open(Path(self._folder, key[1]), profile)
+                    found[key] = known.get(key) or self._open(key[1], profile)
                 except (FileNotFoundError, ValueError, LookupError, TypeError):
                     continue  # Retired just now, or damaged: the daemon will replace it.
         return found
 
-
-def _open(entry: Path, profile: str) -> Candidate:
-    folder = entry.resolve()
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    indexes = {each["name"]: each["index"] for each in manifest.get("profiles", ())}
-    return Candidate(Engine(folder / manifest["main"], profile, manifest, indexes.get(profile, 0)))
+    def _open(self, entry: str, profile: str) -> Candidate:
+        folder = Path(self._folder, entry).resolve()
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        indexes = {each["name"]: each["index"] for each in manifest.get("profiles", ())}
+        index = indexes.get(profile, 0)
+        return Candidate(Engine(folder / manifest["main"], profile, manifest, index, self._root))
 
 
 def _bounds(limits: Mapping[str, Sequence[int]]) -> tuple[tuple[int, int], ...]:

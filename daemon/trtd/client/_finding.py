@@ -1,5 +1,6 @@
 """Picks a published engine, asks for one that is missing, and waits for it."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,9 +36,15 @@ def find(
         report = site.reports.read()
         published = site.published(report, model, target)
         engine, is_current = search.choose(report, published)
+        now = time.monotonic()
+        if engine and not os.path.exists(engine.path):
+            error = _gone(site, engine)
+            if now >= deadline or not isinstance(error, Pending):
+                raise error
+            time.sleep(POLL)
+            continue
         if engine and is_current:
             break
-        now = time.monotonic()
         timeout = TIMEOUT if wait is None else min(TIMEOUT, max(deadline - now, SHORTEST_TIMEOUT))
         if engine and now >= deadline:
             site.report_miss(published, shapes, {}, timeout)
@@ -52,6 +59,13 @@ def find(
         time.sleep(POLL)
     site.note_use(published, engine)
     return engine
+
+
+def _gone(site: Site, engine: Engine) -> NoEngine:
+    lack = f"{engine.path} has been deleted."
+    if site.is_served():
+        return Pending(f"{lack} trtd builds it again at its next rescan.")
+    return NoEngine(f"{lack} Start trtd, or run `trtd run --once`, to build it again.")
 
 
 @dataclass

@@ -24,8 +24,9 @@ class Choice(NamedTuple):
 class ReportIndex:
     """One version of the report, arranged so that no lookup grows with the number of models."""
 
-    def __init__(self, targets: Iterable[str] = (), rows: Iterable[Row] = ()) -> None:
-        self.targets = frozenset(targets)
+    def __init__(self, targets: Iterable[Row] = (), rows: Iterable[Row] = ()) -> None:
+        self.gpus: dict[str, str | None] = {each["name"]: each.get("gpu") for each in targets}
+        self.targets = frozenset(self.gpus)
         self._rows: dict[str, list[Row]] = {}
         # Each slot's target, model and profile, and the entry that it shows but should not.
         self._outdated: set[tuple[str, str, str, str]] = set()
@@ -104,8 +105,7 @@ class ReportCache:
             stat = os.stat(self._path)
             if (stamp := (stat.st_ino, stat.st_ctime_ns)) != self._last[0]:
                 report = json.loads(Path(self._path).read_bytes())
-                targets = (target["name"] for target in report["targets"])
-                self._last = (stamp, ReportIndex(targets, report["engines"]))
+                self._last = (stamp, ReportIndex(report["targets"], report["engines"]))
         except (OSError, ValueError, KeyError, TypeError):
             self._last = (None, ReportIndex())
         return self._last[1]

@@ -123,10 +123,11 @@ def _load(engine: Engine, device: int | str) -> "Loaded":
     recipe = engine.manifest["recipe"]
     request: RunRequest = {
         "recipe": recipe,
-        "library": libraries.read(recipe["backend"])["version"],
+        "library": libraries.version_of(recipe["backend"]),
         "engine": str(engine.path),
         "plugins": [],  # An entry names no paths, so these are the caller's to load.
         "run": "samples",
+        "runtime_cache": str(cache) if (cache := engine.runtime_cache) else None,
     }
     if engine.manifest["kind"] == "plan":
         from trtd.worker.runtime.bindings import trt

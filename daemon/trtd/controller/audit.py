@@ -16,6 +16,7 @@ from trtd.controller.load_tests import LoadTests
 from trtd.controller.reconciler import Reconciler
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
+from trtd.launcher.errors import JobError
 from trtd.sources.catalogue import Catalogue
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.history import History
@@ -87,6 +88,8 @@ class Auditor:
                 found = await self._verify(entry, spec)
             except OSError as error:
                 log.warning("cannot read an entry", entry=entry.id, error=str(error))
+            except JobError as error:
+                log.warning("cannot load-test an entry", entry=entry.id, error=str(error))
             except Exception as error:
                 report_bug(error, entry.id)
             else:

@@ -150,6 +150,8 @@ def _for_desired(desired: DesiredState, observed: Observation, now: float) -> Ac
 
 
 def _for_spec(spec: BuildSpec, observed: Observation) -> Action:
+    if spec.incompatibility:
+        return Wait(spec.gpu_problem or spec.incompatibility, stuck=True)
     step = _next_step(spec, observed)
     if not isinstance(step, Step):
         return step
@@ -157,8 +159,8 @@ def _for_spec(spec: BuildSpec, observed: Observation) -> Action:
     if observed.cancelled and (isinstance(step, Build | Check) or spec.recipe.partition):
         label = observed.slot.owner if observed.slot.is_piece else observed.slot.label
         return Fail(f"cancelled. Run `trtd rebuild {label}` to build it.")
-    needs_gpu = isinstance(step, Build | Check) and spec.backend.times_tactics
-    if problem := spec.target.library_problem or (needs_gpu and spec.target.gpu_problem):
+    needs_gpu = isinstance(step, Build | Check) or not spec.runs_here
+    if problem := spec.target.library_problem or (needs_gpu and spec.gpu_problem):
         return NoOp() if isinstance(step, LoadTest) else Wait(problem, stuck=True)
     if isinstance(step, Build) and observed.window:
         return Wait(f"held until the build window, {observed.window}")

@@ -5,7 +5,7 @@ import re
 
 from trtd.builds.pipeline import Job, Pipeline
 from trtd.builds.spec import BuildSpec, runs_on
-from trtd.launcher.errors import JobError
+from trtd.launcher.errors import Killed, TryLater
 from trtd.store.entries import Damaged, Entries, Entry, Verdict
 from trtd.worker.protocol import SEE_LOGS
 
@@ -33,7 +33,9 @@ class LoadTests:
         test = (entry.id, _name(job.spec))
         try:
             verdict = await self._pipeline.load(job, entry)
-        except JobError as error:  # CUDA failing to start says nothing about an engine.
+        except Killed:  # It may have been the engine's doing, so it is tried again.
+            raise
+        except TryLater as error:  # CUDA failing to start says nothing about an engine.
             self._untested[test] = str(error)
             return entry
         if verdict.error:

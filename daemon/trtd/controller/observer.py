@@ -13,7 +13,7 @@ from trtd.controller.decide import Observation
 from trtd.controller.failures import Failures
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.slot_table import SlotState
-from trtd.store.entries import Damaged, Entries, Entry
+from trtd.store.entries import Damaged, Entries, Entry, Verdict
 from trtd.store.records import SlotRecord
 
 ASKED_FOR = "a rebuild was asked for"
@@ -63,13 +63,12 @@ class Observer:
         candidate = self._candidate(state, spec, stale, needs_this_driver)
         change = self._untested_change(state, spec, candidate, new_driver)
         untested = self.load_tests.why_untested(candidate, spec) if candidate and change else None
-        gate = spec.gate
         observed = Observation(
             state.slot,
             state.published,
             pin,
             candidate,
-            verdict=self.entries.verdict(candidate.id, gate.id) if candidate and gate else None,
+            verdict=self._verdict(state, spec, candidate) if candidate else None,
             load_test_due=bool(change and not untested),
             settles_at=settles_at,
             cancelled=state.cancelled == spec.key,
@@ -78,6 +77,18 @@ class Observer:
         )
         notes = (f"{change}: no load test was possible, so the engine is kept ({untested})",)
         return Assessment(observed, stale, notes if untested else ())
+
+    def _verdict(self, state: SlotState, spec: BuildSpec, entry: Entry) -> Verdict | None:
+        if not (gate := spec.gate):
+            return None
+        if found := self.entries.verdict(entry.id, gate.id):
+            return found
+        # Stored verdicts may name no GPU. One stands for an engine that serves where it was loaded.
+        manifest = entry.manifest
+        was_loaded_here = manifest.verified != "header" and manifest.built_with.gpu == gate.gpu
+        if was_loaded_here and entry == state.entry:
+            return self.entries.verdict(entry.id, gate.without_gpu.id)
+        return None
 
     def _candidate(
         self, state: SlotState, spec: BuildSpec, stale: str | None, needs_this_driver: bool

@@ -93,6 +93,7 @@ class Reporter:
                 settings_digest(self.config()),
                 self.prober.files_by_target(),
                 bool(self.config().exports),
+                self.prober.digests,
             ),
         )
 

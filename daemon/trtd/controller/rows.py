@@ -39,8 +39,10 @@ class RowBuilder:
         slot, spec, entry, action = state.slot, state.spec, state.entry, state.action
         target = self.prober.targets.get(slot.target)
         is_idle = isinstance(state.desired, Idle)
-        loadable = None if is_idle else staleness.is_loadable(state.published, target)
         verdict = assessment.observed.verdict if assessment.observed.candidate == entry else None
+        loadable = None if is_idle else staleness.is_loadable(state.published, target)
+        if verdict and verdict.does_not_run:
+            loadable = False
         serving, stale = _serving(state, assessment, loadable)
         cause = stale or (state.cause if state.forced else None)
         waits_for = action.reason if isinstance(action, Wait) else None
@@ -95,13 +97,14 @@ class RowBuilder:
 
 def with_progress(row: Row, status: JobStatus | None) -> Row:
     """Progress changes too often to reconcile on, so it is added when a report is made."""
-    if not status or row.state != "queued":
+    if not status or row.state not in ("queued", "waiting"):
         return row
     reason = _joined(row.reason, status.held_by)
     if status.started_at is None:
         return structs.replace(row, reason=reason)
     progress = Progress(status.phase, status.fraction, round(status.elapsed, 1))
-    return structs.replace(row, state="building", reason=reason, progress=progress)
+    state = "building" if row.state == "queued" else row.state  # Choosing shapes is no build.
+    return structs.replace(row, state=state, reason=reason, progress=progress)
 
 
 def _joined(*reasons: str | None) -> str | None:
@@ -152,8 +155,10 @@ def _serving(
         return ("current" if same and loadable is not False else "stale"), None
     if not state.spec or assessment.stale:
         return "stale", assessment.stale
+    if state.spec.incompatibility:
+        return "stale", None
     if verdict and verdict.error and assessment.observed.candidate == published:
-        return "stale", "it fails the accuracy gate"
+        return "stale", None if verdict.does_not_run else "it fails the accuracy gate"
     return "current", None
 
 

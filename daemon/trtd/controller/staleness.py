@@ -49,6 +49,8 @@ def is_loadable(published: Entry | Damaged | None, target: Target | None) -> boo
     if not target or not target.library or not target.library_known:
         return None
     backend = backend_named(target.library.backend)
+    if target.incompatibility:
+        return False
     if not backend.can_load(published.manifest.recipe, target.library, target.gpu):
         return False if target.gpu_known or target.gpu else None
     return True if target.gpu_known else None

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trtd.backends.readings import Gpus, Library, Target, ToolVersions
-from trtd.backends.targets import ProbeFailed, TargetRecord, assess, backends_to_try, eligible
+from trtd.backends.readings import Gpus, Target, ToolVersions, Trial
+from trtd.backends.targets import ProbeFailed, TargetRecord, backends_to_try
 from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.config.schema import Config, TargetConfig
 from trtd.host import probes
+from trtd.host.target_reader import Reading, TargetReader
 from trtd.store.records import Records
 
 Stamps = dict[str, disk.Stamp | None]
@@ -26,10 +27,12 @@ class HostProber:
         self.plugins: dict[Path, str] = {}  # The last digest read of each.
         self.converters: dict[str, str] = {}
         self.stamps: Stamps = {}  # Of the files that the readings came from.
+        self.digests: dict[str, str] = {}  # Of the same files, for a reader to tell a real change.
         self._jobs_dir = jobs_dir
         self._records = records
         self._stored = records.targets()
         self._last_good: dict[str, TargetRecord] = dict(self._stored)
+        self._failed_trials: dict[object, Trial] = {}
         self._probing = asyncio.Lock()
         self._probed_at = 0.0
         self._unsure = True
@@ -61,6 +64,7 @@ class HostProber:
             await self._read_all()
             files = [file for target in self.targets.values() for file in _watched(target)]
             self.stamps = {path: disk.stamp(path) for path in (*files, *map(str, self.plugins))}
+            self.digests = await in_thread(_digests, files, self.plugins)
             # A file that changed around the probe may be newer than what the probe loaded.
             self._unsure = self.has_problem or any(
                 not stamp or -probes.TIMEOUT < stamp.age(began) < disk.RACY_SECONDS
@@ -94,8 +98,8 @@ class HostProber:
         configs = self.config.targets
         gpus = asyncio.ensure_future(self.read_gpus())
         try:
-            libraries = await asyncio.gather(
-                *(self._library(n, c, gpus) for n, c in configs.items())
+            readings = await asyncio.gather(
+                *(self._read_target(n, c, gpus) for n, c in configs.items())
             )
             found = await gpus
         finally:
@@ -106,32 +110,18 @@ class HostProber:
 
         self.gpus = found if isinstance(found, Gpus) else self.gpus
         self.plugins = plugins
-        self.targets = {
-            name: self._assess(name, config, library, found)
-            for (name, config), library in zip(configs.items(), libraries, strict=True)
-        }
+        self.targets = {target.name: target for target, _ in readings}
+        self._last_good |= {target.name: record for target, record in readings if record}
 
-    async def _library(
+    async def _read_target(
         self, name: str, config: TargetConfig, gpus: "asyncio.Future[Gpus | ProbeFailed]"
-    ) -> Library | ProbeFailed:
-        gpu = None
-        # A container runner's command line names a GPU even when the job does not use it.
-        if config.command and isinstance(found := await asyncio.shield(gpus), Gpus):
-            gpu = next((gpu.id for gpu in eligible(config, found)), None)
-        backends = backends_to_try(config, self._stored.get(name))
-        return await probes.read_library(self._jobs_dir, config, backends, gpu)
-
-    def _assess(
-        self,
-        name: str,
-        config: TargetConfig,
-        library: Library | ProbeFailed,
-        gpus: Gpus | ProbeFailed,
-    ) -> Target:
-        target, remembered = assess(name, config, self._last_good.get(name), library, gpus)
-        if remembered:
-            self._last_good[name] = remembered
-        return target
+    ) -> Reading:
+        capabilities = self.config.build.under(config.build).compute_capabilities or ()
+        before = self._last_good.get(name)
+        reader = TargetReader(
+            self._jobs_dir, name, config, capabilities, before, gpus, self._failed_trials
+        )
+        return await reader.read(backends_to_try(config, self._stored.get(name)))
 
     def _read_plugins(self) -> dict[Path, str]:
         digests = {}
@@ -143,6 +133,14 @@ class HostProber:
             except OSError:
                 digests[path] = known or ""
         return digests
+
+
+def _digests(files: list[str], plugins: dict[Path, str]) -> dict[str, str]:
+    digests = {str(path): sha256 for path, sha256 in plugins.items()}
+    for path in files:
+        with contextlib.suppress(OSError):
+            digests[path] = disk.digest_of_ends(Path(path))
+    return digests
 
 
 def _watched(target: Target) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from trtd.backends.targets import ProbeFailed
 from trtd.config.schema import TargetConfig
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, JobError
-from trtd.launcher.folders import job_folder
+from trtd.launcher.room import probe_folder
 from trtd.recipes import passes
 from trtd.worker import protocol
 
@@ -57,7 +57,7 @@ async def _probe(
     gpu: str | None,
 ) -> T | ProbeFailed:
     try:
-        async with job_folder(jobs_dir) as folder, asyncio.timeout(TIMEOUT):
+        async with probe_folder(jobs_dir) as folder, asyncio.timeout(TIMEOUT):
             return await Child(folder, interpreter, gpu).run(task, request, answer)
     except Crashed as crash:
         return ProbeFailed(f"The probe in {interpreter} failed: {crash}. Try it by hand.")

@@ -1,6 +1,6 @@
 """Which accuracy check an entry must pass."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trtd.config.build import DEFAULT_SEARCH_SECONDS, BuildConfig, Verify
 from trtd.config.profiles import Range
@@ -20,6 +20,11 @@ class Gate(Struct, frozen=True):
     data: str | None = None
     min_cosine: float | None = None
     search_seconds: float = DEFAULT_SEARCH_SECONDS
+    gpu: str | None = None  # The kind that the engine must run on. One plan may serve several.
+
+    @property
+    def without_gpu(self) -> "Gate":
+        return structs.replace(self, gpu=None)
 
     @property
     def id(self) -> str:
@@ -42,7 +47,7 @@ class Search(Struct, frozen=True):
 
 
 def gate_for(
-    recipe: Recipe, model: SourceModel, build: BuildConfig
+    recipe: Recipe, model: SourceModel, build: BuildConfig, gpu: str | None
 ) -> tuple[Gate, SourceFile | None]:
     verify = build.verify or Verify()
     path = verify.data or (build.calibration.data if build.calibration else None)
@@ -53,4 +58,5 @@ def gate_for(
     if min_cosine is None and recipe.settings.weights_only:
         min_cosine = PRECISIONS[lowest].weights_only_cosine
     seconds = build.precision_search_timeout or DEFAULT_SEARCH_SECONDS
-    return Gate(GATE_REVISION, lowest, data.sha256 if data else None, min_cosine, seconds), data
+    digest = data.sha256 if data else None
+    return Gate(GATE_REVISION, lowest, digest, min_cosine, seconds, gpu), data

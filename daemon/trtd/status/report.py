@@ -28,6 +28,8 @@ class ExportState(Struct, frozen=True, omit_defaults=True):
     is_done: bool = False  # Every export that includes the slot has its published engine.
     problem: str | None = None
     is_refused: bool = False  # No retry will end the problem.
+    files: dict[str, int | None] = {}  # By path: its size, unless users may edit it.
+    seen_from: str = ""  # Tells whether a reader's paths lead where the daemon's do.
 
 
 class RowDetail(Struct, frozen=True, omit_defaults=True):
@@ -119,6 +121,7 @@ class ReportDetail(Struct, frozen=True):
     # By target: the files that its library and plugins were read from.
     host_files: dict[str, dict[str, Stamp | None]] = {}
     has_exports: bool | None = None  # None from a trtd that did not say.
+    host_digests: dict[str, str] = {}  # Of those files: a plugin's whole, and a library's ends.
 
 
 class Report(Struct, frozen=True):

@@ -74,10 +74,11 @@ def with_liveness(report: Report, layout: Layout) -> Report:
 
 def rechecked(report: Report, config: Config) -> Report:
     """Never show an outdated row as current: the model may have new weights."""
+    digests = report.detail.host_digests
     upgraded = {
         target
         for target, files in report.detail.host_files.items()
-        if any(_differs(path, stamp) for path, stamp in files.items())
+        if any(_is_replaced(path, stamp, digests.get(path)) for path, stamp in files.items())
     }
     reconfigured = not report.daemon.running and report.detail.settings != settings_digest(config)
     allowed = AllowedPaths.of(config).with_folder(config.downloads_dir)
@@ -158,6 +159,18 @@ def _differs(path: str, stamp: disk.Stamp | None) -> bool:
         return stamp is not None and os.path.isdir(os.path.dirname(path))
     except OSError:
         return False
+
+
+def _is_replaced(path: str, stamp: disk.Stamp | None, sha256: str | None) -> bool:
+    """A library's stamp also changes with its mode, its links and its times."""
+    if not _differs(path, stamp):
+        return False
+    try:
+        if not stamp or os.stat(path).st_size != stamp.size:
+            return True
+        return all(of(Path(path)) != sha256 for of in (disk.digest_of_ends, disk.digest_of))
+    except OSError:
+        return True
 
 
 def _still_holds(path: Path, sha256: str, allowed: AllowedPaths) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from trtd.backends.base import HEADER_BYTES
-from trtd.base import disk
+from trtd.base import disk, runtime_cache
 from trtd.base.scratch import claimed_folder
 from trtd.store import manifest as manifests
 from trtd.store.intake import take
@@ -48,6 +48,7 @@ class Verdict(Struct, frozen=True):
     cosine: float | None = None
     cure: tuple[str, ...] = ()  # Nodes that end the error if they are kept in a higher precision.
     is_inaccurate: bool = False  # The error is of a graph whose outputs differ.
+    does_not_run: bool = False  # The error is of an engine that fails on this host.
     seconds: float | None = None  # That a search took.
     format: int = 1
 
@@ -126,6 +127,11 @@ class Entries:
     def save_verdict(self, id: str, check: str, verdict: Verdict) -> None:
         with claimed_folder(self._layout.scratch) as scratch:
             disk.replace_file(Path(self._beside(id, check)), msgspec.json.encode(verdict), scratch)
+
+    def save_runtime_cache(self, entry: Entry, gpu: str, made: Path) -> None:
+        with claimed_folder(self._layout.scratch) as scratch:
+            take(made, scratch / made.name)
+            (scratch / made.name).replace(runtime_cache.path_for(entry.folder, gpu))
 
     def touch(self, id: str) -> None:
         """The folder's time is when the entry was last in use: for eviction, and for its grace."""

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from trtd.base import runtime_cache
 from trtd.base.scratch import fresh_name
 from trtd.config.schema import Storage
 from trtd.store.entries import Entries
@@ -34,8 +35,9 @@ def inventory(layout: Layout, entries: Entries) -> list[StoredEntry]:
     found = []
     for key in os.listdir(layout.entries):
         for id in entries.ids(key):
+            caches = (layout.entries / key).glob(f"{id.partition('/')[2]}.*{runtime_cache.SUFFIX}")
             with contextlib.suppress(FileNotFoundError), os.scandir(layout.entries / id) as files:
-                size = sum(file.stat().st_size for file in files)
+                size = sum(file.stat().st_size for file in (*files, *caches))
                 found.append(StoredEntry(id, size, (layout.entries / id).stat().st_mtime))
     return found
 

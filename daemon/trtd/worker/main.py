@@ -43,7 +43,7 @@ def main() -> NoReturn:
         code = errno.ENOSPC if _is_full(error) else 1
     sys.stdout.flush()
     sys.stderr.flush()
-    # TensorRT and PyCUDA objects can crash when freed in the order that Python chooses.
+    # TensorRT's objects can crash when freed in the order that Python chooses.
     os._exit(code)
 
 

@@ -21,6 +21,10 @@ SAMPLES = "samples"
 TIMINGS_IN = "timings.in"
 TIMINGS_MORE = "timings.more"
 TIMINGS_OUT = "timings.out"
+RUNTIME_CACHE = "runtime.cache"
+
+# What a TensorRT-RTX recipe may have in place of a list of compute capabilities.
+DEFAULT_CAPABILITIES, CURRENT_CAPABILITY = "default", "current"
 
 BATCH_AXIS = "batch"  # The name of a batch that the export had fixed.
 
@@ -112,6 +116,7 @@ class RunRequest(TypedDict):
     engine: str
     plugins: list[Plugin]
     run: Literal["nothing", "bounds", "samples"]
+    runtime_cache: str | None  # To begin with, if the file is there.
 
 
 class AxisRequest(TypedDict):
@@ -274,6 +279,7 @@ class RunResult(TypedDict):
     verified: Literal["loaded", "outputs"]
     notes: list[str]
     milliseconds: list[float]  # At each profile's opt shape, if the bounds were run.
+    had_cache: bool  # The runtime cache that it was given was good for this GPU and driver.
 
 
 class ProgressReport(TypedDict):

@@ -1,10 +1,10 @@
-"""Prints every public name of `tensorrt`, with each enum's number and each function's arguments."""
+"""Prints every public name of a TensorRT, with its enums' numbers and its functions' arguments."""
 
+import importlib
 import inspect
 import json
 import re
-
-import tensorrt
+import sys
 
 
 def arguments(function):
@@ -31,4 +31,5 @@ def describe(owner, prefix=""):
             yield prefix + name, arguments(value) if callable(value) else None
 
 
-print(json.dumps(dict(describe(tensorrt))))
+module = json.loads(sys.argv[1]).get("module", "tensorrt")
+print(json.dumps(dict(describe(importlib.import_module(module)))))

@@ -1,4 +1,4 @@
-/* libcuda.so.1: primary contexts and streams. A context is a pointer to its Device. */
+/* libcuda.so.1: contexts and streams. */
 
 #include <stdlib.h>
 
@@ -6,27 +6,51 @@
 
 enum { MAX_DEPTH = 16 };
 
-static _Thread_local Device *stack[MAX_DEPTH];
+typedef struct { Device *device; } Context;
+
+static Context primary[MAX_DEVICES];
+static _Thread_local Context *stack[MAX_DEPTH];
 static _Thread_local int depth;
 
-Device *current_device(void) { return depth ? stack[depth - 1] : NULL; }
+Device *current_device(void) { return depth ? stack[depth - 1]->device : NULL; }
 
-Result cuDevicePrimaryCtxRetain(Device **context, int ordinal) {
-    *context = visible_device(ordinal);
-    return *context ? SUCCESS : INVALID_DEVICE;
+Result cuDevicePrimaryCtxRetain(Context **context, int ordinal) {
+    REQUIRE(visible_device(ordinal), INVALID_DEVICE);
+    primary[ordinal].device = visible_device(ordinal);
+    *context = &primary[ordinal];
+    return SUCCESS;
 }
 
 Result cuDevicePrimaryCtxRelease_v2(int ordinal) {
     return visible_device(ordinal) ? SUCCESS : INVALID_DEVICE;
 }
 
-Result cuCtxPushCurrent_v2(Device *context) {
+Result cuCtxPushCurrent_v2(Context *context) {
     REQUIRE(context && depth < MAX_DEPTH, INVALID_VALUE);
     stack[depth++] = context;
     return SUCCESS;
 }
 
-Result cuCtxPopCurrent_v2(Device **context) {
+/* One of the caller's own, as pycuda.autoinit makes. */
+Result cuCtxCreate_v2(Context **context, unsigned flags, int ordinal) {
+    REQUIRE(visible_device(ordinal), INVALID_DEVICE);
+    REQUIRE(*context = malloc(sizeof **context), OUT_OF_MEMORY);
+    (*context)->device = visible_device(ordinal);
+    return cuCtxPushCurrent_v2(*context);
+}
+
+Result cuCtxDetach(Context *context) {
+    REQUIRE(depth && stack[depth - 1] == context, INVALID_CONTEXT);
+    free(stack[--depth]);
+    return SUCCESS;
+}
+
+Result cuCtxGetCurrent(Context **context) {
+    *context = depth ? stack[depth - 1] : NULL;
+    return SUCCESS;
+}
+
+Result cuCtxPopCurrent_v2(Context **context) {
     REQUIRE_CONTEXT();
     depth--;
     if (context) *context = stack[depth];

@@ -32,8 +32,8 @@ Result cuGetErrorString(Result error, const char **text) {
 #define NONE(name) Result name(void) { return NOT_SUPPORTED; }
 
 NONE(cuArray3DCreate_v2) NONE(cuArray3DGetDescriptor_v2) NONE(cuArrayCreate_v2)
-NONE(cuArrayDestroy) NONE(cuArrayGetDescriptor_v2) NONE(cuCtxAttach) NONE(cuCtxCreate_v2)
-NONE(cuCtxDetach) NONE(cuCtxDisablePeerAccess) NONE(cuCtxEnablePeerAccess) NONE(cuCtxGetApiVersion)
+NONE(cuArrayDestroy) NONE(cuArrayGetDescriptor_v2) NONE(cuCtxAttach)
+NONE(cuCtxDisablePeerAccess) NONE(cuCtxEnablePeerAccess) NONE(cuCtxGetApiVersion)
 NONE(cuCtxGetCacheConfig) NONE(cuCtxGetLimit) NONE(cuCtxGetSharedMemConfig)
 NONE(cuCtxSetCacheConfig) NONE(cuCtxSetLimit) NONE(cuCtxSetSharedMemConfig)
 NONE(cuDeviceCanAccessPeer) NONE(cuDeviceGetByPCIBusId) NONE(cuEventCreate) NONE(cuEventDestroy_v2)

@@ -1,5 +1,5 @@
 # ruff: noqa: F401
-"""A stand-in for classic TensorRT, which an Interpreter installs under the real name.
+"""A stand-in for TensorRT, which an Interpreter installs under either of the real names.
 
 Every public name is one that the real bindings have; all else starts with an underscore. Classes
 declare __slots__, so that a misspelt attribute raises as it does under pybind11. Log messages are
@@ -21,6 +21,8 @@ from ._enums import (
     TensorIOMode,
     TensorLocation,
 )
+from ._machine import API as _API
+from ._machine import IS_RTX as _IS_RTX
 from ._machine import VERSION as _VERSION
 from ._machine import dotted as _dotted
 from ._network import INetworkDefinition, ITensor
@@ -38,5 +40,11 @@ from ._values import Dims, IHostMemory, nptype
 
 __version__ = _dotted(_VERSION)
 
-if _VERSION < (10, 13):
+if _IS_RTX:
+    from ._enums import ComputeCapability, DynamicShapesKernelSpecializationStrategy
+    from ._kernels import IRuntimeCache, IRuntimeConfig
+else:
+    del ICudaEngine.create_runtime_config
+    del IBuilderConfig.num_compute_capabilities, IBuilderConfig.set_compute_capability
+if _API < (10, 13):
     del IStreamWriter, Builder.build_serialized_network_to_stream

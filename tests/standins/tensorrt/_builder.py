@@ -7,7 +7,7 @@ from ._callbacks import ILogger, IProgressMonitor, IStreamWriter, Refusal, call_
 from ._config import IBuilderConfig, IOptimizationProfile
 from ._enums import NetworkDefinitionCreationFlag, names_in
 from ._journal import misbehaves, recorded
-from ._machine import VERSION, open_gpu
+from ._machine import IS_RTX, VERSION, Gpu, open_gpu
 from ._network import INetworkDefinition, Tensor
 from ._plan import Plan
 from ._plugins import get_plugin_registry
@@ -35,7 +35,7 @@ class Builder:
 
     def __init__(self, logger: ILogger) -> None:
         self._logger = expect(logger, ILogger)
-        self._gpu = open_gpu(logger, "createInferBuilder")
+        self._gpu = Gpu("", "0", "") if IS_RTX else open_gpu(logger, "createInferBuilder")
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(operator.index(flags))
@@ -66,6 +66,8 @@ class Builder:
         self, network: INetworkDefinition, config: IBuilderConfig, streamed: bool
     ) -> bytes | None:
         settings = expect(config, IBuilderConfig)._settings()
+        if settings.get("capabilities") == ["CURRENT"]:
+            self._gpu = open_gpu(self._logger, "IBuilder::buildSerializedNetwork")
         cache = config._cache
         with recorded(
             "build",

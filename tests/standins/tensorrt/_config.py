@@ -4,7 +4,14 @@ import operator
 from collections.abc import Sequence
 
 from ._callbacks import ILogger, IProgressMonitor
-from ._enums import BuilderFlag, HardwareCompatibilityLevel, MemoryPoolType, TacticSource, names_in
+from ._enums import (
+    BuilderFlag,
+    ComputeCapability,
+    HardwareCompatibilityLevel,
+    MemoryPoolType,
+    TacticSource,
+    names_in,
+)
 from ._machine import Gpu
 from ._timing_cache import ITimingCache, empty_cache, read_cache
 from ._values import expect
@@ -39,6 +46,7 @@ class IOptimizationProfile:
 class IBuilderConfig:
     __slots__ = (
         "_cache",
+        "_capabilities",
         "_gpu",
         "_logger",
         "_profiles",
@@ -60,6 +68,7 @@ class IBuilderConfig:
         self.builder_optimization_level = 3
         self.flags = 1 << int(BuilderFlag.TF32)
         self.hardware_compatibility_level = HardwareCompatibilityLevel.NONE
+        self._capabilities: list[str | None] = []
         self.progress_monitor: IProgressMonitor | None = None
 
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
@@ -73,6 +82,18 @@ class IBuilderConfig:
     def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
         expect(pool, MemoryPoolType)
         self._workspace = operator.index(pool_size)
+
+    @property
+    def num_compute_capabilities(self) -> int:
+        return len(self._capabilities)
+
+    @num_compute_capabilities.setter
+    def num_compute_capabilities(self, count: int) -> None:
+        self._capabilities = [None] * count
+
+    def set_compute_capability(self, compute_capability: ComputeCapability, index: int) -> bool:
+        self._capabilities[index] = expect(compute_capability, ComputeCapability).name
+        return True
 
     def get_flag(self, flag: BuilderFlag) -> bool:
         return bool(self.flags >> int(expect(flag, BuilderFlag)) & 1)
@@ -120,5 +141,6 @@ class IBuilderConfig:
             "hardware_compatibility": compatibility.name,
             "shapes": profile._shapes,
             "shape_values": profile._values,
+            **({"capabilities": self._capabilities} if self._capabilities else {}),
             **({"more_profiles": more} if more else {}),
         }

@@ -21,11 +21,20 @@ _ALIGNMENT = 256
 
 class IExecutionContext(BoundToDevice):
     __slots__ = (
-        "_addresses", "_allocators", "_gpu", "_kept", "_logger", "_plan", "_profile", "_session",
+        "_addresses",
+        "_allocators",
+        "_gpu",
+        "_is_specialised",
+        "_kept",
+        "_kernels",
+        "_logger",
+        "_plan",
+        "_profile",
+        "_session",
         "_shapes",
     )  # fmt: skip
 
-    def __init__(self, logger: ILogger, gpu: Gpu, plan: Plan) -> None:
+    def __init__(self, logger: ILogger, gpu: Gpu, plan: Plan, kernels=None) -> None:
         from ._graphs import open_session
 
         super().__init__()
@@ -36,6 +45,7 @@ class IExecutionContext(BoundToDevice):
         self._allocators: dict[str, IOutputAllocator] = {}
         self._kept: list[IOutputAllocator] = []  # The real bindings never let one go.
         self._profile = plan.settings
+        self._kernels, self._is_specialised = kernels, False
 
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> bool:
         operator.index(stream_handle)
@@ -101,6 +111,8 @@ class IExecutionContext(BoundToDevice):
     def _launch(self) -> None:
         if self._is_elsewhere():
             raise Refusal(1, "Cuda Runtime (invalid resource handle)")
+        if self._kernels:
+            self._is_specialised = self._kernels._specialise(self._plan.digest, self._shapes)
         if misbehaves("illegal_access"):
             raise Refusal(1, "Cuda Runtime (an illegal memory access was encountered)")
         if text := misbehaves("enqueue_error"):
@@ -158,7 +170,8 @@ class IExecutionContext(BoundToDevice):
 
     def _write(self, tensor: Tensor, array, stream: int) -> None:
         least = misbehaves("wrong_from_batch")
-        if misbehaves("wrong_outputs") or (least and len(array) >= least):
+        is_wrong = self._is_specialised and misbehaves("wrong_when_specialised")
+        if is_wrong or misbehaves("wrong_outputs") or (least and len(array) >= least):
             array = ~array if array.dtype == bool else -array - 1
         data = array.astype(_numpy_type(tensor)).tobytes()
         address = self._addresses[tensor.name]

@@ -2,7 +2,7 @@
 
 import functools
 
-from ._machine import VERSION
+from ._machine import API
 
 
 @functools.total_ordering
@@ -51,7 +51,7 @@ class DataType(Enum):
 
 class BuilderFlag(Enum):
     DEBUG, GPU_FALLBACK, REFIT, DISABLE_TIMING_CACHE, TF32, SPARSE_WEIGHTS = range(2, 8)
-    if VERSION < (11,):
+    if API < (11,):
         FP16, INT8, FP8, BF16 = 0, 1, 15, 17
         OBEY_PRECISION_CONSTRAINTS, PREFER_PRECISION_CONSTRAINTS = 9, 10
         VERSION_COMPATIBLE, EXCLUDE_LEAN_RUNTIME, STRIP_PLAN, WEIGHT_STREAMING = 13, 14, 19, 21
@@ -60,14 +60,14 @@ class BuilderFlag(Enum):
 
 
 class TacticSource(Enum):
-    if VERSION < (11,):
+    if API < (11,):
         CUBLAS, CUBLAS_LT, CUDNN, EDGE_MASK_CONVOLUTIONS, JIT_CONVOLUTIONS = range(5)
     else:
         EDGE_MASK_CONVOLUTIONS, JIT_CONVOLUTIONS = range(2)
 
 
 class NetworkDefinitionCreationFlag(Enum):
-    if VERSION < (11,):
+    if API < (11,):
         EXPLICIT_BATCH, STRONGLY_TYPED = range(2)
     else:
         STRONGLY_TYPED = 0
@@ -75,7 +75,7 @@ class NetworkDefinitionCreationFlag(Enum):
 
 class HardwareCompatibilityLevel(Enum):
     NONE, AMPERE_PLUS = range(2)
-    if VERSION >= (10, 9):
+    if API >= (10, 9):
         SAME_COMPUTE_CAPABILITY = 2
 
 
@@ -94,3 +94,12 @@ class TensorLocation(Enum):
 class ErrorCode(Enum):
     SUCCESS, INTERNAL_ERROR, MEM_ALLOC_FAILED, MODEL_DESERIALIZE_FAILED = range(4)
     INVALID_VALUE, INVALID_GRAPH, INVALID_NODE, UNSUPPORTED_GRAPH, UNSUPPORTED_NODE = range(4, 9)
+
+
+class ComputeCapability(Enum):
+    NONE, CURRENT = range(2)
+    SM75, SM80, SM86, SM89, SM120, SM121 = 75, 80, 86, 89, 120, 121
+
+
+class DynamicShapesKernelSpecializationStrategy(Enum):
+    LAZY, EAGER, NONE = range(3)

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+IS_RTX = __package__ == "tensorrt_rtx"
+
 
 class Gpu(NamedTuple):
     name: str
@@ -22,17 +24,19 @@ def dotted(numbers: Iterable[int]) -> str:
     return ".".join(map(str, numbers))
 
 
-def _load_library() -> tuple[int, ...]:
-    folder = Path(sysconfig.get_path("purelib"), "tensorrt_libs")
-    path = next(folder.glob("libnvinfer.so.*"), None)
+def _load_library() -> tuple[tuple[int, ...], int]:
+    folder = Path(sysconfig.get_path("purelib"), f"{__package__}_libs")
+    path = next(folder.glob("lib*.so.*"), None)
     if path is None:
         raise ImportError("libnvinfer.so: cannot open shared object file")
     library = ctypes.CDLL(str(path))
     library.standinVersion.restype = ctypes.c_char_p
-    return tuple(map(int, library.standinVersion().split(b".")))
+    return tuple(map(int, library.standinVersion().split(b"."))), library.standinCudaMajor()
 
 
-VERSION = _load_library()
+VERSION, _CUDA_MAJOR = _load_library()
+# The classic release whose names and numbers it has.
+API = (11, 0) if IS_RTX else VERSION
 
 
 def open_gpu(logger, caller: str) -> Gpu:
@@ -40,7 +44,8 @@ def open_gpu(logger, caller: str) -> Gpu:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
         cuda.standinDriverVersion.restype = ctypes.c_char_p
-        error = cuda.cuInit(0)
+        cuda.cuDriverGetVersion(ctypes.byref(newest := ctypes.c_int()))
+        error = cuda.cuInit(0) or (35 if newest.value < _CUDA_MAJOR * 1000 else 0)
     except (OSError, AttributeError):
         error = 35
     if error:
@@ -60,6 +65,10 @@ def current_device() -> int:
     ordinal = ctypes.c_int()
     error = ctypes.CDLL("libcuda.so.1").cuCtxGetDevice(ctypes.byref(ordinal))
     return 0 if error else ordinal.value
+
+
+def has_context() -> bool:
+    return not ctypes.CDLL("libcuda.so.1").cuCtxGetDevice(ctypes.byref(ctypes.c_int()))
 
 
 class BoundToDevice:

@@ -4,7 +4,8 @@ from ._callbacks import ILogger, Refusal
 from ._context import IExecutionContext
 from ._enums import DataType, TensorIOMode, TensorLocation
 from ._journal import recorded
-from ._machine import BoundToDevice, Gpu, open_gpu
+from ._kernels import IRuntimeConfig
+from ._machine import IS_RTX, BoundToDevice, Gpu, open_gpu
 from ._plan import Plan, check_loadable, read_plan
 from ._values import Dims, expect
 
@@ -46,12 +47,20 @@ class ICudaEngine(BoundToDevice):
     def is_shape_inference_io(self, name: str) -> bool:
         return self._tensors[name].is_shape_tensor
 
-    def create_execution_context(self) -> IExecutionContext | None:
-        if self._is_elsewhere():
-            text = "Cuda Runtime (invalid resource handle)"
-            self._logger._error("ICudaEngine::createExecutionContext", 1, text)
+    def create_runtime_config(self) -> IRuntimeConfig:
+        return IRuntimeConfig(self._logger, self._gpu)
+
+    def create_execution_context(self, runtime_config=None) -> IExecutionContext | None:
+        try:
+            if self._is_elsewhere():
+                raise Refusal(1, "Cuda Runtime (invalid resource handle)")
+            if IS_RTX:
+                runtime_config = runtime_config or self.create_runtime_config()
+                expect(runtime_config, IRuntimeConfig)._compile(self._plan.digest)
+        except Refusal as refusal:
+            self._logger._error("ICudaEngine::createExecutionContext", *refusal.args)
             return None
-        return IExecutionContext(self._logger, self._gpu, self._plan)
+        return IExecutionContext(self._logger, self._gpu, self._plan, runtime_config)
 
 
 class Runtime(BoundToDevice):
@@ -74,8 +83,8 @@ class Runtime(BoundToDevice):
             except Refusal as refusal:
                 self._logger._error("IRuntime::deserializeCudaEngine", *refusal.args)
                 return None
-            portable = plan.settings["hardware_compatibility"] != "NONE"
-            if plan.gpu.name != self._gpu.name and not portable:
+            portable = IS_RTX or plan.settings["hardware_compatibility"] != "NONE"
+            if not portable and plan.gpu.name != self._gpu.name:
                 self._logger._say(ILogger.WARNING, _OTHER_MODEL)
             call["ok"] = True
             return ICudaEngine(self._logger, self._gpu, plan)

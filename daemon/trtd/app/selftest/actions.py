@@ -99,11 +99,11 @@ class Actions:
         layout, queue, status = self.builds.layout, self.builds.queue, JobStatus()
         resources = ResourceRequest(gpus=spec.target.gpu_ids, is_build=False)
         async with (
-            asyncio.timeout(self.config.workers.timeout) as end,
+            asyncio.timeout(timeout := self.config.workers.timeout) as end,
             queue.allocate(status, resources) as gpu,
             job_folder(layout.jobs) as folder,
         ):
-            yield JobContext(spec, status, folder, layout.log(spec.key), queue, gpu, end)
+            yield JobContext(spec, status, folder, layout.log(spec.key), queue, gpu, end, timeout)
 
     async def load(self, spec: BuildSpec, entry: Entry) -> None:
         async with self.context(spec) as context:
@@ -112,9 +112,7 @@ class Actions:
     async def run(self, spec: BuildSpec, entry: Entry, bound: str) -> str:
         async with self.context(spec) as context:
             self._offer(context, bound)
-            found = await context.run_engine(await context.copy_in(entry), "samples")
-            if found["verified"] != "outputs":
-                raise Skipped(" ".join(found["notes"]))
+            await context.run_engine(await context.copy_in(entry), "samples")
             return self._compared(context, bound)
 
     async def reuse_timings(self, spec: BuildSpec) -> int:

@@ -41,7 +41,7 @@ class TargetSteps:
             build, load = partial(self._build, precision), partial(self._load, precision)
             obstacle = await self._step(f"build {precision}", unprobed, build, precision)
             obstacle = await self._step(f"load {precision}", obstacle, load, precision)
-            unrunnable[precision] = obstacle = obstacle or self._why_only_loaded()
+            unrunnable[precision] = obstacle
             for bound in BATCHES:
                 run = partial(self._run, precision, bound)
                 await self._step(f"run {precision} at {bound}", obstacle, run, precision)
@@ -110,10 +110,6 @@ class TargetSteps:
             )
         await self.actions.load(spec, self._entries[precision])
         return f"on {target.gpu or 'the CPU'}"
-
-    def _why_only_loaded(self) -> str | None:
-        library = self.target.library
-        return backend_named(library.backend).cannot_run(library) if library else None
 
     async def _run(self, precision: Precision, bound: str) -> str:
         found = await self.actions.run(self._specs[precision], self._entries[precision], bound)

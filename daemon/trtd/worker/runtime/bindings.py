@@ -10,7 +10,9 @@ if TYPE_CHECKING:
 else:
     trt = sys.modules.get("tensorrt_rtx") or sys.modules["tensorrt"]
 
-__all__ = ["dtype_name", "trt"]
+__all__ = ["IS_RTX", "dtype_name", "trt"]
+
+IS_RTX = trt.__name__ == "tensorrt_rtx"
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 

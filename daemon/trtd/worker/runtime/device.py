@@ -1,17 +1,18 @@
-"""One GPU, through PyCUDA: a stream, and a buffer per tensor."""
+"""One GPU: a stream, and a buffer for each tensor."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
-import importlib
 import weakref
 from collections.abc import Callable, Iterator
+from ctypes import byref, c_uint64, c_void_p
 from typing import Any
 
-from .cuda_driver import CannotAskCuda, bare, visible_uuids
-from .interface import CannotRunEngine
+from ..failures import Unavailable
+from . import cuda_driver as cuda
+
+_NON_BLOCKING = 1  # Such a stream does not wait for the caller's work on the default stream.
 
 
 class Device:
@@ -19,94 +20,81 @@ class Device:
 
     def __init__(self, which: int | str = 0) -> None:
         """`which` is CUDA's number for it, or its UUID."""
-        self.cuda = cuda = _import_pycuda()
-        self._buffers: dict[str, Any] = {}
-        self._sizes: dict[str, int] = {}
+        self._buffers: dict[str, tuple[int, int]] = {}  # The address and the size of each.
+        stream = c_void_p()
         try:
-            cuda.init()
-            self._context, self._releases = _primary_context(cuda, _ordinal(cuda, which))
+            self._context = _primary_context(_find(which))
             with self.current():
-                self._streams = [cuda.Stream()]
-        except cuda.Error as error:
-            raise CannotRunEngine(f"PyCUDA failed to start: {error}") from None
+                cuda.call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        except cuda.CudaError as error:
+            raise Unavailable(f"CUDA failed to start: {error}") from None
+        self.stream = stream.value or 0
 
     def release_with(self, owner: object, free: Callable[[], None]) -> None:
         """Once `owner` is dropped, in any thread, call `free` and free the buffers on this GPU."""
-        release = weakref.finalize(owner, self._release, free)
-        release.atexit = False  # By then the context may be gone.
-        self._releases.append(release)
+        weakref.finalize(owner, self._release, free)
 
     def _release(self, free: Callable[[], None]) -> None:
-        with contextlib.suppress(self.cuda.Error), self.current():
+        with contextlib.suppress(cuda.CudaError), self.current():
             free()
-            self._buffers.clear()
-            self._streams.clear()
+            for name in list(self._buffers):
+                self._free(name)
+            cuda.call("cuStreamDestroy_v2", self.stream)
 
-    @property
-    def stream(self) -> Any:
-        return self._streams[0]
-
-    def current(self) -> contextlib.AbstractContextManager[None]:
-        return _pushed(self.cuda, self._context)
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """A client calls from any thread, which gets its own context back afterwards."""
+        cuda.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(cuda.CudaError):  # It must not hide a kernel's fault.
+                cuda.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def reserve(self, name: str, size: int) -> int:
         """The address of at least `size` bytes. TensorRT wants one even for an empty tensor."""
-        if name not in self._buffers or self._sizes[name] < size:
-            self._buffers.pop(name, None)  # First, to make room.
-            self._buffers[name] = self.cuda.mem_alloc(max(size, 1))
-            self._sizes[name] = size
-        return int(self._buffers[name])
+        if name in self._buffers and self._buffers[name][1] < size:
+            self._free(name)  # First, to make room.
+        if name not in self._buffers:
+            address = c_uint64()
+            cuda.call("cuMemAlloc_v2", byref(address), max(size, 1))
+            self._buffers[name] = address.value, size
+        return self._buffers[name][0]
 
     def upload(self, name: str, array: Any) -> int:
+        """`array` is contiguous, and stays as it is until `synchronize`. So too for `download`."""
         address = self.reserve(name, array.nbytes)
         if array.size:
-            self.cuda.memcpy_htod(address, array)
+            cuda.call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self.stream)
         return address
 
     def download(self, name: str, array: Any) -> None:
         if array.size:
-            self.cuda.memcpy_dtoh(array, self._buffers[name])
+            address, _ = self._buffers[name]
+            cuda.call("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, self.stream)
+
+    def synchronize(self) -> None:
+        cuda.call("cuStreamSynchronize", self.stream)
+
+    def _free(self, name: str) -> None:
+        cuda.call("cuMemFree_v2", self._buffers.pop(name)[0])
 
 
-def _import_pycuda() -> Any:
-    try:
-        return importlib.import_module("pycuda.driver")
-    except ImportError as error:
-        if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("pycuda"):
-            raise CannotRunEngine("PyCUDA is not installed in the target's interpreter") from None
-        raise CannotRunEngine(f"PyCUDA does not load: {error}") from None
-
-
-def _ordinal(cuda: Any, which: int | str) -> int:
-    if isinstance(which, str):
-        with contextlib.suppress(CannotAskCuda, ValueError):
-            return visible_uuids().index(bare(which) or which)
-    elif 0 <= which < cuda.Device.count():
-        return which
-    shown = ", ".join(f"{n}: {cuda.Device(n).name()}" for n in range(cuda.Device.count()))
-    raise CannotRunEngine(f"CUDA shows this process no device {which!r}. Choose from {shown}")
+def _find(which: int | str) -> int:
+    devices = cuda.devices()
+    for ordinal, device in enumerate(devices):
+        if which == ordinal or (
+            isinstance(which, str) and cuda.bare(which) == cuda.uuid_of(device)
+        ):
+            return device
+    shown = ", ".join(f"{n}: {cuda.name_of(device)}" for n, device in enumerate(devices))
+    cure = f"Choose from {shown}" if shown else "Check the driver, and CUDA_VISIBLE_DEVICES"
+    raise Unavailable(f"CUDA shows this process no device {which!r}. {cure}")
 
 
 @functools.cache
-def _primary_context(cuda: Any, ordinal: int) -> tuple[Any, list[Any]]:
-    """TensorRT uses the primary context. Also returns the finalizers to call before it goes."""
-    context, releases = cuda.Device(ordinal).retain_primary_context(), list[Any]()
-
-    @atexit.register
-    def detach() -> None:
-        for release in releases:
-            release()
-        context.detach()  # Left to its destructor, it is released in the wrong way.
-
-    return context, releases
-
-
-@contextlib.contextmanager
-def _pushed(cuda: Any, context: Any) -> Iterator[None]:
-    """A client calls from any thread, and PyCUDA aborts at exit if a context is left pushed."""
-    context.push()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(cuda.Error):  # It must not hide a kernel's fault.
-            context.pop()
+def _primary_context(device: int) -> c_void_p:
+    """The one that TensorRT, PyTorch and CUDA's runtime use. It is held until the process ends."""
+    context = c_void_p()
+    cuda.call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import protocol
@@ -13,20 +14,26 @@ if TYPE_CHECKING:
 
 
 class CannotRunEngine(Exception):
-    """This interpreter or this moment lacks something. It says nothing about the engine."""
+    """NumPy cannot hold one of its tensors. That says nothing about the engine."""
 
 
 class Engine(Protocol):
     def inputs(self) -> list[protocol.Binding]: ...
 
+    def numpy_type(self, binding: protocol.Binding) -> Any:
+        """Of an array that it takes for this input."""
+
     def prepare(self) -> None:
-        """Get ready to run, or raise CannotRun."""
+        """Get ready to run."""
 
     def select(self, profile: int) -> None:
         """Run in the profile with this index from now on. At first it is 0."""
 
     def run(self, inputs: Arrays, case: str) -> Arrays:
         """`case` says in a refusal what was being run."""
+
+    def save_kernels(self, file: Path) -> bool:
+        """Write its runtime cache, if it has one. Returns whether it began with a good one."""
 
 
 class Backend(Protocol):

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..failures import Unavailable
+from . import cuda_driver
 from .interface import Backend
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx", "onnxruntime": "onnxruntime"}
@@ -39,22 +40,30 @@ def backend(name: str) -> Backend:
     return loaded
 
 
+def version_of(name: str) -> str:
+    return _version(name, _load(name))
+
+
 def require(name: str, version: str) -> None:
-    if (loaded := _version(name, _load(name))) != version:
+    if (loaded := version_of(name)) != version:
         raise Unavailable(f"{name} changed from {version} to {loaded} while the job was queued")
 
 
 def read(name: str) -> dict[str, Any]:
     module = _load(name)
     files = [path for path in _mapped_files() if _OURS.search(path)]
+    is_on_cpu = name == "onnxruntime"
     return {
         "backend": name,
+        "python": sys.executable,
         "version": _version(name, module),
         "system": platform.system().lower(),
         "machine": platform.machine(),
         "cuda": _cuda_major(files),
+        # Asked here, since a container may bring a newer driver library than its host has.
+        "driver_cuda": None if is_on_cpu else cuda_driver.newest_cuda(),
         "files": [module.__file__, *files],
-        "features": _cpu_features() if name == "onnxruntime" else _builder_features(module),
+        "features": _cpu_features() if is_on_cpu else _builder_features(module),
     }
 
 
@@ -92,16 +101,19 @@ def _cuda_major(files: list[str]) -> int | None:
         folder = Path(core).parent
         if not folder.name.endswith("_libs"):  # Not from a wheel.
             continue
-        pattern = f"{folder.name.removesuffix('libs')}*libs-*.dist-info"
+        # Exactly, since the names of TensorRT-RTX's and the lean runtime's wheels begin alike.
+        record = re.compile(rf"{folder.name.removesuffix('libs')}(?:cu(\d+)_)?libs-.*\.dist-info")
+        wheels = {
+            path: m[1] for path in folder.parent.iterdir() if (m := record.fullmatch(path.name))
+        }
         # A reading taken between two of pip's steps would give every engine a wrong recipe.
-        if not (wheels := list(folder.parent.glob(pattern))):
+        if not wheels:
             raise Unavailable(
                 f"{folder} is only partly installed. Let pip finish, or reinstall it."
             )
         # The wheels for CUDA 12 and 13 overwrite each other's files, so the later one counts.
-        latest = max(wheels, key=lambda wheel: wheel.stat().st_mtime_ns)
-        if match := re.search(r"_cu(\d+)_libs-", latest.name):
-            return int(match[1])
+        if major := wheels[max(wheels, key=lambda wheel: wheel.stat().st_mtime_ns)]:
+            return int(major)
     return None
 
 
@@ -113,7 +125,7 @@ def _builder_features(trt: ModuleType) -> dict[str, list[str]]:
     return {
         "tactic_sources": members("TacticSource"),
         "hardware_compatibility": members("HardwareCompatibilityLevel"),
-        "packages": [name for name in ("pycuda",) if importlib.util.find_spec(name)],
+        "missing_packages": [name for name in ("numpy",) if not importlib.util.find_spec(name)],
         "compute_capabilities": [name[2:] for name in capabilities if name.startswith("sm")],
     }
 

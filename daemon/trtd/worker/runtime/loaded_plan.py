@@ -1,4 +1,4 @@
-"""Loads a plan on a GPU, and runs it through PyCUDA buffers.
+"""Loads a plan on a GPU, and runs it.
 
 TensorRT ties an engine to the device that is current when it loads. So it is loaded, run and freed
 in one context, whichever the calling thread has.
@@ -7,15 +7,18 @@ in one context, whichever the calling thread has.
 from __future__ import annotations
 
 import contextlib
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import protocol
 from ..failures import Refused, Unavailable
-from .bindings import dtype_name, trt
+from .bindings import IS_RTX, dtype_name, trt
+from .cuda_driver import OUT_OF_MEMORY, CudaError
 from .device import Device
 from .interface import CannotRunEngine
-from .messages import CRASH_HINT, LOGGER
+from .kernels import Kernels
+from .messages import CRASH_HINT, LOGGER, lack_of_memory
 from .plugins import load_plugins
 from .selection import require_selected_gpu
 
@@ -32,26 +35,23 @@ class _Handles:
 
     runtime: trt.Runtime
     engine: trt.ICudaEngine
+    kernels: Kernels | None = None
     context: trt.IExecutionContext
 
     def free(self) -> None:
-        for name in ("context", "engine", "runtime"):
+        for name in ("context", "kernels", "engine", "runtime"):
             vars(self).pop(name, None)
 
 
 class LoadedPlan:
-    def __init__(self, request: protocol.RunRequest, device: Device | None = None) -> None:
-        """With no `device` it takes the first, or is only loaded if PyCUDA cannot open that."""
+    def __init__(self, request: protocol.RunRequest, serving_on: Device | None = None) -> None:
+        """With no `serving_on` it is loaded to be checked, on the job's GPU."""
         require_selected_gpu()
         self._handles = _Handles()
-        self._obstacle: str | None = None
-        try:
-            self._device = device or Device()
-        except CannotRunEngine as obstacle:
-            self._obstacle = str(obstacle)
-        else:
-            self._device.release_with(self, self._handles.free)
-        with contextlib.nullcontext() if self._obstacle else self._device.current():
+        self._is_check, self._runtime_cache = not serving_on, request["runtime_cache"]
+        self._device = serving_on or Device()
+        self._device.release_with(self, self._handles.free)
+        with self._device.current():
             self._load(request)
         self._names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
 
@@ -87,17 +87,32 @@ class LoadedPlan:
             if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
         ]
 
+    def numpy_type(self, binding: protocol.Binding) -> Any:
+        return self._numpy_dtype(binding["name"])
+
     def prepare(self) -> None:
-        if self._obstacle:
-            raise CannotRunEngine(self._obstacle)
         LOGGER.forget()
         with self._device.current():
-            context = self._engine.create_execution_context()
+            context = self._new_context()
         if context is None:
             raise LOGGER.run_failure("TensorRT could not prepare to run the engine", _SHAPES_HINT)
         self._handles.context, self._profile = context, 0
         # Only ever one: the context keeps alive every allocator that it is ever given.
         self._allocator = _Allocator(self._device)
+
+    def _new_context(self) -> trt.IExecutionContext | None:
+        if not IS_RTX:
+            return self._engine.create_execution_context()
+        # A check must run the kernels that will serve, and leave them in the cache.
+        kernels = Kernels(self._engine, self._runtime_cache, eager=self._is_check)
+        self._handles.kernels = kernels
+        return self._engine.create_execution_context(kernels.config)
+
+    def save_kernels(self, file: Path) -> bool:
+        if kernels := self._handles.kernels:
+            with self._device.current():
+                kernels.save(file)
+        return bool(kernels and kernels.were_cached)
 
     def select(self, profile: int) -> None:
         if profile == self._profile:
@@ -105,21 +120,19 @@ class LoadedPlan:
         LOGGER.forget()
         with self._device.current():
             # Runs use the same stream, so they wait for the change.
-            if not self._context.set_optimization_profile_async(
-                profile, self._device.stream.handle
-            ):
+            if not self._context.set_optimization_profile_async(profile, self._device.stream):
                 raise LOGGER.run_failure(f"the engine cannot use profile {profile}", _SHAPES_HINT)
         self._profile = profile
 
     def run(self, inputs: Arrays, case: str) -> Arrays:
         LOGGER.forget()
-        cuda, failure = self._device.cuda, f"the engine does not run on {case}"
+        failure = f"the engine does not run on {case}"
         try:
             with self._device.current():
                 return self._execute(inputs, failure)
-        except cuda.MemoryError:  # PyCUDA's own, which is not the builtin.
-            raise CannotRunEngine(f"the GPU has too little free memory for {case}") from None
-        except cuda.Error as error:
+        except CudaError as error:
+            if error.code == OUT_OF_MEMORY:
+                raise lack_of_memory(failure, str(error)) from None
             raise Refused(f"{failure}: {error}. {CRASH_HINT}") from None
 
     def _execute(self, inputs: Arrays, failure: str) -> Arrays:
@@ -130,10 +143,12 @@ class LoadedPlan:
         for name, array in arrays.items():
             self._bind_input(name, array, failure)
         outputs = {name: self._bind_output(name) for name in self._names if name not in inputs}
-        if not self._context.execute_async_v3(self._device.stream.handle):
+        if not self._context.execute_async_v3(self._device.stream):
             raise self._allocator.take_failure() or LOGGER.run_failure(failure, _SHAPES_HINT)
-        self._device.stream.synchronize()
-        return {name: self._collect(name, array) for name, array in outputs.items()}
+        self._device.synchronize()  # A shape that depends on the data is known only now.
+        outputs = {name: self._collect(name, array) for name, array in outputs.items()}
+        self._device.synchronize()
+        return outputs
 
     def _bind_input(self, name: str, array: Any, failure: str) -> None:
         if not self._context.set_input_shape(name, array.shape):
@@ -182,8 +197,10 @@ class LoadedPlan:
         try:
             return np.dtype(self._dtype(name))
         except TypeError:
+            if self._is_check:  # Zeros need only the right size.
+                return np.dtype(f"V{math.ceil(self._engine.get_tensor_dtype(name).itemsize)}")
             raise CannotRunEngine(
-                f'NumPy has no {self._dtype(name)}, the type of "{name}"'
+                f'NumPy has no {self._dtype(name)}, the type of "{name}". Import ml_dtypes first'
             ) from None
 
 
@@ -203,7 +220,7 @@ class _Allocator(trt.IOutputAllocator):
     def reallocate_output(self, tensor_name: str, memory: Any, size: Any, alignment: Any) -> int:
         try:
             return self._device.reserve(tensor_name, size)
-        except self._device.cuda.Error as error:  # An exception cannot cross the library's frames.
+        except CudaError as error:  # An exception cannot cross the library's frames.
             self._failure = error
             return 0
 

@@ -9,7 +9,6 @@ from ..failures import GraphRefused, Refused, Unavailable
 from ..protocol import UNSUPPORTED, Fault
 from . import shortages
 from .bindings import trt
-from .interface import CannotRunEngine
 
 CRASH_HINT = "Check the profile's shapes. If the GPU was at fault, run `trtd rebuild`."
 
@@ -72,11 +71,11 @@ class Logger(trt.ILogger):
         self.errors.clear()
         self.shortages = shortages.Shortages()
 
-    def run_failure(self, what: str, hint: str) -> Refused | CannotRunEngine:
+    def run_failure(self, what: str, hint: str) -> Refused | Unavailable:
         """Of an engine that has loaded. Only lack of memory says nothing against it."""
         cause = self._cause()
         if self._is_short(cause):
-            return CannotRunEngine(f"{what} for lack of GPU memory: {cause}")
+            return lack_of_memory(what, cause)
         return Refused(f"{what}: {cause}. {CRASH_HINT if _CUDA_FAULT.search(cause) else hint}")
 
     def failure(self, what: str, hint: str, *, of_graph: bool = False) -> Refused | Unavailable:
@@ -119,6 +118,12 @@ class Logger(trt.ILogger):
 
 # TensorRT keeps the first logger it is given for the life of the process.
 LOGGER = Logger()
+
+
+def lack_of_memory(what: str, cause: str) -> Unavailable:
+    return Unavailable(
+        f"{what} for lack of GPU memory: {cause}. Free some, or lower the profile's max shapes"
+    )
 
 
 def parser_failure(parser: trt.OnnxParser) -> Refused | Unavailable:

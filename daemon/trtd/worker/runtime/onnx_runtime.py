@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from .. import parent_link, protocol
 from ..failures import Refused, Unavailable
-from .interface import CannotRunEngine, Engine
+from .interface import Engine
 
 if TYPE_CHECKING:
     from .interface import Arrays
@@ -59,18 +59,24 @@ class _Loaded:
     def inputs(self) -> list[protocol.Binding]:
         return _bindings(self._session.get_inputs())
 
+    def numpy_type(self, binding: protocol.Binding) -> str:
+        return binding["dtype"]
+
     def prepare(self) -> None:
         """A session is ready as it is."""
 
     def select(self, profile: int) -> None:
         """A session takes any shape."""
 
+    def save_kernels(self, file: Path) -> bool:
+        return False
+
     def run(self, inputs: Arrays, case: str) -> Arrays:
         try:
             outputs = self._session.run(None, inputs)
         except Exception as error:  # Its exceptions share no base of their own.
             if _OUT_OF_MEMORY.search(str(error)):
-                raise CannotRunEngine(f"there is too little free memory for {case}") from None
+                raise Unavailable(f"there is too little free memory for {case}") from None
             hint = "Check the profile's shapes."
             if "Unexpected input data type" in str(error):
                 hint = "Give each input the type that the model declares."

@@ -32,7 +32,8 @@ def load(request: protocol.RunRequest) -> Engine:
 
 def build(request: protocol.BuildRequest) -> protocol.BuildResult:
     load_plugins(request["plugins"])
-    builder = settings.new_builder()
+    capabilities = request["recipe"]["host"].get("capabilities")
+    builder = settings.new_builder(for_this_gpu=capabilities == protocol.CURRENT_CAPABILITY)
     # Later versions have no other mode, so precision means the same on all of them.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOGGER)

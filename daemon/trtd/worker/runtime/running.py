@@ -23,7 +23,7 @@ _ENOUGH_SECONDS = 0.2
 
 def run_engine(engine: Engine, request: protocol.RunRequest) -> protocol.RunResult:
     if request["run"] == "nothing":
-        return {"verified": "loaded", "notes": [], "milliseconds": []}
+        return {"verified": "loaded", "notes": [], "milliseconds": [], "had_cache": False}
     milliseconds = []
     try:
         engine.prepare()
@@ -36,8 +36,14 @@ def run_engine(engine: Engine, request: protocol.RunRequest) -> protocol.RunResu
                 milliseconds.append(_run_bounds(engine, profile))
     except CannotRunEngine as obstacle:
         note = f"the engine was loaded but not run: {obstacle}"
-        return {"verified": "loaded", "notes": [note], "milliseconds": []}
-    return {"verified": "outputs", "notes": [], "milliseconds": milliseconds}
+        return {"verified": "loaded", "notes": [note], "milliseconds": [], "had_cache": False}
+    had_cache = engine.save_kernels(Path(protocol.RUNTIME_CACHE))
+    return {
+        "verified": "outputs",
+        "notes": [],
+        "milliseconds": milliseconds,
+        "had_cache": had_cache,
+    }
 
 
 def _run_bounds(engine: Engine, profile: protocol.ProfileRanges) -> float:
@@ -45,7 +51,7 @@ def _run_bounds(engine: Engine, profile: protocol.ProfileRanges) -> float:
     where = profile["name"] and f' in the profile "{profile["name"]}"'
     for bound in _BOUNDS if profile["shapes"] or profile["values"] else _BOUNDS[1:2]:
         parent_link.report(f"running at the {bound} shapes")
-        engine.run(_zeros(engine, profile, bound), f"its {bound} shapes{where}")
+        _run(engine, _zeros(engine, profile, bound), f"its {bound} shapes{where}")
     return _latency(engine, _zeros(engine, profile, "opt"), f"its opt shapes{where}")
 
 
@@ -58,8 +64,8 @@ def _zeros(engine: Engine, profile: protocol.ProfileRanges, bound: _Bound) -> Ar
         name = binding["name"]
         shape = shapes[name][bound] if name in shapes else binding["shape"]
         try:
-            inputs[name] = np.zeros(shape, binding["dtype"])
-        except (TypeError, MemoryError) as error:
+            inputs[name] = np.zeros(shape, engine.numpy_type(binding))
+        except TypeError as error:
             raise CannotRunEngine(f'NumPy cannot make the input "{name}": {error}') from None
         if name in values:
             inputs[name].flat[:] = values[name][bound]
@@ -67,11 +73,11 @@ def _zeros(engine: Engine, profile: protocol.ProfileRanges, bound: _Bound) -> Ar
 
 
 def _latency(engine: Engine, inputs: Arrays, case: str) -> float:
-    engine.run(inputs, case)  # The first run after a change of shape is slower.
+    _run(engine, inputs, case)  # The first run after a change of shape is slower.
     seconds: list[float] = []
     while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _ENOUGH_SECONDS:
         began = time.perf_counter()
-        engine.run(inputs, case)
+        _run(engine, inputs, case)
         seconds.append(time.perf_counter() - began)
     return round(1000 * statistics.median(seconds), 4)
 
@@ -80,5 +86,10 @@ def _run_samples(engine: Engine) -> None:
     from ..arrays import load_arrays, save_arrays
 
     for case in sorted(Path(protocol.SAMPLES).glob("*.inputs.npz")):
-        outputs = engine.run(load_arrays(case), "the sample inputs")
+        outputs = _run(engine, load_arrays(case), "the sample inputs")
         save_arrays(case.with_name(case.name.replace("inputs", "actual")), outputs)
+
+
+def _run(engine: Engine, inputs: Arrays, case: str) -> Arrays:
+    with parent_link.limited_run(sum(array.nbytes for array in inputs.values())):
+        return engine.run(inputs, case)

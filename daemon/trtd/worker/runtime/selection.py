@@ -20,11 +20,11 @@ def require_selected_gpu() -> None:
     """A plan from another GPU would be stored under this one's key."""
     if not _selected:
         return
-    from .cuda_driver import CannotAskCuda, bare, visible_uuids
+    from .cuda_driver import CudaError, bare, visible_uuids
 
     try:
         first = visible_uuids()[:1]
-    except CannotAskCuda:  # TensorRT is about to meet the same fault, and says more of it.
+    except CudaError:  # TensorRT is about to meet the same fault, and says more of it.
         return
     gpu, wanted = _selected[0], bare(_selected[0])
     if not first or (wanted and first != [wanted]):

@@ -6,14 +6,14 @@ from typing import Any
 
 from .. import protocol
 from ..failures import Unavailable
-from .bindings import trt
+from .bindings import IS_RTX, trt
 from .messages import LOGGER
 from .selection import require_selected_gpu
 from .shortages import Shortages
 
 
-def new_builder() -> trt.Builder:
-    if trt.__name__ == "tensorrt":  # TensorRT-RTX builds without a GPU.
+def new_builder(for_this_gpu: bool = False) -> trt.Builder:
+    if for_this_gpu or not IS_RTX:  # Otherwise TensorRT-RTX builds without a GPU.
         require_selected_gpu()
     try:
         return trt.Builder(LOGGER)
@@ -37,7 +37,7 @@ def apply(config: trt.IBuilderConfig, recipe: protocol.Recipe) -> None:
         _set_tactic_sources(config, settings["tactic_sources"])
     if (capabilities := recipe["host"].get("capabilities")) is None:
         set_hardware_compatibility(config, settings["hardware_compatibility"])
-    elif capabilities != "default":
+    elif capabilities != protocol.DEFAULT_CAPABILITIES:
         _set_capabilities(config, capabilities.split())
 
 
@@ -65,5 +65,6 @@ def _set_capabilities(config: Any, capabilities: list[str]) -> None:
     rtx: Any = trt
     config.num_compute_capabilities = len(capabilities)
     for index, number in enumerate(capabilities):
-        if not config.set_compute_capability(getattr(rtx.ComputeCapability, f"SM{number}"), index):
+        name = f"SM{number}" if number.isdecimal() else number.upper()
+        if not config.set_compute_capability(getattr(rtx.ComputeCapability, name), index):
             raise LOGGER.failure("TensorRT refused compute_capabilities", "Remove the setting.")

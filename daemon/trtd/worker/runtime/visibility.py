@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from ..failures import Unavailable
-from .cuda_driver import CannotAskCuda, bare, visible_uuids
+from .cuda_driver import CudaError, bare, visible_uuids
 
 Reading = dict[str, Any]
 
@@ -25,7 +25,7 @@ def visible(gpus: list[Reading]) -> list[Reading]:
     if any(re.fullmatch(r"-?\d+", name) for name in names):
         try:
             shown = visible_uuids()
-        except CannotAskCuda as error:
+        except CudaError as error:
             names = _without_numbers(names, gpus, error)
         else:
             return [gpu for gpu in gpus if bare(gpu["id"]) in shown]
@@ -45,7 +45,7 @@ def _is_named(gpu: Reading, name: str) -> bool:
     return bool(gpu["id"].startswith(name) or gpu["parent"].startswith(name))
 
 
-def _without_numbers(names: list[str], gpus: list[Reading], error: CannotAskCuda) -> list[str]:
+def _without_numbers(names: list[str], gpus: list[Reading], error: CudaError) -> list[str]:
     """CUDA counts the fastest GPU first. Among equals, or if told to, it counts as NVML does."""
     are_equal = len({gpu["kind"]["name"] for gpu in gpus}) < 2
     if not are_equal and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":

@@ -8,9 +8,8 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from ..arrays import Array, save_arrays
 from ..graph.model import OnnxModel
 from ..graph.session import Session
-from . import BATCHES, CALIBRATION, MODEL
+from . import BATCHES, CALIBRATION, IMAGE, INPUT, MODEL
 
-_IMAGE = (16, 16, 16)
 _FILTERS, _FEATURES = 32, 32
 
 
@@ -18,28 +17,28 @@ def write_sample(folder: Path) -> None:
     random = np.random.default_rng(0)
 
     def images(count: int) -> Array:
-        return random.random((count, *_IMAGE), np.float32)
+        return random.random((count, *IMAGE), np.float32)
 
     model = _model(random)
     (folder / MODEL).write_bytes(model.SerializeToString())
     np.savez(folder / CALIBRATION, x=images(32))
     session = Session(OnnxModel(model, folder))
     for bound, batch in BATCHES.items():
-        inputs = {"x": images(batch)}
+        inputs = {INPUT: images(batch)}
         save_arrays(folder / f"{bound}.inputs.npz", inputs)
         save_arrays(folder / f"{bound}.expected.npz", session.run(inputs))
 
 
 def _model(random: np.random.Generator) -> ModelProto:
     """A convolution and a matrix product, which are what precisions and timed kernels are for."""
-    channels, pixels = _IMAGE[0], _IMAGE[1] * _IMAGE[2]
+    channels, pixels = IMAGE[0], IMAGE[1] * IMAGE[2]
     weights: dict[str, Array] = {
         "kernel": random.normal(0, 0.1, (_FILTERS, channels, 3, 3)).astype(np.float32),
         "flat": np.array([0, _FILTERS, pixels], np.int64),
         "matrix": random.normal(0, 0.1, (pixels, _FEATURES)).astype(np.float32),
     }
     nodes = [
-        helper.make_node("Conv", ["x", "kernel"], ["convolved"], "conv", pads=[1] * 4),
+        helper.make_node("Conv", [INPUT, "kernel"], ["convolved"], "conv", pads=[1] * 4),
         helper.make_node("Tanh", ["convolved"], ["active"], "tanh"),
         helper.make_node("Reshape", ["active", "flat"], ["rows"], "reshape"),
         helper.make_node("MatMul", ["rows", "matrix"], ["y"], "matmul"),
@@ -47,7 +46,7 @@ def _model(random: np.random.Generator) -> ModelProto:
     graph = helper.make_graph(
         nodes,
         "selftest",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", *_IMAGE])],
+        [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *IMAGE])],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", _FILTERS, _FEATURES])],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
