@@ -37,3 +37,14 @@ def test_a_crashed_repair_is_retried(site, crash):
     site.drop("a.onnx", parsed("g (float[2, 2] x) => (float y) { y = Det(x) }"))
     site.once()
     assert (len(site.manifest("a")["repairs"]) > 0, left()) == (True, 0)
+
+
+def test_a_crashed_search_is_not_stored_as_the_gates_verdict(site, crash):
+    left = crash("search_graph")
+    site.drop("a.toml", '[build]\nprecision = "fp16"')
+    body = "big = Add(x, offset) y = Sub(big, offset)"
+    site.drop(
+        "a.onnx", parsed(f"g (float[64] x) => (float[64] y) <float offset = {{2000}}> {{ {body} }}")
+    )
+    site.once()
+    assert (len(site.manifest("a")["kept_fp32"]) > 0, left()) == (True, 0)

@@ -52,11 +52,14 @@ def test_no_step_runs_an_endless_loop_for_long(site, fast_timer):
     site.drop("halved.toml", '[build]\nprecision = "fp16"')
     site.drop("halved.onnx", endless("2, 2"))
     site.drop("repaired.onnx", endless("2, 2", then="d = Det(z) y = Add(z, d)"))
-    site.drop("cut.toml", "[build]\npartition = true")
-    site.drop("cut.onnx", endless("2, 2", then="n = NonZero(z) f = Cast<to = 1>(n) y = Add(z, f)"))
+    site.drop("cut.toml", '[build]\npartition = true\ncpu_nodes = ["NonZero"]')
+    traced = "n = NonZero(z) f = Cast<to = 1>(n) t = Transpose(f) y = MatMul(f, t)"
+    site.drop("cut.onnx", endless("2, 2", then=traced))
 
     site.once("--timeout", "80s", expect=1)
-    for row in site.stored_report()["engines"]:
+    rows = site.stored_report()["engines"]
+    assert len(rows) == 4
+    for row in rows:
         assert (row["state"], row["path"]) == ("failed", None), row
         assert "did not end within its limit of processor time, 15s" in row["error"], row
 

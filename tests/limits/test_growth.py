@@ -6,7 +6,7 @@ import msgspec
 import onnx_ir as ir
 import pytest
 
-from tests.limits.graphs import calling, feeding_det
+from tests.limits.graphs import calling, feeding_det, parsed
 from tests.units.test_model_info import info_of
 from trtd.base.errors import ModelError
 from trtd.models.files import ModelFiles
@@ -120,3 +120,13 @@ def test_a_huge_constant_before_a_refused_operator_fails_in_little_memory(site):
     capped = ["prlimit", f"--data={600 << 20}"]
     error = site.trtd("build", model, expect=1, prefix=capped).stderr
     assert ('operator "Det"' in error, "762 MiB" in error) == (True, True), error
+
+
+def test_a_run_that_its_data_makes_too_large_is_given_up(site):
+    """As with a model of speech, no trace shows how much it needs: 8 GB for each item."""
+    model = parsed("""g (float[batch, 4] x) => (float[n] y) <int64[1] many = {500000000}> {
+        found = NonZero(x) count = Shape<start = 1>(found) size = Mul(count, many)
+        y = ConstantOfShape(size) }""")
+    capped = ["prlimit", f"--data={6 << 30}"]
+    shown = site.trtd("inspect", site.drop("a.onnx", model), prefix=capped).stdout
+    assert "not proved, since it is too large to try on the CPU" in shown

@@ -43,6 +43,7 @@ class Built:
     was_cached: bool
     notes: tuple[str, ...]
     verdict: Verdict
+    gpu: str | None = None  # The target's.
 
 
 class FailedGate(TrtdError):
@@ -139,8 +140,9 @@ def _specs(
             f"{found.file} has partition = true, and its pieces do not fit in one file. "
             "Put it in models_dir, and use `trtd run --once`."
         )
-    if target.problem:
-        raise TrtdError(target.problem)
+    problems = (target.library_problem, *(spec.gpu_problem for spec in specs.values()))
+    if problem := next(filter(None, problems), None):
+        raise TrtdError(problem)
     return specs
 
 
@@ -166,4 +168,6 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
     job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
     notes += interface_notes(spec, entry.manifest)
-    return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict)
+    return Built(
+        entry, entry not in built_here, (*notes, *verdict.notes), verdict, spec.target.gpu_name
+    )

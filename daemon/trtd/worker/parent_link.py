@@ -27,6 +27,10 @@ _latest: list[protocol.ProgressReport] = []
 _limits: dict[str, Any] = {}  # As in `launcher/time_limits.py`.
 
 
+class PastMemoryLimit(Exception):
+    pass
+
+
 def attach() -> None:
     # The kernel then ends us with SIGIO even while native code holds the interpreter lock.
     # A container's first process ignores that signal, so a thread watches as well.
@@ -54,12 +58,12 @@ def limited_run(input_bytes: int, has_loop: bool = False) -> Iterator[None]:
     seconds = min(_limits["run"] * (1 + input_bytes / 1e6), _LONGEST)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        with (
-            _limited_memory(int(seconds * _BYTES_A_SECOND))
-            if has_loop
-            else contextlib.nullcontext()
-        ):
+        # A Loop that keeps each round's result would fill the host before its time is up.
+        memory = limited_memory(int(seconds * _BYTES_A_SECOND))
+        with memory if has_loop else contextlib.nullcontext():
             yield
+    except PastMemoryLimit:
+        os._exit(errno.ENOMEM)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         if rest:
@@ -67,18 +71,18 @@ def limited_run(input_bytes: int, has_loop: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _limited_memory(most: int) -> Iterator[None]:
-    """A Loop that keeps each round's result would fill the host before its time is up."""
+def limited_memory(most: int) -> Iterator[None]:
+    """Raises PastMemoryLimit if the block needs more than this, beyond what is in use."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     most += int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    if 0 <= soft <= most:  # Any shortage is then the host's.
+    if 0 <= soft <= most:  # Any shortage is then not of this limit's making.
         yield
         return
     resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
     try:
         yield
     except MemoryError:
-        os._exit(errno.ENOMEM)
+        raise PastMemoryLimit from None
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 

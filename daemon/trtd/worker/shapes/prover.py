@@ -22,6 +22,7 @@ RUNTIME_STEP = 1 << 30  # A run fails only what a trace has passed, so it has go
 # Past these a run could take minutes, or all of the host's memory.
 _MOST_BYTES_TO_RUN = 64 << 20
 _MOST_TOKENS_TO_RUN = 4096
+_MOST_MEMORY_TO_RUN = 4 << 30
 # A few copies of the largest tensor are alive at once.
 _LIVE_COPIES = 3
 _INPUTS_SHOWN = 2
@@ -37,6 +38,7 @@ class Prover:
         self.uses_runtime = False  # Whether `fault` runs what a trace leaves open.
         self.unproved: str | None = None  # Why a run that was needed did not happen.
         self.feeder = Feeder(model.graph, self.inputs)
+        self._too_large: list[Shapes] = []  # Where a run has needed more than its trace showed.
 
     @property
     def has_runtime(self) -> bool:
@@ -58,7 +60,7 @@ class Prover:
     def confirmed_fault(self, shapes: Shapes) -> Fault | None:
         """A trace's fault counts only if ONNX Runtime, where it can be asked, meets one too."""
         while (fault := self.trace(shapes).fault) and self._can_run(shapes):
-            if fault.is_silent or self.run(shapes):
+            if fault.is_silent or self.run(shapes) or self._is_too_large(shapes):
                 break
             self.tracer.distrusted.add(fault.step)
         return fault
@@ -69,7 +71,9 @@ class Prover:
         if trace.fault or trace.is_complete:
             return trace.fault
         if self._can_run(shapes):
-            return self.run(shapes)
+            fault = self.run(shapes)
+            if not self._is_too_large(shapes):
+                return fault
         too_large = "it is too large to try on the CPU"
         self.unproved = too_large if self.has_runtime else str(self._session)
         return None
@@ -79,8 +83,12 @@ class Prover:
         dynamic = [each.name for each in self.inputs if None in (each.dims or ())]
         sizes = ", ".join(f"{name} {list(shapes[name])}" for name in dynamic[:_INPUTS_SHOWN])
         parent_link.report(f"running it on the CPU{sizes and ' with '}{sizes}")
+        inputs = {each.name: self._made_up(each, shapes) for each in self.inputs}
         try:
-            self._session.run({each.name: self._made_up(each, shapes) for each in self.inputs})
+            with parent_link.limited_memory(_MOST_MEMORY_TO_RUN):
+                self._session.run(inputs)
+        except parent_link.PastMemoryLimit:
+            self._too_large.append(shapes)
         except CannotRunGraph as error:
             return Fault(_failure(str(error)), step=RUNTIME_STEP)
         return None
@@ -103,8 +111,15 @@ class Prover:
             sum(math.prod(shape) * each.dtype.itemsize for each, shape in sizes)
             <= _MOST_BYTES_TO_RUN
             and max(lengths, default=0) <= _MOST_TOKENS_TO_RUN
-            and self.memory(shapes) <= 64 * _MOST_BYTES_TO_RUN
+            and self.memory(shapes) <= _MOST_MEMORY_TO_RUN
+            and not self._is_too_large(shapes)
             and self.has_runtime
+        )
+
+    def _is_too_large(self, shapes: Shapes) -> bool:
+        return any(
+            all(a >= b for name in known for a, b in zip(shapes[name], known[name], strict=True))
+            for known in self._too_large
         )
 
     @cached_property
