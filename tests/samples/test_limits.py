@@ -3,12 +3,14 @@
 import contextlib
 import os
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
+from onnx import helper
 from PIL import Image
 
-from tests.harness.models import tensor
+from tests.harness.models import model_of, tensor
 from tests.samples.forms import TOKENIZER, dataset, put, read, taking, text_model
 from tests.samples.test_images import ANY, RAW, images, saved
 from trtd.worker.failures import Refused
@@ -36,6 +38,16 @@ def test_an_arrays_shape_comes_from_its_header(site):
     np.savez_compressed(site.models / "s.npz", x=np.zeros(shape, np.float32))
     with in_megabytes(20):
         assert dataset(site).shapes() == [{"x": shape}]
+
+
+def test_a_sample_of_a_gibibyte_gives_its_shape_to_a_build_in_little_memory(site):
+    node = helper.make_node("GlobalAveragePool", ["x"], ["y"])
+    put(site, model_of([node], [tensor("x", ANY)], [tensor("y", ["batch", 3, 1, 1])]), "s.npz", {})
+    header = {"descr": "<f4", "fortran_order": False, "shape": (1, 3, 9460, 9460)}
+    with zipfile.ZipFile(site.models / "s.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)  # Its values are never needed.
+    site.trtd("run", "--once", prefix=["prlimit", f"--data={2 << 30}"])
+    assert site.manifest("a")["inputs"][0]["range"]["max"] == [1, 3, 9460, 9460]
 
 
 def test_a_config_of_millions_of_values_is_left_out_with_a_note(site):

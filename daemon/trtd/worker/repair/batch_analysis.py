@@ -25,9 +25,10 @@ def with_free_batch(
         rewriter.finish()
         OnnxModel(ir.to_proto(rewriter.model), source.parent).save(out)
         result = analyse({**request, "model": str(freed), "fixed": {}})
-        if not result["error"]:
-            shapes, least = _ranges(rewriter.model.graph, result), least_cosine(rewriter)
-            prove(source, freed, shapes, request["values"], None, least, traced)
+        shapes = {} if result["error"] else _ranges(rewriter.model.graph, result)
+        # A batch of one mixes nothing, and it may be one because a sample takes gigabytes.
+        if any(each["max"][0] > 1 for each in shapes.values()):
+            prove(source, freed, shapes, request["values"], None, least_cosine(rewriter), traced)
     except (Unrepairable, CannotProve) as cause:
         error = f"its batch cannot be freed. {str(cause).partition(' To accept')[0]}"
         return {"axes": [], "notes": [], "error": error, "switches": []}
