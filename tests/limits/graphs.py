@@ -12,7 +12,7 @@ def parsed(text):
 
 def endless(shape="batch, 4", factor=1, then="y = Relu(z)"):
     return parsed(f"""g (float[{shape}] x) => (float[{shape}] y)
-        <bool always = {{1}}, float factor = {{{factor}}}> {{
+        <bool always = {{1}}, float factor = {{{factor}}}, float[2, 2] w = {{1, 2, 3, 4}}> {{
         z = Loop("", always, x) <body = body (int64 step, bool go, float[{shape}] before)
             => (bool goes, float[{shape}] after) {{
             goes = Identity(go) after = Mul(before, factor) }}>

@@ -46,5 +46,5 @@ def test_a_crashed_search_is_not_stored_as_the_gates_verdict(site, crash):
     site.drop(
         "a.onnx", parsed(f"g (float[64] x) => (float[64] y) <float offset = {{2000}}> {{ {body} }}")
     )
-    site.once()
-    assert (len(site.manifest("a")["kept_fp32"]) > 0, left()) == (True, 0)
+    site.once(expect=1)
+    assert ("would have to stay in fp32" in site.row("a")["error"], left()) == (True, 0)

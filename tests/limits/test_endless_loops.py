@@ -53,7 +53,7 @@ def test_no_step_runs_an_endless_loop_for_long(site, fast_timer):
     site.drop("halved.onnx", endless("2, 2"))
     site.drop("repaired.onnx", endless("2, 2", then="d = Det(z) y = Add(z, d)"))
     site.drop("cut.toml", '[build]\npartition = true\ncpu_nodes = ["NonZero"]')
-    traced = "n = NonZero(z) f = Cast<to = 1>(n) t = Transpose(f) y = MatMul(f, t)"
+    traced = "n = NonZero(z) f = Cast<to = 1>(n) t = Transpose(f) p = MatMul(w, f) y = MatMul(p, t)"
     site.drop("cut.onnx", endless("2, 2", then=traced))
 
     site.once("--timeout", "80s", expect=1)

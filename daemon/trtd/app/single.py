@@ -43,7 +43,6 @@ class Built:
     was_cached: bool
     notes: tuple[str, ...]
     verdict: Verdict
-    gpu: str | None = None  # The target's.
 
 
 class FailedGate(TrtdError):
@@ -168,6 +167,4 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
     job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
     notes += interface_notes(spec, entry.manifest)
-    return Built(
-        entry, entry not in built_here, (*notes, *verdict.notes), verdict, spec.target.gpu_name
-    )
+    return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict)
