@@ -2,13 +2,18 @@
 
 import configparser
 import json
+import pkgutil
 
 import onnx
 
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
+from trtd.config.decoding import decode
+from trtd.config.exports import AnyExport
+from trtd.exports import EXPORTERS
 from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entry
+from trtd.store.layout import Layout
 from trtd.store.manifest import Binding, Manifest, StoredFile
 
 IMAGES = Binding("images", "float32", (1, 3, 32, 64))
@@ -53,7 +58,7 @@ def entry_of(
             **{"library": "10.16"} | (recipe or {}),
         ),
     )
-    return Entry("id", folder, manifest)
+    return Entry(f"key/{folder.name}", folder, manifest)
 
 
 def read_ultralytics(path):
@@ -81,3 +86,13 @@ def read_nvinfer(path):
 
 
 READERS = {"ultralytics": read_ultralytics, "onnxruntime": read_wrapper, "deepstream": read_nvinfer}
+
+
+def exporter_of(kind, root, **keys):
+    """As a daemon that has just started has it."""
+    (layout := Layout(root / "engines", root / "state")).prepare()
+    folder = {"repository" if kind == "triton" else "directory": "export"}
+    export = decode({"kind": kind, **folder, **keys}, AnyExport, "trtd.toml", root)
+    exporter = pkgutil.resolve_name(EXPORTERS[kind])(export, layout)
+    exporter.prepare()
+    return exporter

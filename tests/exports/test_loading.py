@@ -1,33 +1,19 @@
 """Plans that need more than TensorRT's plain runtime go only to consumers that can load them."""
 
-import pkgutil
-
 import pytest
 
-from tests.exports.consumers import entry_of
+from tests.exports.consumers import entry_of, exporter_of, yolo_model
 from trtd.base.errors import ConfigError
 from trtd.cli.delivery import Delivery
-from trtd.config import exports
 from trtd.controller.published import Publication
-from trtd.exports import EXPORTERS
 from trtd.recipes.settings import Settings
-from trtd.store.layout import Layout, Slot
+from trtd.store.layout import Slot
 
 SLOT = Slot("default", "a", "default")
 RECIPES = {
     "version_compatible": {"settings": Settings(version_compatible=True)},
     "plugins": {"plugins": ("0" * 64,)},
 }
-
-
-def exporter_of(kind, root):
-    (layout := Layout(root / "engines", root / "state")).prepare()
-    is_triton = kind == "triton"
-    table = exports.TritonExport if is_triton else exports.FileExport
-    export = table(kind, root / "export", allow_rtx=True)
-    exporter = pkgutil.resolve_name(EXPORTERS[kind])(export, layout)
-    exporter.prepare()
-    return exporter
 
 
 @pytest.mark.parametrize(
@@ -44,11 +30,17 @@ def test_an_export_and_build_refuse_what_the_consumer_cannot_load(tmp_path, kind
     entry = entry_of(tmp_path / "store", backend=backend, recipe=RECIPES[key])
     assert f"built with {key}" in str(exporter_of(kind, tmp_path).why_refused("a", entry.manifest))
 
-    delivery = Delivery(tmp_path / "a.onnx", f"{tmp_path}/out/", kind)
     with pytest.raises(ConfigError, match=f"built with {key}"):
-        delivery.deliver(entry, "a", is_one_of_several=False)
-    assert not (tmp_path / "out").exists()
-    assert delivery._replace(format="plan").deliver(entry, "a", is_one_of_several=False)
+        Delivery(tmp_path / "a.onnx", None, kind).check(entry.manifest.recipe)
+    Delivery(tmp_path / "a.onnx", None, "plan").check(entry.manifest.recipe)
+
+
+def test_build_refuses_before_it_builds(site):
+    (plugin := site.root / "plugin.so").write_text("never loaded")
+    site.configure(f'[build]\nplugins = ["{plugin}"]')
+    model = site.drop("a.onnx", yolo_model())
+    done = site.trtd("build", model, "--format=ultralytics", "--config", site.config, expect=2)
+    assert "Ultralytics cannot load a plan that was built with plugins" in done.stderr
 
 
 @pytest.mark.parametrize(

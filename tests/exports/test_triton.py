@@ -76,7 +76,7 @@ def test_version_numbers_only_rise(site, repository):
 
 
 def test_a_users_files_outlast_publishing_pruning_and_retirement(site, repository):
-    theirs = {"a/config.pbtxt": "max_batch_size: 2", "a/7/model.plan": "old", "a/labels.txt": "cat"}
+    theirs = {"a/config.pbtxt": "max_batch_size: 2", "a/labels.txt": "cat"}
     for name, text in theirs.items():
         (repository.path / name).parent.mkdir(parents=True, exist_ok=True)
         (repository.path / name).write_text(text)
@@ -84,15 +84,15 @@ def test_a_users_files_outlast_publishing_pruning_and_retirement(site, repositor
     site.drop("a.onnx", scale_model(2))
     site.drop("b.onnx", scale_model(2))
     site.start()
-    repository.until("a", [7, 8])
+    repository.until("a", [1])
     repository.until("b", [1])
     site.drop("a.onnx", scale_model(3))
-    repository.until("a", [7, 9])
+    repository.until("a", [2])
 
     (site.models / "a.onnx").unlink()
     (site.models / "b.onnx").unlink()
     site.trtd("gc", "--retire")
-    site.eventually(lambda: repository.models() == ["a"] and repository.versions("a") == [7])
+    site.eventually(lambda: repository.models() == ["a"] and repository.versions("a") == [])
     files = [path for path in repository.path.rglob("*") if path.is_file()]
     assert {str(path.relative_to(repository.path)): path.read_text() for path in files} == theirs
 
@@ -115,9 +115,18 @@ def test_a_configuration_follows_the_engine_until_a_user_edits_it(site, reposito
     site.eventually(lambda: len(site.events("exported")) == 3)
     assert path.read_text() == edited
 
+    site.drop("a.onnx", scale_model(shape=("batch", 32)))
+    problem(site, "config.pbtxt is yours", 'input "x" has the shape [-1, 64]')
+    assert repository.versions("a") == [1, 2, 3]
+
     path.unlink()
-    site.eventually(path.exists)
-    assert repository.config("a").max_batch_size == 32
+    site.configure(repository.table('config.a = "dynamic_batching {}"\nconfig.typo = ""'))
+    site.trtd("reload")
+    site.wait("--exported")
+    config = repository.config("a")
+    assert (config.max_batch_size, config.input[0].dims) == (32, [32])
+    assert (config.HasField("dynamic_batching"), repository.versions("a")) == (True, [2, 3, 4])
+    site.eventually(lambda: '"typo" in config matches no model' in str(site.status()["notes"]))
 
 
 def test_a_colliding_newcomer_is_refused_until_a_reload_names_it(site, repository):

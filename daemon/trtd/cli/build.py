@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
 from trtd.models.finding import SUFFIX, ModelFile
 from trtd.models.hints import folders_of
+from trtd.recipes.recipe import Recipe
 from trtd.status.locating import named_file, origin_of, without_models
 from trtd.status.report import Progress, Row, State
 from trtd.worker.precisions import PRECISIONS, Precision
@@ -159,7 +161,9 @@ def build(
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    built = asyncio.run(with_progress(config, found, shapes, profile, save_onnx))
+    delivery = Delivery(file, output, format)
+    work = with_progress(config, found, shapes, profile, save_onnx, check=delivery.check)
+    built = asyncio.run(work)
     for note in dict.fromkeys(note for one in built.values() for note in one.notes):
         click.echo(escape_controls(f"note: {note}"), err=True)
     for summary in dict.fromkeys(
@@ -169,7 +173,6 @@ def build(
     # A combined plan is written once, under the name of its first profile.
     later = {p.name for one in built.values() for p in one.entry.manifest.profiles if p.index}
     built = {name: one for name, one in built.items() if name not in later}
-    delivery = Delivery(file, output, format)
     results = []
     for name, one in built.items():
         stem = file.stem if len(built) == 1 else f"{file.stem}@{name}"
@@ -236,10 +239,11 @@ async def with_progress(
     only: str | None,
     onnx_file: Path | None = None,
     to_compare: bool = False,
+    check: Callable[[Recipe], None] = lambda recipe: None,
 ) -> dict[str, Built]:
     statuses: dict[str, JobStatus] = {}
     work = asyncio.create_task(
-        build_single(config, found, shapes.profile, only, statuses, onnx_file, to_compare)
+        build_single(config, found, shapes.profile, only, statuses, onnx_file, to_compare, check)
     )
     with display.following() as update:
         while not (await asyncio.wait([work], timeout=POLL))[0]:

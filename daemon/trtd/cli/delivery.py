@@ -44,9 +44,9 @@ class Delivery(NamedTuple):
 
     def deliver(self, entry: Entry, stem: str, is_one_of_several: bool) -> list[Path]:
         """The files that it wrote. The one to load is last."""
-        self.check(entry.manifest.recipe)
         if entry.manifest.kind == "plan":
             folder, files = self._placed(entry.manifest, stem, is_one_of_several)
+            files = BUILD_FORMATS[self.format].caches(entry, entry.manifest.built_with.gpu) + files
         else:
             folder, files = self._as_saved_graph(entry.manifest, stem)
         for file in files:

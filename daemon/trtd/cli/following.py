@@ -9,6 +9,7 @@ from trtd.base.console import warn
 from trtd.base.errors import TrtdError
 from trtd.cli import display
 from trtd.control.client import NoAnswer
+from trtd.status.exported import lost_file
 from trtd.status.report import Report, Row
 from trtd.store.layout import Slot
 
@@ -34,7 +35,7 @@ class Goal:
     def export_problems(self, rows: Collection[Row], report: Report) -> list[str]:
         if self.exported and report.detail.has_exports is None:
             return [_EXPORTS_UNKNOWN] if any(map(self._has_engine, rows)) else []
-        problems = (row.detail.export.problem for row in rows if self.exported)
+        problems = (_export_problem(row) for row in rows if self.exported)
         return list(dict.fromkeys(filter(None, problems)))
 
     def only_lacking_exports(self, rows: Collection[Row]) -> list[Row]:
@@ -45,7 +46,15 @@ class Goal:
 
     def _lacks_export(self, row: Row, report: Report) -> bool:
         is_expected = self.exported and report.detail.has_exports is not False
-        return is_expected and not row.detail.idle and not row.detail.export.is_done
+        if not is_expected or row.detail.idle:
+            return False
+        return not row.detail.export.is_done or bool(lost_file(row.detail.export))
+
+
+def _export_problem(row: Row) -> str | None:
+    if lost := lost_file(row.detail.export):
+        return f"{lost} is gone or damaged. A running trtd writes it again."
+    return row.detail.export.problem
 
 
 def follow(

@@ -4,18 +4,26 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from trtd.base.errors import did_you_mean, quoted
 from trtd.base.names import composed
+from trtd.config import text_format
 from trtd.config.decoding import Parse
 from trtd.config.units import parse_period
 from trtd.worker.patterns import matches
 
 _LONGEST_NAME = 255
+TRITON_FIELDS = re.findall(
+    r"\w+",
+    """name platform backend runtime version_policy max_batch_size input output batch_input
+    batch_output optimization dynamic_batching sequence_batching ensemble_scheduling instance_group
+    default_model_filename cc_model_filenames metric_tags parameters model_warmup model_operations
+    model_transaction_policy model_repository_agents response_cache model_metrics""",
+)
 
 
 def parse_command(value: object) -> tuple[str, ...]:
@@ -66,6 +74,21 @@ def parse_gpus(value: object) -> tuple[int, ...]:
     return tuple(sorted({int(str(each)) for each in listed}))
 
 
+def parse_pbtxt(value: object) -> text_format.Message:
+    if not isinstance(value, str):
+        raise ValueError(
+            "it must be pbtxt in quotes, under a model's name. Quote a name that has a dot, "
+            'as in config."v1.5/bert" = "dynamic_batching {}"'
+        )
+    message = text_format.parse(value)
+    text_format.numbers(message, "max_batch_size")
+    for field in message:
+        if field not in TRITON_FIELDS:
+            hint = did_you_mean(field, TRITON_FIELDS)
+            raise ValueError(f'Triton\'s configuration has no field "{field}".{hint}')
+    return message
+
+
 class Hooks(Struct, frozen=True):
     on_publish: Annotated[tuple[str, ...], Parse(parse_command)] = ()
     on_failure: Annotated[tuple[str, ...], Parse(parse_command)] = ()
@@ -78,6 +101,7 @@ class Export(Struct, frozen=True, kw_only=True):
     target: str | None = None  # May be left out where there is only one.
     include: tuple[str, ...] = ("**",)
     exclude: tuple[str, ...] = ()
+    take_over: str | None = None  # The name of another trtd, whose folder this was.
 
     @property
     def folder(self) -> Path:
@@ -108,6 +132,7 @@ class TritonExport(Export, frozen=True):
     timeout: Annotated[float, Parse(parse_period)] = 300.0
     allow_rtx: bool = False
     gpus: Annotated[tuple[int, ...], Parse(parse_gpus)] | None = None
+    config: dict[str, Annotated[dict[str, Any], Parse(parse_pbtxt)]] = {}
 
 
 class FileExport(Export, frozen=True):

@@ -55,6 +55,12 @@ class PublishedSlots:
     def last_event(self, slot: Slot) -> Event | None:
         return next(iter(self._recorder.history.events(slot)), None)
 
+    def keep_until_retired(self, slot: Slot) -> None:
+        """For an exported slot that is gone. If it was only lost, it has yet to pass the guards."""
+        event = self.last_event(slot)
+        if not event or event.kind != "retired":
+            self._table.keep_for_export(slot)
+
     def _view(self, state: SlotState) -> SlotView:
         return SlotView(
             state.slot,

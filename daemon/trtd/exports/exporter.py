@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from trtd.backends.tensorrt import TensorRt
@@ -59,6 +60,10 @@ class Exporter(ABC, Generic[E]):
     @abstractmethod
     def withdraw(self, name: str) -> None:
         """Remove what `place` wrote."""
+
+    def files(self, name: str) -> Mapping[Path, bool]:
+        """What the consumer loads of a placed name, and whether users may edit each file."""
+        return {}
 
     def assign(self, claims: Iterable[Claim]) -> Assignment:
         return Assignment({claim.slot.label: claim.slot for claim in claims}, {})

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
+from msgspec import structs
+
 from trtd.base.concurrency import Wakeup
 from trtd.config.exports import AnyExport
 from trtd.config.schema import CurrentConfig
@@ -60,12 +62,14 @@ class ExportGroup(Subscriber):
         """That of the export that is furthest from having this entry."""
         if tuple(loop.export for loop in self._loops) != self._config().exports:
             return ExportState()  # A reload has yet to take effect.
-        states = (loop.state_of(slot, entry) for loop in self._loops)
-        return max(
+        states = [loop.state_of(slot, entry) for loop in self._loops]
+        furthest = max(
             states,
-            key=lambda state: (state.is_refused, bool(state.problem), not state.is_done),
+            key=lambda s: (s.is_refused, bool(s.problem), not s.is_done, bool(s.files)),
             default=ExportState(is_done=True),
         )
+        files = {path: size for state in states for path, size in state.files.items()}
+        return structs.replace(furthest, files=files) if furthest.is_done else furthest
 
     def problems(self) -> Iterable[str]:
         return [problem for loop in self._loops for problem in loop.problems()]

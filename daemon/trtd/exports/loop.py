@@ -2,24 +2,42 @@
 
 import pkgutil
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.base.model_files import suggest_model
 from trtd.config.exports import AnyExport, matches_slot
 from trtd.config.schema import CurrentConfig
-from trtd.controller.published import PublishedSlots
+from trtd.controller.published import Publication, PublishedSlots
 from trtd.controller.retry_loop import RetryLoop
 from trtd.controller.retry_tracker import WHOLE_ROUND, summarise
 from trtd.exports import EXPORTERS
 from trtd.exports.exporter import Exporter, ServerSilent
 from trtd.exports.plan import ExportPlan, plan_export
+from trtd.status.exported import viewpoint
 from trtd.status.report import ExportState
 from trtd.store.layout import Layout, Slot
 
 _PREPARE, _PLACE, _LOAD, _WITHDRAW = "prepare", "place", "load", "withdraw"
+
+
+class _Delivery(NamedTuple):
+    item: tuple[str, str]
+    stamps: dict[Path, disk.Stamp | None]
+    sizes: dict[str, int | None]
+
+    @classmethod
+    def of(cls, item: tuple[str, str], files: Mapping[Path, bool]) -> "_Delivery":
+        stamps = {path: disk.stamp(path) for path in files}
+        sizes = {str(p): None if files[p] else stamp.size for p, stamp in stamps.items() if stamp}
+        return cls(item, stamps, sizes)
+
+    def has_changed(self) -> bool:
+        return any(disk.stamp(path) != stamp for path, stamp in self.stamps.items())
 
 
 class ExportLoop(RetryLoop):
@@ -40,8 +58,9 @@ class ExportLoop(RetryLoop):
         self._notes: list[str] = []
         self._of_target: list[Slot] = []
         self._placed: set[tuple[str, str]] = set()  # Each name, with its publication's mark.
-        self._delivered: dict[Slot, tuple[str, str]] = {}  # The same, and a rescan keeps it.
         self._items: dict[Slot, tuple[str, str]] = {}  # The same, of all that is wanted.
+        self._delivered: dict[Slot, _Delivery] = {}  # A rescan keeps these.
+        self._viewpoint = viewpoint()
         self._recheck_at = 0.0
         self._silence: ServerSilent | None = None
 
@@ -82,30 +101,38 @@ class ExportLoop(RetryLoop):
             return ExportState(problem=f"{self.label}, {slot.label}: {why}", is_refused=True)
         if slot in self._plan.carriers:
             return ExportState(is_done=True)
-        if not item or self._delivered.get(slot) != item:
+        if not (delivery := self._delivered.get(slot)) or delivery.item != item:
             return ExportState()
-        return ExportState(is_done=not self._exporter.pending_load(item[0]))
+        if self._exporter.pending_load(delivery.item[0]):
+            return ExportState()
+        return ExportState(is_done=True, files=delivery.sizes, seen_from=self._viewpoint)
 
     async def round(self) -> None:
+        await self._notice_losses()
         if not await self._prepare():
             return
         self._replan()
+        self._renew_notes()
         exporter, retries, self._silence = self._exporter, self.retries, None
         wanted = {(name, each.mark): each for name, each in self._plan.place.items()}
         withdrawals = [(_WITHDRAW, name) for name in self._plan.withdraw]
         retries.keep_only({*((step, i) for step in (_PLACE, _LOAD) for i in wanted), *withdrawals})
         self._placed &= wanted.keys()
         self._items = {publication.slot: item for item, publication in wanted.items()}
-        self._delivered = dict(self._delivered.items() & self._items.items())
+        self._delivered = {
+            slot: each
+            for slot, each in self._delivered.items()
+            if each.item == self._items.get(slot)
+        }
         # All files first, so that a slow server delays as little as it can.
         for item, publication in wanted.items():
             if item not in self._placed and retries.is_due((_PLACE, item)):
                 with retries.attempt((_PLACE, item), f"{self.label}, {publication.slot.label}"):
                     view = self._slots.get(publication.slot)
                     if view and await exporter.examine(item[0], publication, view.desired):
-                        await in_thread(exporter.place, item[0], publication)
+                        delivery = await in_thread(self._place, item, publication)
                         self._placed.add(item)
-                        self._note_delivery(publication.slot, item)
+                        self._note_delivery(publication.slot, delivery)
         self._renew_notes()
         for item in filter(self._placed.__contains__, wanted):
             if (what := exporter.pending_load(item[0])) and retries.is_due((_LOAD, item)):
@@ -118,9 +145,20 @@ class ExportLoop(RetryLoop):
                 await in_thread(exporter.withdraw, name)
                 self._renew_notes()
 
-    def _note_delivery(self, slot: Slot, item: tuple[str, str]) -> None:
-        if self._delivered.get(slot) != item:
-            self._delivered[slot] = item
+    def _place(self, item: tuple[str, str], publication: Publication) -> _Delivery:
+        self._exporter.place(item[0], publication)
+        return _Delivery.of(item, self._exporter.files(item[0]))
+
+    def _note_delivery(self, slot: Slot, delivery: _Delivery) -> None:
+        if self._delivered.get(slot) != delivery:
+            self._delivered[slot] = delivery
+            self.on_change()
+
+    async def _notice_losses(self) -> None:
+        delivered = list(self._delivered.items())
+        for slot in await in_thread(lambda: [s for s, each in delivered if each.has_changed()]):
+            del self._delivered[slot]
+            self._recheck_at = 0.0
             self.on_change()
 
     @property
@@ -136,7 +174,8 @@ class ExportLoop(RetryLoop):
     async def _prepare(self) -> bool:
         """Place everything again at each rescan, in case someone has deleted some files."""
         is_time = time.monotonic() >= self._recheck_at or _PREPARE in self.retries
-        if is_time and self.retries.is_due(_PREPARE):
+        # Until something of ours is there, another trtd may take the folder.
+        if (is_time or not self._exporter.exported()) and self.retries.is_due(_PREPARE):
             self._recheck_at = time.monotonic() + self.longest_pause()
             self._placed.clear()
             with self.retries.attempt(_PREPARE, self.label):
@@ -144,6 +183,9 @@ class ExportLoop(RetryLoop):
         return _PREPARE not in self.retries
 
     def _replan(self) -> None:
+        for slot in set(self._exporter.exported().values()):
+            if not self._slots.get(slot):
+                self._slots.keep_until_retired(slot)
         target, views = self._target, self._slots.all()
         before, self._plan = self._plan, plan_export(self._exporter, target, views)
         self._of_target = [view.slot for view in views if view.slot.target == target]

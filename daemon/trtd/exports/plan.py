@@ -40,7 +40,10 @@ def plan_export(exporter: Exporter[Any], target: str, slots: Iterable[SlotView])
                 refusals[slot] = why
             else:
                 place[name] = publication
-    unclaimed = {name: slot for name, slot in exporter.exported().items() if name not in assigned}
+    # Until a slot has its engine again, the name that it will have is not certain.
+    empty = {view.slot for view in taken if not view.entry}
+    held = exporter.exported().items()
+    unclaimed = {name: slot for name, slot in held if name not in assigned and slot not in empty}
     marks = {view.slot: view.publication.mark for view in taken if view.publication}
     carriers = {
         claim.slot: claim.slot._replace(profile=claim.combined[0])

@@ -1,18 +1,21 @@
 """The exporter of every kind that is a few files for each slot."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from trtd.base.logs import log
 from trtd.config.exports import FileExport, is_file_name
 from trtd.controller.published import Publication
 from trtd.controller.retry_tracker import summarise
-from trtd.exports import names
+from trtd.exports import names, ownership
 from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
 from trtd.exports.files.folder import ExportFolder
+from trtd.exports.files.receipts import Receipt
 from trtd.exports.formats import FORMATS
 from trtd.exports.staging import make_writable
 from trtd.store.layout import Layout, Slot
-from trtd.store.manifest import Manifest
+from trtd.store.manifest import NAME, Manifest
+from trtd.store.records import Records
 
 
 class FileExporter(Exporter[FileExport]):
@@ -20,11 +23,12 @@ class FileExporter(Exporter[FileExport]):
         super().__init__(export, layout)
         self._format = FORMATS[export.kind]
         self._folder = ExportFolder(export.directory)
+        self._records = Records(layout)
         self._warnings: dict[str, tuple[Slot, list[str]]] = {}
 
     def prepare(self) -> None:
         make_writable(self.export.directory)
-        self._folder.receipts.load()
+        self._folder.receipts.load(self._claim)
 
     def exported(self) -> Mapping[str, Slot]:
         return self._folder.receipts.holders()
@@ -48,12 +52,28 @@ class FileExporter(Exporter[FileExport]):
 
     def place(self, name: str, publication: Publication) -> None:
         slot, entry = publication.slot, publication.entry
-        files = self._format.files(name + self._format.suffix, entry.manifest)
+        target = self._records.targets().get(slot.target)
+        files = self._format.caches(entry, str(target.gpu) if target and target.gpu else None)
+        files += self._format.files(name + self._format.suffix, entry.manifest)
         if self._folder.place(name, slot, files, entry):
             log.info("exported", slot=str(slot), to=str(self._folder.path / files[-1].name))
         self._warnings[name] = (slot, list(self._format.warnings(entry.manifest)))
+
+    def files(self, name: str) -> Mapping[Path, bool]:
+        current = (each for each in self._folder.receipts[name].current if not each.is_cache)
+        return {self._folder.path / each.name: each.is_extensible for each in current}
 
     def withdraw(self, name: str) -> None:
         self._folder.withdraw(name)
         self._warnings.pop(name, None)
         log.info("withdrew an export", model=name, folder=str(self._folder.path))
+
+    def _claim(self, receipts: list[Receipt]) -> ownership.Owner:
+        def made_any() -> bool:
+            plans = {file.plan.encode() for each in receipts for file in each.files if file.plan}
+            manifests = map(Path.read_bytes, self.layout.entries.glob(f"*/*/{NAME}"))
+            return not plans or any(plan in text for text in manifests for plan in plans)
+
+        return ownership.claim(
+            self.export, self.layout, [each.owner for each in receipts], made_any
+        )

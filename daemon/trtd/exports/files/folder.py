@@ -29,19 +29,19 @@ class ExportFolder:
         missing = [
             file
             for file, each in zip(files, wanted, strict=True)
-            if not stamped.get(each, each).is_in(self.path)
+            if not stamped.get(each, each).is_in(self.path) or (file.cache and each not in stamped)
         ]
         if files[-1] in missing:
             self._check_replaceable(files[-1], before)
         for file in missing:
             self._put(name, slot, file, entry, is_main=file is files[-1])
 
-        is_same = [each.unstamped() for each in before.current] == wanted
+        is_same = [each.unstamped() for each in before.current[-1:]] == wanted[-1:]
         names = {file.name for file in files}
         earlier = before.previous if is_same else before.current[:-1]
         previous = tuple(each for each in earlier if each.name not in names)
         kept = names | {each.name for each in previous}
-        self._remove(each for each in self.receipts[name].files if each.name not in kept)
+        self._remove(name, (each for each in self.receipts[name].files if each.name not in kept))
         current = tuple(each.stamped_as(self.path / each.name) for each in wanted)
         self.receipts.save(Receipt(name, slot, current, previous))
         return bool(missing)
@@ -51,7 +51,7 @@ class ExportFolder:
         receipt = self.receipts[name]
         files = (*reversed(receipt.current), *reversed(receipt.pending), *receipt.previous)
         extended = tuple(filter(self._has_additions, files))
-        self._remove(each for each in files if each not in extended)
+        self._remove(name, (each for each in files if each not in extended))
         if extended:
             self.receipts.save(Receipt(name, None, extended))
         else:
@@ -88,8 +88,8 @@ class ExportFolder:
         is_ours = file.is_extensible and file.is_in(self.path)
         return is_ours and bool(split_additions(self.path / file.name)[1].strip())
 
-    def _remove(self, files: Iterable[Written]) -> None:
+    def _remove(self, name: str, files: Iterable[Written]) -> None:
         for each in files:
-            if each.is_in(self.path):
+            if each.is_in(self.path) and not self.receipts.is_shared(each, name):
                 (self.path / each.name).unlink()
                 disk.sync_folder(self.path)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -11,6 +12,7 @@ from msgspec import Struct, structs
 from trtd.base import disk, scratch
 from trtd.exports.formats.base import ExportFile
 from trtd.exports.formats.writing import split_additions
+from trtd.exports.ownership import Owner
 from trtd.store.layout import Slot
 from trtd.store.manifest import Manifest
 from trtd.store.records import Record, read_record, write_record
@@ -25,9 +27,14 @@ class Written(Struct, frozen=True):
     plan: str | None
     is_extensible: bool
     stamp: tuple[int, int] | None = None  # Its size and time, which save reading it.
+    is_cache: bool = False  # It stays ours whatever the consumer writes in it.
 
     @classmethod
     def of(cls, file: ExportFile, manifest: Manifest) -> "Written":
+        if file.cache:  # Known by the original's size and time, since it may be large.
+            found = file.cache.stat()
+            version = _sha256(b"%d %d" % (found.st_size, found.st_mtime_ns))
+            return cls(file.name, 0, version, None, is_extensible=False, is_cache=True)
         plan = manifest.files[manifest.main].sha256 if file.has_plan else None
         return cls(file.name, len(file.head), _sha256(file.head), plan, file.is_extensible)
 
@@ -46,7 +53,7 @@ class Written(Struct, frozen=True):
             return False
         if "/" in self.name or not stat.S_ISREG(found.st_mode):
             return False
-        if self.stamp == (found.st_size, found.st_mtime_ns):
+        if self.is_cache or self.stamp == (found.st_size, found.st_mtime_ns):
             return True
         if self.is_extensible:
             return _sha256(split_additions(path)[0]) == self.head
@@ -62,6 +69,7 @@ class Receipt(Record, frozen=True):
     current: tuple[Written, ...] = ()  # The main file is last.
     previous: tuple[Written, ...] = ()  # For a reader that has just read the last main file.
     pending: tuple[Written, ...] = ()  # Noted before they are renamed in, in case of a crash.
+    owner: Owner | None = None
 
     @property
     def files(self) -> tuple[Written, ...]:
@@ -74,6 +82,7 @@ class Receipts:
     def __init__(self, folder: Path) -> None:
         self.private = folder / PRIVATE
         self._known: dict[str, Receipt] = {}
+        self._owner: Owner | None = None
 
     def __getitem__(self, name: str) -> Receipt:
         return self._known.get(name) or Receipt(name)
@@ -81,15 +90,24 @@ class Receipts:
     def holders(self) -> dict[str, Slot]:
         return {name: receipt.slot for name, receipt in self._known.items() if receipt.slot}
 
-    def load(self) -> None:
-        """Also clears away what a crash left."""
+    def is_shared(self, file: Written, name: str) -> bool:
+        """Slots with equal keys have one cache."""
+        others = (each for each in self._known.values() if each.name != name)
+        return file.is_cache and any(file.name == f.name for each in others for f in each.files)
+
+    def load(self, claim: Callable[[list[Receipt]], Owner | None] = lambda _: None) -> None:
+        """`claim` raises if they are another trtd's. Also clears away what a crash left."""
+        read = (read_record(path, Receipt) for path in self.private.glob("*.json"))
+        found = [receipt for receipt in read if receipt]
+        self._owner = claim(found)
         if self.private.is_dir():
             scratch.sweep(self.private)
-            found = (read_record(path, Receipt) for path in self.private.glob("*.json"))
-            self._known |= {receipt.name: receipt for receipt in found if receipt}
+        self._known |= {receipt.name: receipt for receipt in found}
+        for receipt in found:
+            self.save(receipt)
 
     def save(self, receipt: Receipt) -> None:
-        path = self._path(receipt.name)
+        path, receipt = self._path(receipt.name), structs.replace(receipt, owner=self._owner)
         if receipt != self[receipt.name] or not path.exists():
             disk.make_folder(self.private)
             write_record(path, receipt, self.private)

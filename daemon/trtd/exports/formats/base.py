@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 from trtd.backends.tensorrt import TensorRt
 from trtd.exports.formats.loader import Loader
 from trtd.recipes.recipe import Recipe
+from trtd.store.entries import Entry
 from trtd.store.manifest import Binding, Manifest
 
 # Ends the part of an extensible file that trtd writes.
@@ -22,6 +23,7 @@ class ExportFile(NamedTuple):
     head: bytes = b""
     has_plan: bool = False  # The plan follows `head`.
     is_extensible: bool = False  # `head` ends with `ADD_BELOW`, and the user's lines follow.
+    cache: Path | None = None  # A runtime cache to copy. The consumer may rewrite the copy.
 
 
 class Format(ABC):
@@ -39,6 +41,10 @@ class Format(ABC):
     ) -> tuple[Path, list[ExportFile]]:
         """The folder and the files for `build -o OUTPUT`, where that is not a folder already."""
         return output.parent, self.files(output.name, manifest)
+
+    def caches(self, entry: Entry, gpu: str | None) -> list[ExportFile]:
+        """What saves the consumer time on this kind of GPU, and goes beside its files."""
+        return []
 
     def warnings(self, manifest: Manifest) -> Iterable[str]:
         """Why the consumer may load these files and still not work as expected."""

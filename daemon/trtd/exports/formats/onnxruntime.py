@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 from trtd.backends.readings import version_numbers
 from trtd.backends.rtx import LIBRARY_DEFAULT, TensorRtRtx
 from trtd.backends.tensorrt import TensorRt
+from trtd.base import runtime_cache
 from trtd.base.errors import TrtdError
 from trtd.exports.formats.base import ExportFile, Format, plan_beside
 from trtd.exports.formats.loader import Loader
 from trtd.recipes.recipe import Recipe
+from trtd.store.entries import Entry
 from trtd.store.manifest import Binding, Manifest
 
 if TYPE_CHECKING:
@@ -36,6 +38,11 @@ class EpContext(Format):
         plan = plan_beside(main, manifest)
         return [plan, ExportFile(main, _wrapper(plan.name, manifest))]
 
+    def caches(self, entry: Entry, gpu: str | None) -> list[ExportFile]:
+        # NVIDIA's provider looks in nv_runtime_cache_path for the node's partition_name.
+        cache = runtime_cache.found(entry.folder, gpu)
+        return [ExportFile(_node_name(entry.manifest), cache=cache)] if cache else []
+
     def loader(self, recipe: Recipe) -> Loader:
         if recipe.backend != TensorRt.name:
             return Loader()
@@ -53,11 +60,15 @@ class EpContext(Format):
             )
 
 
+def _node_name(manifest: Manifest) -> str:
+    return f"trtd_{manifest.key[:16]}"
+
+
 def _wrapper(plan: str, manifest: Manifest) -> bytes:
     # Imported only here, so that a daemon with no such export does without it.
     from onnx import helper
 
-    recipe, name = manifest.recipe, f"trtd_{manifest.key[:16]}"
+    recipe, name = manifest.recipe, _node_name(manifest)
     node = helper.make_node(
         "EPContext",
         [binding.name for binding in manifest.inputs],

@@ -14,6 +14,9 @@ def write_content(file: ExportFile, entry: Entry, sink: BinaryIO, replaces: Path
     sink.write(file.head)
     if file.is_extensible:
         sink.write(split_additions(replaces)[1])
+    if file.cache:
+        with file.cache.open("rb") as cache:
+            disk.copy(cache, sink)
     if file.has_plan:
         with entry.main.open("rb") as plan:
             if disk.digest(plan, sink) != entry.manifest.files[entry.manifest.main].sha256:

@@ -13,6 +13,7 @@ from trtd.base.environment import inherited_environment
 from trtd.base.errors import TrtdError
 from trtd.base.output import KEPT_BYTES, cause_in
 from trtd.base.processes import ends_within, stop
+from trtd.base.secrets import hide, secrets_in
 from trtd.config.units import format_duration
 
 STOP_GRACE = 1.0
@@ -52,7 +53,7 @@ async def run_hook(
             )
         if code := process.returncode:
             how = f"exit code {code}" if code > 0 else f"signal {-code}"
-            raise HookFailed(f"it ended with {how}{tail.cause()}")
+            raise HookFailed(f"it ended with {how}{hide(tail.cause(), secrets_in(command))}")
 
 
 def _kill_on_close(death_pipe: int, group: int) -> None:

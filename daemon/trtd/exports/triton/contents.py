@@ -1,5 +1,6 @@
 """Reads what is in one model's folder, and which of it trtd wrote."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -7,15 +8,18 @@ from pathlib import Path
 
 from trtd.base import disk
 from trtd.base.errors import TrtdError
+from trtd.exports.ownership import Owner
 from trtd.exports.triton import pbtxt
+from trtd.exports.triton.fitting import Interface
+from trtd.exports.triton.pbtxt import PLAN
 from trtd.store.layout import Slot
 from trtd.store.records import Record, read_record
 
 CONFIG = "config.pbtxt"
-PLAN = "model.plan"
 RECEIPT = "trtd.json"
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
+_NUMBERED = re.compile(r"0(?![0-9])|[1-9][0-9]{0,17}")
 _NAMES_VERSIONS = re.compile(rb"^[^#\n]*\bspecific\s*:?\s*[{<]", re.MULTILINE)
 
 
@@ -26,6 +30,8 @@ class Receipt(Record, frozen=True):
     key: str
     mark: str
     plan: tuple[int, int]  # The size and time of the plan as we wrote it.
+    owner: Owner | None = None
+    interface: Interface | None = None
 
 
 @dataclass(frozen=True)
@@ -34,16 +40,22 @@ class FolderContents:
     ours: dict[int, Receipt] = field(default_factory=dict)
     shared: frozenset[int] = frozenset()  # Versions of ours to which someone has added files.
     config: bytes | None = None
+    has_users_config: bool = False
+
+    @property
+    def versions(self) -> dict[str, int]:
+        # Triton takes a name such as "7.old" for a version too.
+        numbers = {name: _NUMBERED.match(name) for name in self.names}
+        return {name: int(number[0]) for name, number in numbers.items() if number}
 
     @property
     def highest(self) -> int:
-        # Triton takes a name such as "7.old" for a version too.
-        numbers = (_VERSION.match(name) for name in self.names)
-        return max((int(number[0]) for number in numbers if number), default=0)
+        return max(self.versions.values(), default=0)
 
     @property
-    def has_users_config(self) -> bool:
-        return self.config is not None and not pbtxt.is_generated(self.config)
+    def own_names(self) -> set[str]:
+        versions = {str(number) for number in self.ours.keys() - self.shared}
+        return versions if self.config is None or self.has_users_config else versions | {CONFIG}
 
     @property
     def config_names_versions(self) -> bool:
@@ -67,16 +79,38 @@ def read_contents(folder: Path) -> FolderContents:
     receipts = {int(name): _receipt(folder / name) for name in names if _VERSION.fullmatch(name)}
     ours = {number: receipt for number, receipt in receipts.items() if receipt}
     shared = frozenset(n for n in ours if set(os.listdir(folder / str(n))) != {PLAN, RECEIPT})
-    return FolderContents(names, ours, shared, read_config(folder))
+    config = _read_config(folder / CONFIG)
+    # A link is the user's, even if it leads to a file that we once wrote.
+    is_users = config is not None and (
+        (folder / CONFIG).is_symlink() or not pbtxt.is_generated(config)
+    )
+    return FolderContents(names, ours, shared, config, is_users)
 
 
-def read_config(folder: Path) -> bytes | None:
-    path = folder / CONFIG
+def users_version(folder: Path, contents: FolderContents, exported: int) -> Path | None:
+    """The version that Triton serves, if someone else made it. `exported` is our last, or 0."""
+    for name in sorted(contents.versions, key=contents.versions.__getitem__, reverse=True):
+        version = folder / name
+        if files := os.listdir(version) if version.is_dir() else []:
+            has_lost_receipt = name == str(exported) and files == [PLAN]
+            return None if RECEIPT in files or has_lost_receipt else version
+    return None
+
+
+def newest_receipts(repository: Path) -> dict[Path, Receipt]:
+    """Of each model that any trtd wrote, by its version's folder."""
+    found = {}
+    for folder in repository.iterdir():
+        with contextlib.suppress(OSError):
+            if folder.is_dir() and not folder.is_symlink() and (ours := read_contents(folder).ours):
+                found[folder / str(max(ours))] = ours[max(ours)]
+    return found
+
+
+def _read_config(path: Path) -> bytes | None:
     if not os.path.lexists(path):
         return None
-    content = path.read_bytes() if path.is_file() and os.access(path, os.R_OK) else b""
-    # A link is the user's, even if it leads to a file that we once wrote.
-    return b"" if path.is_symlink() and pbtxt.is_generated(content) else content
+    return path.read_bytes() if path.is_file() and os.access(path, os.R_OK) else b""
 
 
 def plan_stamp(version: Path) -> tuple[int, int] | None:

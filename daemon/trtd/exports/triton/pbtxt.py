@@ -2,13 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from trtd.base.errors import TrtdError
+from trtd.config import text_format
+from trtd.config.text_format import Message
+from trtd.exports.triton.merging import merged
 from trtd.store.manifest import Binding
 
+PLAN = "model.plan"
+PLATFORM = "tensorrt_plan"
 # All that Triton's TensorRT backend takes.
-_TYPES = {
+TYPES = {
     "bool": "TYPE_BOOL",
     "uint8": "TYPE_UINT8",
     "int8": "TYPE_INT8",
@@ -34,7 +39,7 @@ def render(
     profiles: int = 0,
 ) -> bytes:
     most = max_batch_size(inputs, outputs) if may_batch else 0
-    lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {most}"]
+    lines = [f"name: {_quoted(name)}", f'platform: "{PLATFORM}"', f"max_batch_size: {most}"]
     for role, bindings in (("input", inputs), ("output", outputs)):
         for binding in bindings:
             fields = _fields(role, binding, batched=most > 0)
@@ -47,7 +52,28 @@ def render(
         lines += ["instance_group {", "  kind: KIND_GPU", *group, "}"]
     if profiles:  # Or each profile's context gets the memory of the largest profile.
         lines += ["parameters {", *_OWN_MEMORY, "}"]
-    return _signed("".join(f"{line}\n" for line in lines).encode())
+    return _of_lines(lines)
+
+
+def parsed(content: bytes) -> Message:
+    """Raises ValueError."""
+    return text_format.parse(content.decode(errors="replace"))
+
+
+def extended(generated: bytes, extra: Message) -> bytes:
+    return _of_lines(text_format.lines(merged(parsed(generated), extra))) if extra else generated
+
+
+def serving_only(generated: bytes, version: int) -> bytes:
+    policy = text_format.parse(f"version_policy {{ specific {{ versions: {version} }} }}")
+    return extended(generated, policy)
+
+
+def named_versions(config: Message) -> list[int]:
+    """Those of a `specific` version policy."""
+    policies = text_format.messages(config, "version_policy")
+    lists = (each for policy in policies for each in text_format.messages(policy, "specific"))
+    return [number for each in lists for number in text_format.numbers(each, "versions")]
 
 
 def is_generated(content: bytes) -> bool:
@@ -74,7 +100,7 @@ def _fields(role: str, binding: Binding, batched: bool) -> Iterator[str]:
             "Change that in the model, or put a config.pbtxt of your own in the repository."
         )
     yield f"name: {_quoted(binding.name)}"
-    yield f"data_type: {_TYPES[binding.dtype]}"
+    yield f"data_type: {TYPES[binding.dtype]}"
     yield f"dims: {dims or [1]}"
     if not dims:  # Triton wants at least one axis besides the batch.
         yield "reshape { shape: [] }"
@@ -83,7 +109,7 @@ def _fields(role: str, binding: Binding, batched: bool) -> Iterator[str]:
 
 
 def _fault(binding: Binding, dims: list[int], batched: bool) -> str | None:
-    if binding.dtype not in _TYPES:
+    if binding.dtype not in TYPES:
         return f"is {binding.dtype}"
     if not dims and not batched:
         return "is a scalar"
@@ -101,6 +127,10 @@ def _dims(binding: Binding) -> list[int]:
 def _quoted(text: str) -> str:
     plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in text.encode())
     return f'"{"".join(plain)}"'
+
+
+def _of_lines(lines: Iterable[str]) -> bytes:
+    return _signed("".join(f"{line}\n" for line in lines).encode())
 
 
 def _signed(body: bytes) -> bytes:

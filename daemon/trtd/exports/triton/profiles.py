@@ -11,10 +11,12 @@ UNEVEN_BATCHES = "a batch that Triton joined might fit none of its profiles"
 
 
 def inputs_of(manifest: Manifest) -> Sequence[Binding]:
+    return spanning(manifest.inputs, manifest.profiles)
+
+
+def spanning(inputs: Sequence[Binding], profiles: Sequence[PlanProfile]) -> Sequence[Binding]:
     """Each with a range that spans those of all the profiles."""
-    if not manifest.profiles:
-        return manifest.inputs
-    return [_spanning(binding, manifest.profiles) for binding in manifest.inputs]
+    return [_spanning(binding, profiles) for binding in inputs] if profiles else inputs
 
 
 def takes_any_batch(profiles: Sequence[PlanProfile]) -> bool:

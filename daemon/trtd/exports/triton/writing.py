@@ -1,8 +1,10 @@
 """Changes one model's folder. Whatever Triton can see comes and goes in a single rename."""
 
 import contextlib
+import ctypes
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,50 +12,85 @@ from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.base.scratch import claimed_folder
 from trtd.controller.published import Publication
+from trtd.exports.ownership import Owner
 from trtd.exports.triton import pbtxt
 from trtd.exports.triton.contents import (
     CONFIG,
-    PLAN,
     RECEIPT,
     FolderContents,
     Receipt,
     plan_stamp,
-    read_config,
+    read_contents,
 )
+from trtd.exports.triton.fitting import Interface
+from trtd.exports.triton.pbtxt import PLAN
 from trtd.store.records import write_record
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
     staging: Path
+    owner: Owner
 
     @contextlib.contextmanager
     def staged(self, publication: Publication, number: int, config: bytes | None) -> Iterator[None]:
-        """Prepare a version, and move it in when the block ends."""
+        """Prepare a version, and move it in with its configuration when the block ends."""
         with claimed_folder(self.staging) as scratch:
             model = scratch / "model"
             version = model / str(number)
             disk.make_folder(version)
-            _fill(version, publication, scratch)
+            _fill(version, publication, self.owner, scratch)
             if config:
                 disk.replace_file(model / CONFIG, config, scratch)
             yield
-            if self.path.exists():
-                version.rename(self.path / version.name)
-                disk.sync_folder(self.path)
-            else:
+            if not self.path.exists():
                 model.rename(self.path)
                 disk.sync_folder(self.path.parent)
+                return
+            # Read afresh: the user may have changed it while a large plan was being copied.
+            found = read_contents(self.path)
+            is_new = config and config != found.config and not found.has_users_config
+            if is_new and self._exchange(model, found):
+                return
+            if is_new and found.config and found.highest and not found.config_names_versions:
+                # This takes two steps, and between them Triton must stay with the old version.
+                self.offer_config(pbtxt.serving_only(found.config, found.highest))
+            version.rename(self.path / version.name)
+            disk.sync_folder(self.path)
+            if config:
+                self.offer_config(config)
 
     def offer_config(self, config: bytes) -> None:
-        # Read afresh: the user may have put one there while a large plan was being copied.
-        found = read_config(self.path)
-        if found is None or (found != config and pbtxt.is_generated(found)):
+        found = read_contents(self.path)
+        if found.config != config and not found.has_users_config:
             with claimed_folder(self.staging) as scratch:
                 disk.replace_file(self.path / CONFIG, config, scratch)
 
-    def remove(self, names: Iterable[str]) -> None:
+    def _exchange(self, model: Path, found: FolderContents) -> bool:
+        """Swap the whole folder, unless it has the user's files or its file system cannot."""
+        if found.names != found.own_names:
+            return False
+        try:
+            for name in map(str, found.ours):
+                shutil.copytree(self.path / name, model / name, copy_function=os.link)
+                disk.sync_folder(model / name)
+            renameat2 = ctypes.CDLL(None).renameat2
+        except (OSError, AttributeError):
+            return False
+        disk.sync_folder(model)
+        shutil.copymode(self.path, model)
+        paths = (_AT_FDCWD, os.fsencode(model), _AT_FDCWD, os.fsencode(self.path))
+        if renameat2(*paths, _RENAME_EXCHANGE):
+            return False
+        disk.sync_folder(self.path.parent)
+        return True
+
+    def remove(self, names: Collection[str]) -> None:
+        if not names:
+            return
         with claimed_folder(self.staging) as trash:
             for name in names:
                 (self.path / name).rename(trash / name)
@@ -61,20 +98,17 @@ class ModelFolder:
 
     def withdraw(self, contents: FolderContents) -> None:
         """Remove all that is ours, and the folder too unless it holds something else."""
-        ours = {str(number) for number in contents.ours.keys() - contents.shared}
-        if contents.config is not None and not contents.has_users_config:
-            ours.add(CONFIG)
-        if not ours:
+        if not (ours := contents.own_names):
             return
         if ours != contents.names:
-            self.remove(sorted(ours))
+            self.remove(sorted(ours, reverse=True))  # The configuration first: it fits only ours.
             return
         with claimed_folder(self.staging) as trash:
             self.path.rename(trash / "model")
             disk.sync_folder(self.path.parent)
 
 
-def _fill(version: Path, publication: Publication, scratch: Path) -> None:
+def _fill(version: Path, publication: Publication, owner: Owner, scratch: Path) -> None:
     # Not a hard link: a write to it would damage the store, and linking or evicting would
     # change its ctime, which a polling Triton takes for a new model.
     entry, manifest = publication.entry, publication.entry.manifest
@@ -86,5 +120,7 @@ def _fill(version: Path, publication: Publication, scratch: Path) -> None:
         os.fsync(copy.fileno())
     stamp = plan_stamp(version)
     assert stamp
-    receipt = Receipt(publication.slot, manifest.key, publication.mark, stamp)
+    receipt = Receipt(
+        publication.slot, manifest.key, publication.mark, stamp, owner, Interface.of(manifest)
+    )
     write_record(version / RECEIPT, receipt, scratch)
