@@ -20,10 +20,10 @@ def driver_libraries(tmp_path_factory):
 
 @pytest.fixture
 def gpu_host(fleet, shared, driver_libraries):
-    def gpu_host(pycuda=False):
+    def gpu_host():
         site = fleet.host()
         machine = Host(site.root / "machine", driver_libraries)
-        interpreter = Interpreter(site.root / "env", pycuda=pycuda)
+        interpreter = Interpreter(site.root / "env")
         site.env = {k: v for k, v in site.env.items() if "CUDA_" not in k} | machine.env
         site.configure(fleet.tables + interpreter.target())
         site.drop("a.onnx", scale_model())
@@ -40,7 +40,7 @@ def builds_of_a_run(host, expect=0):
 def test_a_shared_engine_is_loaded_gated_and_built_once_more_for_a_new_driver(gpu_host):
     (first, one, _), (second, two, interpreter) = gpu_host(), gpu_host()
     assert (builds_of_a_run(first), builds_of_a_run(second)) == (1, 0)
-    assert len(interpreter.calls("load")) == 1
+    assert len(interpreter.calls("load")) == 3  # To take it in, to run its bounds, to compare it.
 
     for machine in (one, two):
         machine.set(driver="580.65.06")
@@ -48,7 +48,7 @@ def test_a_shared_engine_is_loaded_gated_and_built_once_more_for_a_new_driver(gp
     assert (builds_of_a_run(second), builds_of_a_run(first)) == (1, 0)
     assert first.manifest("a")["built_with"]["driver"] == "580.65.06"
 
-    third, _, faulty = gpu_host(pycuda=True)
+    third, _, faulty = gpu_host()
     faulty.misbehave(wrong_outputs=True)
     assert builds_of_a_run(third, expect=1) == 0
     assert "cosine" in third.row("a")["error"]

@@ -15,6 +15,7 @@ from trtd.fleet.validation import NO_DRIVER
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
 from trtd.store.manifest import StoredFile
+from trtd.worker.precisions import PRECISIONS
 
 WORKFLOW = "trtd-build-1"
 ACTIVITY = "build"
@@ -67,10 +68,13 @@ def queues_of(target: Target) -> set[str]:
     if not (library := target.library) or target.problem:
         return set()
     backend = backend_named(library.backend)
-    hosts = (
-        backend.host_facts(Settings(hardware_compatibility=level), library, target.gpu)
+    # A precision can tie an engine to this GPU, where others would build for any.
+    choices = (
+        Settings(hardware_compatibility=level, precision=precision)
         for level in get_args(HardwareCompatibility)
+        for precision in PRECISIONS
     )
+    hosts = (backend.host_facts(settings, library, target.gpu) for settings in choices)
     return {
         _queue(backend.name, library.version, library.cuda, host, driver)
         for host in hosts
@@ -82,7 +86,8 @@ def _queue(
     backend: str, library: str, cuda: int | None, host: Mapping[str, str | int], driver: str | None
 ) -> str:
     # A backend that can be told which GPUs to build for does so on any machine.
-    builds_anywhere = "compute_capabilities" in backend_named(backend).honours
+    can_be_told = "compute_capabilities" in backend_named(backend).honours
+    builds_anywhere = can_be_told and "capability" not in host
     words = ["trtd", backend, library]
     if cuda:
         words.append(f"cuda{cuda}")
@@ -94,6 +99,6 @@ def _queue(
 
 def _host_kind(host: Mapping[str, str | int]) -> str:
     """A word for people to read, and a digest that tells any two kinds apart."""
-    word = re.sub(r"\W+", "-", str(host.get("gpu") or host.get("cpu")))
+    word = re.sub(r"\W+", "-", str(host.get("gpu") or host.get("cpu") or host.get("capability")))
     digest = hashlib.sha256(json.dumps(host, sort_keys=True).encode()).hexdigest()
     return f"{word}-{digest[:8]}"
