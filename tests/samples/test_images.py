@@ -165,6 +165,7 @@ def test_uint8_pixels_and_a_mask_need_no_keys(site):
         ({}, "nothing says how images are normalised"),
         ({"config": {"do_normalize": True, "size": 8}}, "nothing says how images are normalised"),
         ({"config": {"size": "large"}}, '"preprocessor_config.json" cannot be used'),
+        ({"config": HALVES | {"image_mean": float("nan")}}, "by NaN or infinity"),
         ({"keys": "[images]\nmean = 0.5"}, "give both mean and std"),
         ({"keys": "[images]\nmean = 127.5\nstd = 127.5"}, "Add scale = 1"),
         ({"keys": "[images]\nmean = [0, 0]\nstd = 1"}, "has 3 channels"),

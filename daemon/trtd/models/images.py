@@ -1,5 +1,6 @@
 """Settles how images become a model's input: by the sidecar's keys, over the model's own files."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -54,6 +55,8 @@ def preparation(
             f"preprocessor_config.json beside it, or say so in {place}. "
             f"For ImageNet:\n    {heading}{_IMAGENET}"
         )
+    if not all(map(math.isfinite, (normalisation.scale, *normalisation.mean, *normalisation.std))):
+        raise ModelError(f'"{sources[0]}" normalises images by NaN or infinity. Correct it.')
     counts = {len(normalisation.mean), len(normalisation.std)}
     channels = channels or (max(counts) if max(counts) > 1 else 3)
     if channels not in _CHANNELS or counts - {1, channels} or min(normalisation.std) <= 0:
