@@ -1,5 +1,6 @@
 """Hooks, through the real command."""
 
+import asyncio
 import json
 import signal
 import sys
@@ -11,6 +12,7 @@ import pytest
 from tests.exports.repository import complaint, no_problem, problem
 from tests.harness.models import scale_model
 from trtd.exports.hooks.hook import LONGEST_FACT, as_variable
+from trtd.exports.hooks.process import HookFailed, run_hook
 
 # Notes each call, waits while the file "hold" exists, and fails while "fail" does.
 SCRIPT = """
@@ -189,3 +191,10 @@ def test_a_failure_hook_hears_of_each_failure_once_even_across_a_crash(site, hoo
 )
 def test_any_text_fits_in_a_variable(text, expected):
     assert as_variable(text) == expected
+
+
+def test_a_failing_hook_does_not_repeat_a_secret_of_its_command(tmp_path):
+    command = ["sh", "-c", 'echo "cannot use $2" >&2; exit 1', "sh", "--token", "hunter2hunter2"]
+    with pytest.raises(HookFailed, match="cannot use") as failure:
+        asyncio.run(run_hook(command, {}, tmp_path, 60))
+    assert "hunter2" not in str(failure.value)
