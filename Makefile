@@ -4,7 +4,7 @@ DEMO := demo
 # Tests spend half of their time waiting for a daemon.
 WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 
-.PHONY: run test test-deploy test-page lint soak bench zoo conformance clean
+.PHONY: run test test-deploy test-page lint soak bench zoo conformance gpu-kit clean
 
 run: .venv/installed $(DEMO)/models
 	@echo "Drop more .onnx files into $(abspath $(DEMO)/models)"
@@ -39,6 +39,9 @@ bench: .venv/installed-dev $(if $(filter detr zoo,$(or $(ARGS),zoo)),.cache/zoo/
 conformance: .venv/installed-dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
+gpu-kit: | $(BIN)/pip
+	$(BIN)/python -m benchmarks.gpu.pack dist/gpu-kit.tar.xz
+
 # The exporters need gigabytes of packages, and one of them is AGPL, so they stay apart.
 zoo: .venv/installed-dev .cache/zoo/exported
 	$(BIN)/python -m benchmarks.zoo .cache/zoo/models $(ARGS)
@@ -50,7 +53,7 @@ zoo: .venv/installed-dev .cache/zoo/exported
 	@touch $@
 
 clean:
-	rm -rf .venv .cache $(DEMO)
+	rm -rf .venv .cache dist $(DEMO)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trtd needs Python 3.11 or later. Run: make PYTHON=python3.11")'

@@ -41,6 +41,18 @@ def call_of(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
+def test_an_engine_whose_file_was_deleted_is_not_given(site):
+    site.drop("a.onnx", scale_model())
+    site.once()
+    client = Client(site.config)
+    client.engine("a").path.unlink()
+    for options in ({}, {"shapes": {"x": (1, 64)}}):
+        with pytest.raises(NoEngine, match="has been deleted"):
+            client.engine("a", **options)
+    site.start()
+    assert client.engine("a", wait=60).path.exists()
+
+
 def test_the_public_surface_is_this_and_all_of_it_is_in_the_manual(tmp_path):
     names, client = trtd.client.__all__, Client(engines_dir=tmp_path)
     calls = {
@@ -55,7 +67,7 @@ def test_the_public_surface_is_this_and_all_of_it_is_in_the_manual(tmp_path):
     assert public_names_of(trtd.client) == set(names)
     assert public_names_of(client) == {"engine", "session"}
     assert public_names_of(client.session("a")) == {"run", "ran"}
-    fields = {"path", "profile", "manifest", "profile_index"}
+    fields = {"path", "profile", "manifest", "profile_index", "runtime_cache"}
     assert public_names_of(Engine(tmp_path, "default", {})) == fields
     for name in names:
         assert getattr(trtd.client, name).__doc__

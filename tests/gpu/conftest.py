@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import trtd
+from trtd.worker.runtime import gpus
+
 PYTHON = os.environ.get("GPU_TEST_PYTHON", sys.executable)
-CONSUMER = Path(__file__).with_name("consumer.py")
+CONSUMER = Path(__file__).parents[2] / "benchmarks/gpu/consumer.py"
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 
 
@@ -18,8 +21,14 @@ def works(code):
 
 @pytest.fixture(scope="session")
 def gpu():
-    if not works("import pycuda.driver as cuda; cuda.init(); cuda.Device(0)"):
-        pytest.skip(f"needs an NVIDIA GPU, and PyCUDA in {PYTHON}")
+    if not gpus.read().get("gpus"):
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def pycuda(gpu):
+    if not works("import pycuda.driver"):
+        pytest.skip(f"needs PyCUDA in {PYTHON}")
 
 
 @pytest.fixture(params=MODULES)
@@ -29,21 +38,20 @@ def backend(request, gpu, site):
     if not works(f"import {module}"):
         pytest.skip(f"needs {request.param} in {PYTHON}")
     site.configure(f'[targets.default]\nbackend = "{request.param}"\npython = {json.dumps(PYTHON)}')
-    if "cannot run on" in (findings := site.trtd("doctor", expect=None).stdout):
-        pytest.skip(findings)
     return module
 
 
 @pytest.fixture
 def infer(site, backend, tmp_path):
-    """Runs a slot's engine as a consumer would, with none of trtd's code."""
+    """Runs a model in a new process, as a consumer would."""
 
-    def infer(slot, **inputs):
-        given, results = tmp_path / "inputs.npz", tmp_path / "outputs.npz"
-        np.savez(given, **inputs)
-        command = [PYTHON, CONSUMER, backend, site.engine(slot), given, results]
-        subprocess.run(command, env=site.env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, check=True)
-        with np.load(results) as outputs:
+    def infer(model, **inputs):
+        np.savez(given := tmp_path / "inputs.npz", **inputs)
+        command = [PYTHON, CONSUMER, Path(trtd.__file__).parents[1], site.engines, model, given]
+        env = site.env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert (done.returncode, "[error]" in done.stderr) == (0, False), done.stderr
+        with np.load(given.with_suffix(".outputs.npz")) as outputs:
             return dict(outputs)
 
     return infer

@@ -1,14 +1,19 @@
-"""For the owner of a GPU: `pytest -m gpu`. It needs PyCUDA, and TensorRT or TensorRT-RTX.
+"""For the owner of a GPU: `pytest -m gpu`. It needs TensorRT or TensorRT-RTX.
 
-Set GPU_TEST_PYTHON if those are in another interpreter than the tests.
+Set GPU_TEST_PYTHON if that is in another interpreter than the tests.
 """
+
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper
 
+from tests.gpu.conftest import PYTHON
 from tests.harness.models import INT64, model_of, shape_tensor_model, tensor
+from trtd.client import Client
 
 pytestmark = pytest.mark.gpu
 
@@ -86,6 +91,32 @@ def test_a_deep_audit_loads_a_good_engine_and_leaves_it(site, backend):
     site.trtd("audit", "--deep")
     assert "load test" in site.trtd("logs", "net").stdout
     assert (site.row("net")["loadable"], site.builds_started) == (True, 1)
+
+
+@pytest.mark.parametrize("backend", ["tensorrt-rtx"], indirect=True)
+def test_the_library_takes_the_runtime_cache_that_was_kept(site, backend):
+    site.drop("net.onnx", classifier())
+    site.start().wait()
+    cache = Client(engines_dir=site.engines).engine("net").runtime_cache
+    kept = cache.stat()
+    site.trtd("audit", "--deep")  # It would replace one that the library refused.
+    assert "load test" in site.trtd("logs", "net").stdout
+    assert cache.stat().st_ino == kept.st_ino
+
+
+def test_the_example_runs_an_engine_with_pycuda(site, backend, pycuda):
+    site.drop("net.onnx", classifier())
+    site.once()
+    command = [PYTHON, Path(__file__).parents[2] / "examples/consumer.py", site.link("net")]
+    said = site.root / "said"
+    with said.open("w") as output:
+        consumer = subprocess.Popen(command, env=site.env, stdout=output, stderr=output)
+    try:
+        site.eventually(lambda: "ran it" in said.read_text() or "cannot" in said.read_text())
+    finally:
+        consumer.kill()
+        consumer.wait()
+    assert "ran it: scores has the shape (1, 10)" in said.read_text()
 
 
 @pytest.mark.parametrize("backend", ["tensorrt"], indirect=True)

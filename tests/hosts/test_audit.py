@@ -52,12 +52,12 @@ def test_damaged_cut_and_deleted_engines_are_found_and_rebuilt(site):
 def test_a_hundred_audits_of_an_unchanged_host_build_nothing(site, classic):
     site.drop("a.onnx", scale_model())
     site.start().until("a", state="ready")
-    first = site.entry("a")
+    first, checked = site.entry("a"), len(classic.calls())
     with ThreadPoolExecutor(10) as pool:
         reports = pool.map(lambda n: ask(site.state, Audit(n % 50 == 0), Report), range(100))
         assert all(report.is_good for report in reports)
     assert len(site.events("audited")) == 101  # One was at the start.
-    assert [call.kind for call in classic.calls()] == ["build", "load", "load", "load"]
+    assert [call.kind for call in classic.calls()[checked:]] == ["load", "load"]
     assert (site.entry("a"), site.builds_started) == (first, 1)
 
 

@@ -18,9 +18,9 @@ def runner(site):
     return [sys.executable, "-IS", container.__file__, str(site.root), "{job_dir}", "{gpu_uuid}"]
 
 
-def test_a_container_builds_and_its_builder_stops_with_the_job(site, host, running, runner):
+def test_a_container_builds_and_its_builder_stops_with_the_job(site, host, classic, runner):
     def is_building():
-        return running.calls("build")[-1].end is None and site.workers()
+        return classic.calls("build")[-1].end is None and site.workers()
 
     host.set(gpus=[A100, L4])
     command = [
@@ -32,20 +32,20 @@ def test_a_container_builds_and_its_builder_stops_with_the_job(site, host, runni
         'cd "$JOB" && exec "$@"',
         "sh",
     ]
-    site.configure(running.target(command=command, gpus=[L4.uuid]))
+    site.configure(classic.target(command=command, gpus=[L4.uuid]))
     site.drop("a.onnx", scale_model())
     site.start().until("a", state="ready")
     assert site.manifest("a")["verified"] == "outputs"
-    assert {(call.pid, call.visible_devices) for call in running.calls()} == {(1, L4.uuid)}
+    assert {(call.pid, call.visible_devices) for call in classic.calls()} == {(1, L4.uuid)}
 
-    running.misbehave(hold_builds=True)
+    classic.misbehave(hold_builds=True)
     site.trtd("rebuild", "a")
     site.eventually(is_building)
     site.trtd("cancel", "a")
     site.eventually(lambda: not site.workers())
 
     site.trtd("rebuild", "a")
-    site.eventually(lambda: len(running.calls("build")) == 3)
+    site.eventually(lambda: len(classic.calls("build")) == 3)
     site.stop(signal.SIGKILL)
     site.eventually(lambda: not site.workers())
 

@@ -58,7 +58,7 @@ def test_verify_keeps_what_loads_and_rebuilds_what_does_not(site, host, classic)
     host.set(driver=NEW)
     site.trtd("audit")
     site.restart().wait()
-    assert [call.driver for call in classic.calls("load")] == [OLD, NEW]
+    assert [call.driver for call in classic.calls("load")] == [OLD, OLD, NEW]
     assert (site.entry("a"), site.row("a")["serving"]) == (first, "current")
 
     host.set(driver=NEWER, gpus=[replace(A100, free_memory=1 << 20)])
@@ -84,7 +84,7 @@ def test_a_stored_engine_from_another_driver_is_load_tested_before_it_returns(si
     host.set(driver=NEW)
     site.drop("b.onnx", scale_model(1))
     assert site.once() == 1
-    assert [call.ok for call in classic.calls("load") if call.driver == NEW] == [False, True]
+    assert [call.ok for call in classic.calls("load") if call.driver == NEW] == [False, True, True]
     assert site.manifest("b")["built_with"]["driver"] == NEW
 
 

@@ -1,6 +1,7 @@
 """A target's TensorRT is upgraded, downgraded, too old or briefly gone."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -59,7 +60,8 @@ def test_a_pip_upgrade_rebuilds_all_but_what_a_second_target_built_ahead(
     assert ([site.entry(name) for name in models], site.builds_started) == (before, 6)
 
 
-def test_a_changed_library_is_noticed_within_a_rescan_and_makes_usable_wait(site, classic):
+def test_a_changed_library_is_noticed_within_a_rescan_and_makes_usable_wait(site, host, classic):
+    host.set(driver="580.65.06")
     site.configure(classic.target(), rescan="0.5s")
     site.drop("a.onnx", scale_model())
     # A new library is probed again, and a probe under way would meet half of the uninstall.
@@ -86,6 +88,21 @@ def test_a_changed_library_is_noticed_within_a_rescan_and_makes_usable_wait(site
     site.wait("--usable")
     assert header_version(site.engine("a")) == "10.16.1.11"
     assert classic.calls("build")[-1].timing_records == []
+
+
+def test_with_no_daemon_only_a_real_change_of_the_library_counts(site, classic):
+    site.drop("a.onnx", scale_model())
+    site.once()
+    classic.library.chmod(0o555)
+    (site.root / "second-name").hardlink_to(classic.library)
+    classic.library.touch()
+    site.trtd("path", "a", "--usable")
+
+    before = classic.library.stat()
+    classic.set_version("10.13.3.8")
+    os.utime(classic.library, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert classic.library.stat().st_size == before.st_size
+    assert "the library changed" in site.trtd("path", "a", "--usable", expect=1).stderr
 
 
 def test_an_unexpected_version_is_a_problem_and_not_a_rebuild(site, classic):

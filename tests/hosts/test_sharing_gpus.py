@@ -35,7 +35,8 @@ def test_equal_gpus_split_the_queue_and_each_has_one_job_at_a_time(site, host, c
     site.wait()
     for gpu in (A100, TWIN):
         calls = [call for call in classic.calls() if call.visible_devices == gpu.uuid]
-        assert [call.kind for call in calls] in (["build", "load"], ["build", "load"] * 2)
+        steps = [call.kind for call in calls if call.kind != "execute"]
+        assert steps in (["build", "load", "load"], ["build", "load", "load"] * 2)
         assert all(first.end <= second.start for first, second in itertools.pairwise(calls))
 
     # Two of the builds grew the same saved timings at once, and neither's were lost.
@@ -99,7 +100,7 @@ def test_lack_of_memory_is_retried_but_does_not_excuse_a_bad_model(site, classic
 
 
 def test_waiting_for_a_gpu_to_check_an_engine_does_not_use_up_the_timeout(site, host):
-    host.set(gpus=[serving(A100, free_memory=100 << 20)])
+    host.set(gpus=[serving(A100, free_memory=100 << 20)], driver="580.65.06")
     site.configure('[workers]\ntimeout = "6s"')
     site.drop("a.onnx", scale_model())
     site.start().until("a", reason=says("free GPU memory"))

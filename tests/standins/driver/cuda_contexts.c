@@ -41,7 +41,8 @@ Result cuCtxCreate_v2(Context **context, unsigned flags, int ordinal) {
 
 Result cuCtxDetach(Context *context) {
     REQUIRE(depth && stack[depth - 1] == context, INVALID_CONTEXT);
-    free(stack[--depth]);
+    depth--;
+    if (context < primary || context >= primary + MAX_DEVICES) free(context);
     return SUCCESS;
 }
 
