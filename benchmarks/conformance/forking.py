@@ -11,9 +11,9 @@ from pathlib import Path
 from unittest import mock
 
 from trtd.launcher.child import Child
-from trtd.worker import main, parent_link, protocol
+from trtd.runtime import main, parent_link, protocol
 
-_LIBRARIES = ("onnx.reference", "tensorrt_rtx", "trtd.worker.repair.task")
+_LIBRARIES = ("onnx.reference", "tensorrt_rtx", "trtd.compiler.repair.task")
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from benchmarks.gpu.engines import Engines
 from benchmarks.gpu.models import subjects
 from benchmarks.gpu.report import Outcome, Report
 from tests.harness.site import TRTD, Site
-from trtd.worker.failures import Unavailable
-from trtd.worker.precisions import PRECISIONS
-from trtd.worker.runtime import gpus
+from trtd.base.precisions import PRECISIONS
+from trtd.runtime import gpus
+from trtd.runtime.failures import Unavailable
 
 ROOT = Path(__file__).parents[2]
 # Seconds into the run. Engines are timed last, when nothing else is using the GPU.

@@ -17,7 +17,7 @@ RUNS = 50
 def main(package: str, engines: str, model: str, *files: str) -> None:
     sys.path.append(package)  # The target's interpreter may not have trtd.
     from trtd.client import Client
-    from trtd.worker.runtime import device, libraries
+    from trtd.runtime import device, libraries
 
     client, feeds = Client(engines_dir=engines), [dict(np.load(file)) for file in files]
     session = client.session(model)

@@ -12,10 +12,10 @@ from benchmarks.gpu.models import Subject
 from benchmarks.gpu.report import Report
 from tests.harness.site import TRTD, Site
 from tests.repair.graphs import run
+from trtd.base.precisions import PRECISIONS
 from trtd.client import Client
-from trtd.worker.accuracy.comparison import compare
-from trtd.worker.accuracy.gate import unstable_outputs
-from trtd.worker.precisions import PRECISIONS
+from trtd.compiler.verify.comparison import compare
+from trtd.compiler.verify.gate import unstable_outputs
 
 COLUMNS = (
     *("Engine", "Cosine with ONNX Runtime", "One run, with its copies"),

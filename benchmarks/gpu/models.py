@@ -10,7 +10,7 @@ import onnx
 
 from tests.repair.cases import operators, runtime_forms, structure
 from tests.repair.graphs import graph, i64
-from trtd.worker.precisions import PRECISIONS, Precision
+from trtd.base.precisions import PRECISIONS, Precision
 
 Arrays = dict[str, np.ndarray]
 

@@ -18,7 +18,7 @@ from tests.harness.site import Site
 
 _CONVERT = """
 import pathlib, sys
-from trtd.worker.passes.pipeline import run_passes
+from trtd.compiler.passes.pipeline import run_passes
 run_passes(*map(pathlib.Path, sys.argv[1:]), ["fp16"], {"keep_fp32": []}, None)
 """
 

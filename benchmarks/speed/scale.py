@@ -25,10 +25,10 @@ from trtd.base.errors import NoDaemon
 from trtd.config.loading import Origin, load
 from trtd.control.client import ask
 from trtd.control.messages import Status
-from trtd.sources.catalogue import Catalogue
 from trtd.status.report import Report
 from trtd.store.history import History
 from trtd.store.layout import Layout
+from trtd.watch.catalogue import Catalogue
 
 # Long enough for a daemon to finish tidying up after a start or a publish.
 REST = 3.0

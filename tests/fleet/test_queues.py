@@ -10,7 +10,7 @@ from trtd.config.schema import TargetConfig
 from trtd.fleet.pool.messages import PoolBuildRequest, queues_of
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
-from trtd.worker.protocol import CURRENT_CAPABILITY
+from trtd.runtime.protocol import CURRENT_CAPABILITY
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 from tests.fleet.servers import with_dummy_credentials
 from tests.harness.models import scale_model, split_weights
 from trtd.config.sources import Source
-from trtd.downloads.child import poll
-from trtd.downloads.messages import Request
 from trtd.models.copies import Copy
+from trtd.sources.child import poll
+from trtd.sources.messages import Request
 
 pytestmark = pytest.mark.xdist_group("source-buckets")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trtd
-from trtd.worker.runtime import gpus
+from trtd.runtime import gpus
 
 PYTHON = os.environ.get("GPU_TEST_PYTHON", sys.executable)
 CONSUMER = Path(__file__).parents[2] / "benchmarks/gpu/consumer.py"

@@ -9,7 +9,7 @@ from unittest import mock
 
 import tensorrt as trt
 
-from trtd.worker.runtime import loaded_plan, plans, settings  # noqa: F401  (they subclass it)
+from trtd.runtime import loaded_plan, plans, settings  # noqa: F401  (they subclass it)
 
 config = mock.NonCallableMock(spec_set=trt.IBuilderConfig)
 config.get_tactic_sources.return_value = 1 << int(trt.TacticSource.JIT_CONVOLUTIONS)

@@ -10,8 +10,8 @@ import pytest
 
 from tests.standins.host import A100, L4
 from trtd.app.selftest import run, steps
+from trtd.base.precisions import PRECISIONS
 from trtd.config.loading import Origin, load
-from trtd.worker.precisions import PRECISIONS
 
 RUNS = ["run fp32 at min", "run fp32 at opt", "run fp32 at max"]
 LAST = ["saved timings", "client session"]

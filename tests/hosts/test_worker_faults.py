@@ -15,7 +15,7 @@ from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, Rejected, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.recipes.recipe import Recipe
-from trtd.worker import protocol
+from trtd.runtime import protocol
 
 LIKE_A_CONTAINER = ("env", "-u", "CUDA_VISIBLE_DEVICES")
 IDLE, SHARED = {"workspace": None, "most": 32 * GIB}, {"workspace": 4 * GIB, "most": 32 * GIB}

@@ -9,13 +9,13 @@ import pytest
 from tests.limits.graphs import calling, feeding_det, parsed
 from tests.units.test_model_info import info_of
 from trtd.base.errors import ModelError
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.session import Session
+from trtd.compiler.repair import preparing
 from trtd.models.files import ModelFiles
 from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths
-from trtd.worker.failures import Refused
-from trtd.worker.graph.model import OnnxModel
-from trtd.worker.graph.session import Session
-from trtd.worker.repair import preparing
+from trtd.runtime.failures import Refused
 
 TWICE = "t = NEXT(a) b = NEXT(t)"
 BRANCH = "branch () => (float[2] o) { o = %s }"

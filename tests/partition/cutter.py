@@ -12,8 +12,8 @@ import onnx
 import onnxruntime
 
 from tests.harness import models
-from trtd.worker.partition import Piece
-from trtd.worker.partition.cut import partition
+from trtd.compiler.partition.cut import partition
+from trtd.runtime.protocol import Piece
 
 
 def span(least, usual, most):

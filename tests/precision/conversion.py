@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trtd.worker.accuracy.gate import check_graph
-from trtd.worker.accuracy.results import GateResult
-from trtd.worker.accuracy.sparing import search_graph
-from trtd.worker.passes.pipeline import run_passes
+from trtd.compiler.passes.pipeline import run_passes
+from trtd.compiler.verify.gate import check_graph
+from trtd.compiler.verify.results import GateResult
+from trtd.compiler.verify.sparing import search_graph
 
 
 def span(least: list[int], opt: list[int], most: list[int]) -> dict[str, list[int]]:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.precision.graphs import normal
-from trtd.worker.accuracy.comparison import compare
-from trtd.worker.accuracy.unstable import UnstableOutputs
-from trtd.worker.precisions import PRECISIONS
+from trtd.base.precisions import PRECISIONS
+from trtd.compiler.verify.comparison import compare
+from trtd.compiler.verify.unstable import UnstableOutputs
 
 VALUES = normal(1, 16, 50)
 LABELS = np.arange(100)

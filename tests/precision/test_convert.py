@@ -9,8 +9,8 @@ import pytest
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import dense_model, normal
-from trtd.worker.failures import Refused
-from trtd.worker.graph import model as model_module
+from trtd.compiler.graph import model as model_module
+from trtd.runtime.failures import Refused
 
 both = pytest.mark.parametrize("precision", ["fp16", "int8"])
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
@@ -125,7 +125,7 @@ def test_a_node_that_lacks_a_part_is_refused_by_name(conversion, operator, outpu
 @pytest.mark.parametrize(("module", "heavy"), [("precisions", []), ("accuracy.samples", ["numpy"])])
 def test_light_modules_import_nothing_heavy(module, heavy):
     script = (
-        f"import sys, trtd.worker.{module};"
+        f"import sys, trtd.compiler.{module};"
         "print(*(name for name in ('numpy', 'onnx', 'onnxruntime') if name in sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == heavy
@@ -133,6 +133,6 @@ def test_light_modules_import_nothing_heavy(module, heavy):
 
 @pytest.mark.parametrize("module", ["passes.int8", "accuracy.gate"])
 def test_onnx_runtime_leaves_no_telemetry_in_the_home_folder(tmp_path, module):
-    command = [sys.executable, "-c", f"import trtd.worker.{module}"]
+    command = [sys.executable, "-c", f"import trtd.compiler.{module}"]
     subprocess.run(command, env={"HOME": str(tmp_path)}, check=True)
     assert list(tmp_path.iterdir()) == []

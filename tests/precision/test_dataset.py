@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from trtd.worker.failures import Refused
-from trtd.worker.graph.dataset import Dataset
-from trtd.worker.graph.inputs import Input
+from trtd.compiler.graph.dataset import Dataset
+from trtd.compiler.graph.inputs import Input
+from trtd.runtime.failures import Refused
 
 FLOATS = Input("x", np.dtype(np.float32), (None, 3), "batch")
 IDS = Input("ids", np.dtype(np.int32), (None,), "batch")

@@ -8,9 +8,9 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import dense_model, normal, overflowing_model, text_model
-from trtd.worker.arrays import load_arrays
-from trtd.worker.failures import Refused
-from trtd.worker.passes.blocks import round_in_blocks
+from trtd.compiler.passes.blocks import round_in_blocks
+from trtd.runtime.arrays import load_arrays
+from trtd.runtime.failures import Refused
 
 FP16, BF16 = {"fallback_precision": "fp16"}, {"fallback_precision": "bf16"}
 ALONE = {"weights_only": True}

@@ -5,10 +5,10 @@ import pytest
 
 from tests.precision.conversion import batches, run, span
 from tests.precision.graphs import dense_model, normal, text_model
-from trtd.worker.accuracy.results import GateResult
-from trtd.worker.accuracy.samples import check_outputs
-from trtd.worker.arrays import load_arrays, save_arrays
-from trtd.worker.failures import Refused
+from trtd.compiler.verify.results import GateResult
+from trtd.compiler.verify.samples import check_outputs
+from trtd.runtime.arrays import load_arrays, save_arrays
+from trtd.runtime.failures import Refused
 
 
 def written(conversion, kind):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import dense_model, normal, text_model
-from trtd.worker.failures import Refused
+from trtd.runtime.failures import Refused
 
 METHODS = ["minmax", "entropy", "percentile"]
 

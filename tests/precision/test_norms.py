@@ -6,7 +6,7 @@ import pytest
 
 from tests.precision.conversion import run
 from tests.precision.graphs import normal, text_model
-from trtd.worker.accuracy.rounding import round_every_node
+from trtd.compiler.verify.rounding import round_every_node
 
 CENTRED = "m = ReduceMean<axes = [-1]>(h) d = Sub(h, m)"
 DIVIDED = "e = Add(v, eps) s = Sqrt(e) n = Div(h, s)"

@@ -3,7 +3,7 @@ import pytest
 
 from tests.precision.conversion import batches, span
 from tests.precision.graphs import normal, overflowing_model, text_model
-from trtd.worker.accuracy.gate import check_graph
+from trtd.compiler.verify.gate import check_graph
 
 SIGNATURE = "g (float[batch, 16] x) => (float[batch, 16] y)"
 # Two factors that differ, since a square would stay in fp32 from the start.

@@ -4,9 +4,9 @@ import pytest
 from onnx import numpy_helper
 
 from tests.precision.graphs import normal, text_model
-from trtd.worker.failures import Refused
-from trtd.worker.graph.model import OnnxModel
-from trtd.worker.graph.session import Session
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.session import Session
+from trtd.runtime.failures import Refused
 
 TEXT = """g (float[1, 200] x) => (float[1, 200] y) {
     h = MatMul(x, w) s = MatMul(h, v) y = Add(s, b) }"""

@@ -7,7 +7,7 @@ import pytest
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import normal, outlier_model, text_model
-from trtd.worker.accuracy.search import Ranking, fewest
+from trtd.compiler.verify.search import Ranking, fewest
 
 X = {"x": batches(32)}
 

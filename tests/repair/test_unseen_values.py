@@ -8,11 +8,11 @@ import pytest
 
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
-from trtd.worker.accuracy.proof_cases import proof_cases
-from trtd.worker.graph.normal_form import normalise
-from trtd.worker.graph.seeding import harder_cases
-from trtd.worker.repair.rewriting import Rewriter
-from trtd.worker.repair.types import NARROWED
+from trtd.compiler.graph.normal_form import normalise
+from trtd.compiler.graph.seeding import harder_cases
+from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.types import NARROWED
+from trtd.compiler.verify.proof_cases import proof_cases
 
 EDGES = i64(0, 1, 6, 7, 2**62, 2**63 - 1, -(2**63), -8, -7, -1)
 

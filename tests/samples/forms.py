@@ -10,12 +10,12 @@ import onnx
 from onnx import helper
 
 from tests.harness.models import INT64, model_of, tensor
+from trtd.compiler.graph.dataset import Dataset
+from trtd.compiler.graph.inputs import model_inputs
 from trtd.config.schema import Config, TargetConfig
 from trtd.models.finding import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.snapshots import copy_samples
-from trtd.worker.graph.dataset import Dataset
-from trtd.worker.graph.inputs import model_inputs
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "cat", "sat", "on", "mat", "café"]
 TOKENIZER = json.dumps(

@@ -7,7 +7,7 @@ from tests.harness.models import scale_model, sequence_model, tensor
 from tests.harness.site import sha256
 from tests.samples.forms import dataset, digest, npz, put, read, taking
 from trtd.config.build import BuildConfig, Verify
-from trtd.worker.failures import Refused
+from trtd.runtime.failures import Refused
 
 ONE, TWO = npz(x=np.ones((1, 3, 64))), npz(x=np.ones((2, 700, 64)))
 

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import putchunk
 
 from tests.harness.models import INT64, model_of, tensor
 from tests.samples.forms import dataset, digest, put, read, taking
-from trtd.worker.failures import Refused
+from trtd.runtime.failures import Refused
 
 NCHW, ANY = ["batch", 3, 8, 8], ["batch", 3, "height", "width"]
 RAW = "[images]\nscale = 1\n"

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.harness.models import model_of, tensor
 from tests.samples.forms import TOKENIZER, dataset, put, read, taking, text_model
 from tests.samples.test_images import ANY, RAW, images, saved
-from trtd.worker.failures import Refused
+from trtd.runtime.failures import Refused
 
 
 @contextlib.contextmanager

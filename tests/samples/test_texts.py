@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.models import INT64, decoder_model, scale_model, tensor
 from tests.samples.forms import TOKENIZER, dataset, digest, put, read, taking, text_model
-from trtd.worker.failures import Refused
+from trtd.runtime.failures import Refused
 
 TEXT = "the cat sat\nthe café\n"
 IDS = [[[2, 4, 5, 6, 3]], [[2, 4, 9, 3]]]

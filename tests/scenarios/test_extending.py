@@ -43,7 +43,7 @@ def edit(path, old, new):
 
 
 def add_pass(source, code=PASS):
-    (source / "worker/passes/unused.py").write_text(code)
+    (source / "compiler/passes/unused.py").write_text(code)
     edit(source / "recipes/passes.py", "PASSES = (", f"PASSES = ({LISTED},")
 
 
@@ -145,7 +145,7 @@ def test_a_bug_fails_only_the_model_that_met_it(site, source, file, line, subjec
     [
         ("store/slots.py", "trtd.controller.decide"),
         ("metrics/counters.py", "trtd.exports.plan"),
-        ("worker/runtime/plans.py", "onnx"),
+        ("runtime/plans.py", "onnx"),
     ],
 )
 def test_lint_refuses_an_import_that_breaks_a_layer(site, source, file, imported):

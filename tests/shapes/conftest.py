@@ -7,11 +7,11 @@ import pytest
 from msgspec import to_builtins
 from onnx import helper
 
+from trtd.compiler.shapes.task import choose_shapes
 from trtd.config.profiles import Profile, Span
 from trtd.models.info import read_info
 from trtd.models.opening import AllowedPaths
 from trtd.shapes.queries import axis_queries
-from trtd.worker.shapes.task import choose_shapes
 
 VALUES = {"ids": 5, "b": 1, "lengths": 1}  # Those that 0 would not put to the test.
 

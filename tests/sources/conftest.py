@@ -2,9 +2,9 @@ import pytest
 
 from tests.sources.hub import URL, Hub
 from trtd.config.sources import Source
-from trtd.downloads.child import poll
-from trtd.downloads.messages import Request
 from trtd.models.copies import Copy
+from trtd.sources.child import poll
+from trtd.sources.messages import Request
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from tests.harness.models import scale_model
 from tests.sources.hub import URL, Hub
 from trtd.config.sources import Source
-from trtd.downloads.launching import poll_in_child
+from trtd.sources.launching import poll_in_child
 
 TOKEN = "hf_dummyTokenForTests"
 
@@ -67,8 +67,8 @@ def test_a_named_token_goes_to_its_mirror_and_follows_no_redirect(hub, fetch, mo
 
 
 def test_hugging_face_gets_its_token_and_plain_http_gets_none():
-    from trtd.downloads.hub_access import token_for
-    from trtd.downloads.origin import SourceError
+    from trtd.sources.hub_access import token_for
+    from trtd.sources.origin import SourceError
 
     assert token_for("https://huggingface.co", None) == TOKEN
     assert token_for("http://huggingface.co", None) is None

@@ -10,8 +10,8 @@ from tests.harness.models import scale_model
 from tests.harness.site import sha256
 from trtd.config.loading import Origin, load
 from trtd.models.finding import find_arrival, find_models
-from trtd.sources.catalogue import Catalogue
 from trtd.store.history import History
+from trtd.watch.catalogue import Catalogue
 
 ALIAS = '[[overrides]]\nmatch = "v*"\nname = "latest"\n[[overrides]]\nmatch = "x"\nname = "y"'
 
@@ -71,7 +71,7 @@ def test_an_arrival_need_not_wait_for_a_scan_and_outlasts_one_that_missed_it(
             catalogue = Catalogue(config, history, tasks, lambda name: changed.set())
             await catalogue.scan()
             admitting = tasks.create_task(catalogue.admit_arrivals())
-            monkeypatch.setattr("trtd.sources.catalogue.find_models", slow_walk)
+            monkeypatch.setattr("trtd.watch.catalogue.find_models", slow_walk)
             scanning = tasks.create_task(catalogue.scan())
             await asyncio.to_thread(walked.wait)
 

@@ -12,7 +12,7 @@ from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import TryLater
 from trtd.launcher.folders import job_folder
 from trtd.recipes.recipe import Recipe
-from trtd.worker import protocol
+from trtd.runtime import protocol
 
 ENGINE = f"{protocol.OUT}/model.engine"
 MODEL = "model/a.onnx"

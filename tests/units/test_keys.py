@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
+from trtd.base.precisions import PRECISIONS
 from trtd.config.build import BuildConfig
 from trtd.config.decoding import decode
 from trtd.config.profiles import Range
@@ -14,7 +15,6 @@ from trtd.models.info import ModelInfo
 from trtd.recipes.partitions import partition_of
 from trtd.recipes.recipe import Partition, Recipe
 from trtd.recipes.settings import Settings, effective
-from trtd.worker.precisions import PRECISIONS
 
 INFO = ModelInfo(
     (), (), 17, {}, {}, frozenset(), "float32", {"Mul": True, "Add": True, "No": False}

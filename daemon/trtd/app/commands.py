@@ -21,13 +21,13 @@ from trtd.controller.reconciler import Reconciler
 from trtd.controller.reporting import Reporter
 from trtd.controller.rollback import Rollback
 from trtd.controller.slot_table import ForcedRebuild, SlotState, SlotTable
-from trtd.downloads.poller import SourcePoller
-from trtd.sources.catalogue import Catalogue
+from trtd.sources.poller import SourcePoller
 from trtd.status.report import Report
 from trtd.status.selection import select
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
 from trtd.store.learned import LearnedProfiles
+from trtd.watch.catalogue import Catalogue
 
 POLL = 0.02
 

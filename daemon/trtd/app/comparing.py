@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from trtd.app.single import Built, FailedGate
 from trtd.base.errors import ConfigError, TrtdError
+from trtd.base.precisions import Precision
 from trtd.store.manifest import Latency, Memory
-from trtd.worker.precisions import Precision
 
 
 class Figures(Struct, frozen=True, kw_only=True):

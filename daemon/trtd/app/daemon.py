@@ -20,7 +20,7 @@ from trtd.controller.reconciler import Reconciler
 from trtd.controller.reporting import Reporter
 from trtd.controller.subscriber import Subscriber
 from trtd.metrics.endpoint import Endpoint
-from trtd.sources.catalogue import Catalogue
+from trtd.watch.catalogue import Catalogue
 
 
 @dataclass

@@ -17,10 +17,10 @@ from trtd.controller.load_tests import LoadTests
 from trtd.controller.observer import Observer
 from trtd.controller.planner import Planner
 from trtd.controller.slot_table import SlotTable
-from trtd.sources.catalogue import Catalogue
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
 from trtd.store.learned import LearnedProfiles
+from trtd.watch.catalogue import Catalogue
 
 
 async def preview(config: Config) -> dict[Slot, tuple[Action, str | None]]:

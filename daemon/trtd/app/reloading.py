@@ -16,7 +16,7 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
 from trtd.controller.subscriber import Subscriber
 from trtd.metrics.endpoint import Endpoint
-from trtd.sources.catalogue import Catalogue
+from trtd.watch.catalogue import Catalogue
 
 
 @dataclass

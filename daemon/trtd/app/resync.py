@@ -17,8 +17,6 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
 from trtd.launcher.room import is_full
-from trtd.sources.catalogue import Catalogue
-from trtd.sources.watching import Watcher
 from trtd.store import manifest, slots
 from trtd.store.entries import Damaged, Entry
 from trtd.store.history import History
@@ -26,6 +24,8 @@ from trtd.store.layout import Layout, Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
 from trtd.store.trimming import remove_leftovers
+from trtd.watch.catalogue import Catalogue
+from trtd.watch.watching import Watcher
 
 FIRST_RETRY = 1.0
 LOCK_CHECK = 2.0

@@ -38,15 +38,15 @@ from trtd.controller.rows import RowBuilder
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.subscriber import LazySubscriber, Subscriber
-from trtd.downloads.poller import SourcePoller
 from trtd.metrics.endpoint import Endpoint
-from trtd.sources.catalogue import Catalogue
+from trtd.sources.poller import SourcePoller
 from trtd.status.report import ExportState, Report
 from trtd.store.entries import Entry
 from trtd.store.history import History
 from trtd.store.layout import Layout
 from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
+from trtd.watch.catalogue import Catalogue
 
 
 def wire_daemon(

@@ -1,6 +1,6 @@
 """The daemon's side of each backend: what it can honour, and what its plans depend on.
 
-The side that loads a library is in `trtd.worker.runtime`.
+The side that loads a library is in `trtd.runtime`.
 """
 
 from trtd.backends.base import Backend

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from trtd.backends.readings import GpuKind, Library
 from trtd.base.errors import ModelError, quoted
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
-from trtd.worker.precisions import PRECISIONS, Precision
 
 HEADER_BYTES = 40
 # The oldest driver for each major version of CUDA.

@@ -2,8 +2,8 @@
 
 from trtd.backends.base import Backend
 from trtd.backends.readings import GpuKind, Library
+from trtd.base.precisions import Precision
 from trtd.recipes.settings import Settings
-from trtd.worker.precisions import Precision
 
 
 class OnnxRuntime(Backend):

@@ -4,10 +4,10 @@ import struct
 
 from trtd.backends.base import Backend, require_feature, too_old_for
 from trtd.backends.readings import GpuKind, Library, Trial
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
-from trtd.worker import protocol
-from trtd.worker.precisions import PRECISIONS, Precision
+from trtd.runtime import protocol
 
 OLDEST = (1, 5)
 LIBRARY_DEFAULT = protocol.DEFAULT_CAPABILITIES

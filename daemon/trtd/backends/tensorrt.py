@@ -5,9 +5,9 @@ from msgspec import structs
 from trtd.backends.base import Backend, require_feature, too_old_for
 from trtd.backends.readings import GpuKind, Library, version_numbers
 from trtd.base.errors import ModelError
+from trtd.base.precisions import Precision
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
-from trtd.worker.precisions import Precision
 
 OLDEST_MAJOR = 10
 _WITHOUT_VOLTA = (10, 5)

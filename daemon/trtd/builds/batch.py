@@ -9,9 +9,9 @@ from trtd.config.build import BuildConfig
 from trtd.config.layering import Layers
 from trtd.models.finding import ModelFile
 from trtd.models.results import SourceModel
+from trtd.runtime.protocol import BATCH_AXIS
 from trtd.shapes.fitting import Fit, fit_profile
 from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery
-from trtd.worker.protocol import BATCH_AXIS
 
 
 class FreeBatchQuery(ShapeQuery, frozen=True):
@@ -64,7 +64,7 @@ def _is_stuck(answer: ShapeAnswer, model: SourceModel) -> bool:
 
 
 def _with_batch_axis(model: SourceModel) -> SourceModel:
-    """As `worker/repair/batch.py` declares its inputs."""
+    """As `compiler/repair/batch.py` declares its inputs."""
     inputs = list(model.info.inputs)
     shaped = [(index, tensor.shape) for index, tensor in enumerate(inputs) if tensor.shape]
     for index, shape in shaped:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtd.backends.readings import MOST_OF_A_GPU, Gpu
 from trtd.config.units import format_size
-from trtd.worker.protocol import GpuMemory
+from trtd.runtime.protocol import GpuMemory
 
 # A builder's peak is near 300 MB plus three times the engine.
 _BASE_MEMORY = 400 << 20

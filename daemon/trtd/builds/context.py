@@ -22,8 +22,8 @@ from trtd.launcher.errors import Superseded, TryLater
 from trtd.launcher.time_limits import TimeLimits
 from trtd.models import snapshots
 from trtd.models.results import SourceFile
+from trtd.runtime import protocol
 from trtd.store.entries import Entry
-from trtd.worker import protocol
 
 LARGEST_LOG = 4 << 20
 _SNAPSHOT = "model"

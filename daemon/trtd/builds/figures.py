@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
+from trtd.runtime import protocol
 from trtd.store.manifest import Latency, Manifest, Memory, PlanProfile
-from trtd.worker import protocol
 
 
 def with_memory(draft: Manifest, made: protocol.BuildResult) -> Manifest:

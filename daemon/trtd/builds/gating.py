@@ -8,6 +8,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from trtd.base.concurrency import in_thread
+from trtd.base.precisions import PRECISIONS
 from trtd.builds import steps
 from trtd.builds.context import JobContext
 from trtd.builds.profile_gates import for_each_profile, in_profile, profile_names
@@ -15,9 +16,8 @@ from trtd.builds.steps import Graph
 from trtd.launcher.child import Child
 from trtd.launcher.errors import Rejected
 from trtd.recipes.gates import Search
+from trtd.runtime import protocol
 from trtd.store.entries import Entries, Entry, Verdict
-from trtd.worker import protocol
-from trtd.worker.precisions import PRECISIONS
 
 
 def may_need_cure(context: JobContext, graph: Graph) -> bool:

@@ -16,9 +16,9 @@ from trtd.builds.steps import Graph
 from trtd.launcher.errors import Rejected
 from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.recipes.recipe import Recipe
+from trtd.runtime import protocol
 from trtd.store.entries import Entries, Entry
 from trtd.store.manifest import PARTITIONED, Binding, BuiltWith, Manifest, Piece
-from trtd.worker import partition, protocol
 
 PIECES_FILE = "pieces.json"
 # A parser stops at a node that it refuses, so each cut may reveal more. A piece that is still
@@ -58,7 +58,7 @@ async def cut(context: JobContext, entries: Entries) -> Entry:
     return await in_thread(entries.commit, out, draft)
 
 
-async def _cut_with_repairs(context: JobContext) -> tuple[list[partition.Piece], Graph]:
+async def _cut_with_repairs(context: JobContext) -> tuple[list[protocol.Piece], Graph]:
     """What the parser refuses is left to ONNX Runtime only if no repair gives it to an engine."""
     original = Graph(await context.snapshot())
     made, refused = await _cut_until_parsed(context, original.path)
@@ -76,7 +76,7 @@ async def _cut_with_repairs(context: JobContext) -> tuple[list[partition.Piece],
 
 async def _cut_until_parsed(
     context: JobContext, model: str
-) -> tuple[list[partition.Piece], set[str]]:
+) -> tuple[list[protocol.Piece], set[str]]:
     """Also returns the names of the nodes that the parser refused."""
     spec = context.spec
     recipe, unparsable = spec.recipe.with_defaults(), set[str]()
@@ -85,7 +85,7 @@ async def _cut_until_parsed(
         context.empty_folder(protocol.OUT)
         context.heading("cut into pieces")
         cutting = {"recipe": recipe, "model": model, "data": data, "unparsable": sorted(unparsable)}
-        made = await context.own_child().run("partition", cutting, list[partition.Piece])
+        made = await context.own_child().run("partition", cutting, list[protocol.Piece])
         graphs = [f"{protocol.OUT}/{piece['file']}" for piece in made if piece["engine"]]
         if not graphs or spec.backend.parses_everything:
             break
@@ -99,7 +99,7 @@ async def _cut_until_parsed(
 
 
 def _write_infos(
-    out: Path, made: list[partition.Piece], node_patterns: frozenset[str]
+    out: Path, made: list[protocol.Piece], node_patterns: frozenset[str]
 ) -> dict[str, ModelInfo]:
     """Kept in the entry, so that the daemon's loop never has to read a graph."""
     infos = {}
@@ -113,7 +113,7 @@ def _write_infos(
     return infos
 
 
-def _piece(made: partition.Piece, info: ModelInfo, all_weights: int) -> Piece:
+def _piece(made: protocol.Piece, info: ModelInfo, all_weights: int) -> Piece:
     fields = {
         "files": [made["file"], *sorted(info.external)],
         "runs_on": "engine" if made["engine"] else "onnxruntime",

@@ -23,10 +23,10 @@ from trtd.config.units import format_duration
 from trtd.launcher.errors import Crashed, JobError, Rejected, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.recipes.gates import Gate
+from trtd.runtime import protocol
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.layout import Layout
 from trtd.store.manifest import Manifest
-from trtd.worker import protocol
 
 # Checking an engine from another host takes no build turn, so it needs a limit of its own.
 ADOPTIONS_AT_ONCE = 4

@@ -5,8 +5,8 @@ import re
 from trtd.builds.spec import BuildSpec
 from trtd.models.info import ModelInfo
 from trtd.recipes.settings import Settings
-from trtd.worker.failures import ALSO_AN_INPUT
-from trtd.worker.protocol import UNSUPPORTED, Fault, GraphRefusal, RepairResult
+from trtd.runtime.failures import ALSO_AN_INPUT
+from trtd.runtime.protocol import UNSUPPORTED, Fault, GraphRefusal, RepairResult
 
 _MOST_NAMED = 50  # For each cause. The log has what the parser said of the rest.
 # A remembered failure is only its text. This matches release 0.1.0's wording too.

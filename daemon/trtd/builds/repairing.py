@@ -13,8 +13,8 @@ from trtd.builds.steps import Graph
 from trtd.launcher.child import GraphRejected
 from trtd.launcher.errors import Crashed, Faulted, Rejected
 from trtd.recipes import passes
+from trtd.runtime import protocol
 from trtd.store.manifest import Manifest, Repair
-from trtd.worker import protocol
 
 # Also returns the graph that the builder was given in the end.
 Compile = Callable[[Graph], Awaitable[tuple[Manifest, Graph]]]

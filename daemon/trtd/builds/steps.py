@@ -21,9 +21,9 @@ from trtd.launcher.child import Copy, GraphRejected
 from trtd.launcher.errors import Crashed, JobError, TryLater
 from trtd.recipes import passes
 from trtd.recipes.recipe import Recipe
+from trtd.runtime import protocol
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.manifest import Binding, BuiltWith, Manifest, Repair
-from trtd.worker import protocol
 
 CONTENDED = "built while another process used the GPU, so its kernels may not be the fastest"
 STARVED = "tactics were skipped for lack of GPU memory, so it may be slower than it could be"

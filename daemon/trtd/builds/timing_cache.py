@@ -15,7 +15,7 @@ from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
 from trtd.launcher.child import Child
 from trtd.launcher.errors import Rejected, TryLater
-from trtd.worker import protocol
+from trtd.runtime import protocol
 
 LOCK_TIMEOUT = 60.0
 

@@ -14,6 +14,7 @@ from trtd.app.single import Built, build_single
 from trtd.base import logs
 from trtd.base.console import warn
 from trtd.base.errors import ConfigError
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.builds.job_status import JobStatus, Phase
 from trtd.cli import display, options
@@ -32,7 +33,6 @@ from trtd.models.hints import folders_of
 from trtd.recipes.recipe import Recipe
 from trtd.status.locating import named_file, origin_of, without_models
 from trtd.status.report import Progress, Row, State
-from trtd.worker.precisions import PRECISIONS, Precision
 
 POLL = 0.1
 

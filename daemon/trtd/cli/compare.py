@@ -14,6 +14,7 @@ from trtd.app.comparing import Figures
 from trtd.app.single import Built
 from trtd.base import logs
 from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.cli import options
 from trtd.cli.build import calibration_option, for_one_file, with_progress, with_settings
@@ -28,7 +29,6 @@ from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.models.finding import SUFFIX, ModelFile, find_models
 from trtd.status.locating import located, named_file, origin_of, without_models
-from trtd.worker.precisions import PRECISIONS, Precision
 
 _HEADINGS = ("PRECISION", "PROFILE", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "LATENCY", "")
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
+from trtd.base.precisions import PRECISIONS
 from trtd.cli.options import Parsed
 from trtd.config.units import parse_size
-from trtd.worker.precisions import PRECISIONS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,9 +9,9 @@ from trtd.base.errors import TrtdError, quoted
 from trtd.client._engines import Engine, PublishedEngines, Shapes
 
 if TYPE_CHECKING:
-    from trtd.worker.protocol import RunRequest
-    from trtd.worker.runtime.interface import Arrays
-    from trtd.worker.runtime.interface import Engine as Loaded
+    from trtd.runtime.interface import Arrays
+    from trtd.runtime.interface import Engine as Loaded
+    from trtd.runtime.protocol import RunRequest
 
 _MOST_AXES = 8  # TensorRT's limit, and so the length of the longest shape tensor.
 _CASE = "these inputs"
@@ -49,7 +49,7 @@ class Runners:
 
     def run_graph(self, path: Path, arrays: "Arrays", version: str = "") -> "Arrays":
         """`version` tells apart the contents of a file that can change."""
-        from trtd.worker.runtime import onnx_runtime
+        from trtd.runtime import onnx_runtime
 
         with _reported_as(TrtdError, path):
             if path not in self._graphs or self._graphs[path][0] != version:
@@ -118,7 +118,7 @@ def check_inputs(model: str, engine: Engine, arrays: "Arrays") -> None:
 
 
 def _load(engine: Engine, device: int | str) -> "Loaded":
-    from trtd.worker.runtime import libraries
+    from trtd.runtime import libraries
 
     recipe = engine.manifest["recipe"]
     request: RunRequest = {
@@ -130,10 +130,10 @@ def _load(engine: Engine, device: int | str) -> "Loaded":
         "runtime_cache": str(cache) if (cache := engine.runtime_cache) else None,
     }
     if engine.manifest["kind"] == "plan":
-        from trtd.worker.runtime.bindings import trt
-        from trtd.worker.runtime.device import Device
-        from trtd.worker.runtime.loaded_plan import LoadedPlan
-        from trtd.worker.runtime.messages import LOGGER
+        from trtd.runtime.bindings import trt
+        from trtd.runtime.device import Device
+        from trtd.runtime.loaded_plan import LoadedPlan
+        from trtd.runtime.messages import LOGGER
 
         LOGGER.prints_down_to = trt.ILogger.Severity.WARNING  # Standard error is the caller's.
         loaded: Loaded = LoadedPlan(request, Device(device))
@@ -145,8 +145,8 @@ def _load(engine: Engine, device: int | str) -> "Loaded":
 
 @contextlib.contextmanager
 def _reported_as(kind: type[TrtdError], path: Path) -> Iterator[None]:
-    from trtd.worker.failures import Refused, Unavailable
-    from trtd.worker.runtime.interface import CannotRunEngine
+    from trtd.runtime.failures import Refused, Unavailable
+    from trtd.runtime.interface import CannotRunEngine
 
     try:
         yield

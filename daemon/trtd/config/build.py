@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from trtd.base.precisions import Precision
 from trtd.config.decoding import Parse
 from trtd.config.profiles import Fixed
 from trtd.config.units import parse_period, parse_size
-from trtd.worker.precisions import Precision
 
 CalibrationMethod = Literal["minmax", "entropy", "percentile"]
 HardwareCompatibility = Literal["none", "ampere_plus", "same_compute_capability"]

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from trtd.base.errors import did_you_mean, quoted
 from trtd.base.names import composed
+from trtd.base.patterns import matches
 from trtd.config import text_format
 from trtd.config.decoding import Parse
 from trtd.config.units import parse_period
-from trtd.worker.patterns import matches
 
 _LONGEST_NAME = 255
 TRITON_FIELDS = re.findall(

@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Struct
 
 from trtd.base.errors import did_you_mean
+from trtd.base.precisions import Precision
 from trtd.config.decoding import Parse
-from trtd.worker.precisions import Precision
 
 BOUNDS = ("min", "opt", "max")
 LARGEST_AXIS = 2**31 - 1

@@ -8,10 +8,10 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from trtd.base.names import composed
+from trtd.base.patterns import matches
 from trtd.config.decoding import Parse
 from trtd.config.fleet import parse_endpoint, parse_url
 from trtd.config.units import parse_period
-from trtd.worker.patterns import matches
 
 _HUB = "hf://"
 _EXAMPLE = '"hf://OWNER/REPO", "hf://OWNER/REPO@REVISION", "s3://bucket/folder", "gs://" or "az://"'

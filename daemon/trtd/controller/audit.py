@@ -17,9 +17,9 @@ from trtd.controller.reconciler import Reconciler
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError
-from trtd.sources.catalogue import Catalogue
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.history import History
+from trtd.watch.catalogue import Catalogue
 
 DEEP_EVERY = 24 * 3600.0
 # A daily schedule must not miss its deep pass by the few seconds that the last one took.

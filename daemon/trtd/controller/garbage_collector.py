@@ -19,7 +19,6 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.finding import Listing, copied_models, is_under
-from trtd.sources.catalogue import Catalogue
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
@@ -27,6 +26,7 @@ from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
 from trtd.store.records import Records
 from trtd.store.trimming import remove_leftovers
+from trtd.watch.catalogue import Catalogue
 
 # Publishes come in bursts, and one pass after the burst will do.
 PAUSE = 1.0

@@ -6,8 +6,8 @@ import re
 from trtd.builds.pipeline import Job, Pipeline
 from trtd.builds.spec import BuildSpec, runs_on
 from trtd.launcher.errors import Killed, TryLater
+from trtd.runtime.protocol import SEE_LOGS
 from trtd.store.entries import Damaged, Entries, Entry, Verdict
-from trtd.worker.protocol import SEE_LOGS
 
 
 class LoadTests:

@@ -17,9 +17,9 @@ from trtd.models.results import Invalid, SourceModel
 from trtd.shapes import learning, requests
 from trtd.shapes.learning import Learned
 from trtd.shapes.resolving import Resolved
-from trtd.sources.catalogue import Catalogue
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
+from trtd.watch.catalogue import Catalogue
 
 POLL = 0.02
 READING_TIMEOUT = 2.0

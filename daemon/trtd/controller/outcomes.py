@@ -8,8 +8,8 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.pieces import PiecePlanner
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.launcher.errors import JobError, Superseded, TryLater
-from trtd.sources.catalogue import Catalogue
 from trtd.store.entries import Damaged
+from trtd.watch.catalogue import Catalogue
 
 Outcome = JobError | Damaged | None
 OnEnd = Callable[[list[SlotState], Outcome], None]

@@ -29,12 +29,12 @@ from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import fingerprint
 from trtd.shapes.learning import Learned
 from trtd.shapes.resolving import Resolved
-from trtd.sources.catalogue import Catalogue
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.store.manifest import Piece
 from trtd.store.slots import name_fault
+from trtd.watch.catalogue import Catalogue
 
 KEPT = Unread("its model's published entry still uses it", stuck=True)
 UNUSED = Removed("no partitioned entry uses it", at_once=True)

@@ -16,10 +16,10 @@ from trtd.models.results import Invalid, ReadResult, SourceModel
 from trtd.shapes import naming
 from trtd.shapes.queries import Lookup
 from trtd.shapes.resolving import Uncovered, resolve
-from trtd.sources.catalogue import Catalogue
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.store.slots import name_fault
+from trtd.watch.catalogue import Catalogue
 
 
 @dataclass

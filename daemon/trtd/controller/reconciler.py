@@ -33,8 +33,8 @@ from trtd.controller.rows import RowBuilder
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.results import BeingWritten, ReadResult
-from trtd.sources.catalogue import Catalogue
 from trtd.store.layout import Slot
+from trtd.watch.catalogue import Catalogue
 
 # How long the loop may work before it lets commands be answered.
 SLICE = 0.02

@@ -24,7 +24,6 @@ from trtd.controller.rows import with_progress
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.finding import no_models
-from trtd.sources.catalogue import Catalogue
 from trtd.status.report import (
     DaemonStatus,
     ExportState,
@@ -37,6 +36,7 @@ from trtd.status.report import (
 from trtd.status.stored import read_report, settings_digest
 from trtd.store.layout import Layout, Slot
 from trtd.store.locks import Locks
+from trtd.watch.catalogue import Catalogue
 
 
 @dataclass

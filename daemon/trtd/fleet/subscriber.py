@@ -21,8 +21,8 @@ from trtd.fleet.errors import KEYS, POOL, REMOTE, FleetUnavailable, in_the_pool,
 from trtd.fleet.pool.sent_samples import delete_abandoned
 from trtd.fleet.remote import RemoteClient
 from trtd.fleet.resolver import EngineResolver
-from trtd.sources.catalogue import Catalogue
 from trtd.store.entries import Damaged, Entry
+from trtd.watch.catalogue import Catalogue
 
 SETTLE_POLL = 0.1
 RECHECK = 30.0

@@ -12,7 +12,7 @@ from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, JobError
 from trtd.launcher.room import probe_folder
 from trtd.recipes import passes
-from trtd.worker import protocol
+from trtd.runtime import protocol
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, Rejected, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.recipes.recipe import Recipe
-from trtd.worker import protocol
-from trtd.worker.selftest import IMAGE, INPUT, MODEL
+from trtd.runtime import protocol
+from trtd.runtime.selftest import IMAGE, INPUT, MODEL
 
 NEEDS_MEMORY = 1 << 30
 _SHAPE = (1, *IMAGE)

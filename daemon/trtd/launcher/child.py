@@ -24,7 +24,7 @@ from trtd.config.schema import TargetConfig
 from trtd.launcher.errors import Crashed, Faulted, JobError, Killed, Rejected, TryLater
 from trtd.launcher.folders import WORKER
 from trtd.launcher.time_limits import TimeLimits
-from trtd.worker import protocol
+from trtd.runtime import protocol
 
 T = TypeVar("T")
 Copy = Callable[[], Awaitable[object]]

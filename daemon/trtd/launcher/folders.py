@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from trtd import worker
+import trtd
 from trtd.base.concurrency import in_thread
 from trtd.base.scratch import claimed_folder
 
 WORKER = "worker.pyz"
+_SHIPPED = ("base", "runtime", "compiler", "client")
 _UNCHECKED_HASH = (1).to_bytes(12, "little")  # The header of a .pyc that is used as it is: PEP 552.
 
 
@@ -33,14 +34,15 @@ async def job_folder(jobs_dir: Path) -> AsyncIterator[Path]:
 @functools.cache
 def _worker_archive() -> bytes:
     """Made once, so that upgrading trtd's files cannot change a running daemon's workers."""
-    source = Path(worker.__file__).parent
+    source = Path(trtd.__file__).parent
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         # A ZipInfo has a fixed date. A plain name would get today's, and zip has none before 1980.
-        main = "from trtd_worker.main import main\n\nmain()\n"
+        main = "from trtd.runtime.main import main\n\nmain()\n"
         archive.writestr(zipfile.ZipInfo("__main__.py"), main)
-        for path in source.rglob("*.py"):
-            member = zipfile.ZipInfo(f"trtd_worker/{path.relative_to(source)}")
+        modules = (path for name in _SHIPPED for path in (source / name).rglob("*.py"))
+        for path in (source / "__init__.py", *modules):
+            member = zipfile.ZipInfo(f"trtd/{path.relative_to(source)}")
             archive.writestr(member, path.read_bytes())
             if os.path.exists(importlib.util.cache_from_source(str(path))):
                 archive.writestr(zipfile.ZipInfo(f"{member.filename}c"), _bytecode(path))

@@ -17,7 +17,7 @@ _MORE = "If it only needs more, raise workers.timeout, and this limit grows with
 
 @dataclass(frozen=True)
 class TimeLimits:
-    """In seconds, and 0 for none. `worker/parent_link.py` keeps to them."""
+    """In seconds, and 0 for none. `runtime/parent_link.py` keeps to them."""
 
     run: float = 0  # Of one run of a graph, and as much again for each MB of its inputs.
     step: float = 0  # Of the whole task.

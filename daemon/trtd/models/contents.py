@@ -3,8 +3,8 @@
 from enum import IntEnum
 
 from trtd.base.errors import ModelError
+from trtd.base.patterns import matches
 from trtd.models.wire import Malformed, Region, Wire, bounded, integer
-from trtd.worker.patterns import matches
 
 DEEPEST_NESTING = 32
 

@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from trtd.base.disk import stop_if_abandoned
 from trtd.base.names import composed
+from trtd.base.patterns import matches
 from trtd.base.text import printable
 from trtd.config.layering import alias_for
 from trtd.config.schema import NAME, Config
 from trtd.models.copies import Copy
 from trtd.models.opening import AllowedPaths, mounts, outside
-from trtd.worker.patterns import matches
 
 SUFFIX = ".onnx"
 DEEPEST_FOLDER = 64

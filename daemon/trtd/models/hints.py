@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trtd.worker.graph.samples.bounded_json import load_json
+from trtd.base.bounded_json import load_json
 
 FILES = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 LARGEST_FILE = 16 << 20

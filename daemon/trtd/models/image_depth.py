@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtd.base import disk
+from trtd.base.sample_index import MOST_PIXELS, MOST_SAMPLES
 from trtd.models.files import ModelFiles
 from trtd.models.results import SourceFile
-from trtd.worker.sample_index import MOST_PIXELS, MOST_SAMPLES
 
 _DEPTHS = (8, 10, 12)  # A file of 14 bits cannot be told from a dim one of 16.
 _PNG_DEPTH = 24  # Its place in the header.
@@ -47,7 +47,7 @@ def _look(files: ModelFiles, path: Path) -> int | None:
             return None
         from PIL import Image  # Most folders need no decoder in the daemon.
 
-        from trtd.worker.graph.samples import depth
+        from trtd.compiler.samples import depth
 
         # Each decoder raises its own kinds. The job that reads the image reports it.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):

@@ -8,13 +8,13 @@ import msgspec
 from msgspec import structs
 
 from trtd.base.errors import ModelError
+from trtd.base.sample_index import ImagePreparation, RareSteps
 from trtd.config.images import Images
 from trtd.models import image_depth, image_steps, processors
 from trtd.models.files import ModelFiles
 from trtd.models.image_steps import Geometry, Normalisation, Sides, Steps
 from trtd.models.info import ModelInfo, Tensor
 from trtd.models.results import SourceFile
-from trtd.worker.sample_index import ImagePreparation, RareSteps
 
 _CHANNELS = (1, 3, 4)  # Grey, RGB and RGBA.
 _FILES = {

@@ -7,10 +7,10 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from trtd.base.errors import ModelError
+from trtd.base.patterns import AXIS_PLACEHOLDERS
 from trtd.models.contents import GraphContents, dtype_name
 from trtd.models.functions import check_inlined_size
 from trtd.models.wire import MOST_NAMES, Malformed, Region, TooMany, Wire, bounded, integer
-from trtd.worker.patterns import AXIS_PLACEHOLDERS
 
 MOST_AXES = 32
 LARGEST_GRAPH = 2**31 - 1  # Protobuf's own limit.

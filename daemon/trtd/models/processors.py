@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from trtd.base.image_sizes import to_multiple
 from trtd.base.text import printable
 from trtd.models import hints
 from trtd.models.image_steps import (
@@ -22,7 +23,6 @@ from trtd.models.image_steps import (
     Sides,
     Steps,
 )
-from trtd.worker.graph.samples.sizing import to_multiple
 
 # Not a tuple: in a union with Side, that crashes msgspec 0.23.
 _Pair = Annotated[list[Side], Meta(min_length=2, max_length=2)]

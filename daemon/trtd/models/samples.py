@@ -11,11 +11,11 @@ import msgspec
 
 from trtd.base import disk
 from trtd.base.errors import ModelError
+from trtd.base.sample_index import REVISION, Kind, SampleIndex, TextPreparation
 from trtd.models import hints, images, sample_folders
 from trtd.models.files import ModelFiles, Unreadable
 from trtd.models.info import ModelInfo
 from trtd.models.results import Incomplete, SampleSet, SourceFile
-from trtd.worker.sample_index import REVISION, Kind, SampleIndex, TextPreparation
 
 LARGEST_TEXT = 64 << 20
 LARGEST_TOKENIZER = 64 << 20  # Gemma's has half of that.

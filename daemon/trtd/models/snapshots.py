@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
-from trtd.base import disk
+from trtd.base import disk, sample_index
 from trtd.base.errors import ModelError
 from trtd.models.opening import AllowedPaths
 from trtd.models.results import SampleSet, SourceFile, SourceModel
-from trtd.worker import sample_index
 
 
 class SourceChanged(Exception):

@@ -2,12 +2,12 @@
 
 from msgspec import Struct, structs
 
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.config.build import DEFAULT_SEARCH_SECONDS, BuildConfig, Verify
 from trtd.config.profiles import Range
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import Recipe, fingerprint
 from trtd.recipes.settings import precision_of
-from trtd.worker.precisions import PRECISIONS, Precision
 
 GATE_REVISION = 1
 

@@ -9,7 +9,9 @@ from trtd.config.build import BuildConfig, Verify
 from trtd.models.info import ModelInfo
 from trtd.recipes.recipe import Partition, Recipe
 from trtd.recipes.settings import needs_calibration
-from trtd.worker.partition import REVISION
+
+# Raise it with any change to what `compiler/partition` writes or returns.
+REVISION = 1
 
 
 def partition_of(build: BuildConfig, info: ModelInfo, digests: dict[Path, str]) -> Partition | None:

@@ -1,4 +1,4 @@
-"""The graph passes, in the order that they run. The code of each is `worker/passes/NAME.py`."""
+"""The graph passes, in the order that they run. The code of each is `compiler/passes/NAME.py`."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from trtd.recipes.settings import Settings
 # A precision's pass is not in `Recipe.passes`. Stored keys have its revision under this converter.
 _PRECISION_PASS = "trtd"
 
-# Of all in `worker/repair/`. It is in no key, since only a refusal shows that a model needs it.
+# Of all in `compiler/repair/`. It is in no key, since only a refusal shows that a model needs it.
 # Raising it rebuilds the engines that were repaired, and retries the builds that failed.
 REPAIR_REVISION = 1
 

@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from trtd.base.errors import ModelError
+from trtd.base.precisions import PRECISIONS, HalfPrecision, Precision
 from trtd.config.build import BuildConfig, CalibrationMethod, HardwareCompatibility
 from trtd.config.profiles import Constant
 from trtd.models.info import ModelInfo
-from trtd.worker.precisions import PRECISIONS, HalfPrecision, Precision
 
 _LEVEL_BY_TUNE = {"off": 0, "limited_workspace": 3, "fastest": 5}
 _QUANTISED = frozenset({"QuantizeLinear", "DequantizeLinear"})

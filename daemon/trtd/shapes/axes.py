@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from trtd.base.errors import ModelError
+from trtd.base.patterns import matches
 from trtd.config.profiles import Profile, Range, Span
 from trtd.models.info import Axis, Tensor
-from trtd.worker.patterns import matches
 
 T = TypeVar("T")
 

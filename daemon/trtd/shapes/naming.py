@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from trtd.base.errors import did_you_mean, quoted
+from trtd.base.patterns import matches
 from trtd.config.profiles import Profile
 from trtd.models.info import Tensor
 from trtd.shapes.axes import dynamic_axes, plain_names
-from trtd.worker.patterns import matches
 
 
 def unmatched(profile: Profile, inputs: tuple[Tensor, ...]) -> list[str]:

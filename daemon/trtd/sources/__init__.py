@@ -1,1 +1,4 @@
-"""Where models come from: watches and scans the models folder."""
+"""Keeps a copy of each of `[[sources]]`: models on Hugging Face or in a bucket.
+
+The daemon imports `poller`, `launching` and `messages`. The rest runs in a child, from `child`.
+"""

@@ -7,10 +7,10 @@ from msgspec import structs
 from trtd.base.errors import ConfigError, TrtdError, quoted
 from trtd.base.model_files import is_model_file, suggest_model, without_suffix
 from trtd.base.names import composed
+from trtd.base.patterns import matches
 from trtd.control.messages import Selection
 from trtd.status.report import Report, Row
 from trtd.store.layout import Slot
-from trtd.worker.patterns import matches
 
 
 class NoMatch(TrtdError):

@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 import shutil
-import zipfile
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from msgspec import structs
 
-import trtd
 from trtd.backends import backend_named
 from trtd.backends.readings import Target
 from trtd.base import disk
 from trtd.base.errors import TrtdError
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.builds.capacity import ResourceRequest
 from trtd.builds.context import JobContext
 from trtd.builds.environment import BuildEnvironment
@@ -23,6 +21,8 @@ from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Job
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable, make_spec
 from trtd.builds.timing_cache import TimingCache
+from trtd.compiler.verify.comparison import compare
+from trtd.compiler.verify.unstable import UnstableOutputs
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.schema import Config
 from trtd.launcher.folders import job_folder
@@ -30,15 +30,12 @@ from trtd.models.finding import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.results import SourceModel
 from trtd.recipes.settings import Settings
+from trtd.runtime import protocol
+from trtd.runtime.arrays import load_arrays
+from trtd.runtime.selftest import CALIBRATION, MODEL
 from trtd.store import slots
 from trtd.store.entries import Entry
 from trtd.store.layout import Layout, Slot
-from trtd.worker import protocol
-from trtd.worker.accuracy.comparison import compare
-from trtd.worker.accuracy.unstable import UnstableOutputs
-from trtd.worker.arrays import load_arrays
-from trtd.worker.precisions import PRECISIONS, Precision
-from trtd.worker.selftest import CALIBRATION, MODEL
 
 _POLL = 0.1
 _SAMPLE = ModelFile(MODEL.removesuffix(".onnx"), MODEL)
@@ -135,11 +132,8 @@ class Actions:
             disk.make_folder((layout.entries / entry.id).parent)
             disk.copy_folder(entry.folder, layout.entries / entry.id)
             slots.publish(layout, Slot(spec.target.name, _SAMPLE.name, "default"), entry.id)
-            _pack_trtd(context.folder / "trtd.zip")
             self._offer(context, bound)
-            request = protocol.SessionRequest(
-                package="trtd.zip", engines="engines", model=_SAMPLE.name
-            )
+            request = protocol.SessionRequest(engines="engines", model=_SAMPLE.name)
             await context.target_child().run("run_session", request, object)
             return self._compared(context, bound)
 
@@ -168,10 +162,3 @@ async def _unless_held(build: Awaitable[Entry], status: JobStatus) -> Entry:
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-
-
-def _pack_trtd(archive: Path) -> None:
-    source = Path(trtd.__file__).parent
-    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
-        for path in source.rglob("*.py"):
-            packed.write(path, path.relative_to(source.parent))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
-HIDDEN = "[hidden]"
-_SECRET_NAME = re.compile(r"token|secret|pass|key|credential|creds|auth", re.I)
+from trtd.base.secrets import HIDDEN, SECRET_NAME
+
 _IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # Shorter text would match ordinary words.
 _SHORTEST_SECRET, _SHORTEST_ARGUMENT = 4, 8
@@ -18,7 +18,7 @@ class Redactor:
         self, commands: Iterable[tuple[str, ...]], environment: Mapping[str, str], folder: Path
     ) -> None:
         """Any argument of a target's command may be a secret, and errors quote them."""
-        secrets = [value for name, value in environment.items() if _SECRET_NAME.search(name)]
+        secrets = [value for name, value in environment.items() if SECRET_NAME.search(name)]
         swaps = {value: HIDDEN for value in secrets if len(value) >= _SHORTEST_ARGUMENT}
         for command in commands:
             swaps |= dict.fromkeys(_secrets_in(command), HIDDEN)
@@ -39,6 +39,6 @@ def _secrets_in(command: tuple[str, ...]) -> Iterator[str]:
         # Each part after an equals sign, as in --env=TOKEN=value.
         values = [(before, word), *re.findall(r"([\w-]+)=(?=(\S+))", word)]
         for name, value in values:
-            is_named = _SECRET_NAME.search(name)
+            is_named = SECRET_NAME.search(name)
             if len(value) >= (_SHORTEST_SECRET if is_named else _SHORTEST_ARGUMENT):
                 yield from (value, value.strip("'\"") or value)

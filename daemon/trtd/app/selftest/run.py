@@ -20,9 +20,9 @@ from trtd.config.schema import Config, Workers
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import JobError
 from trtd.launcher.folders import job_folder
+from trtd.runtime import protocol
+from trtd.runtime.selftest import BATCHES
 from trtd.store.layout import Layout
-from trtd.worker import protocol
-from trtd.worker.selftest import BATCHES
 
 LONGEST_STEP = 600.0
 # The settings that are about the builder. The others are about the operator's own models.

@@ -10,13 +10,13 @@ from trtd.app.selftest.report import Outcome, Step
 from trtd.backends import backend_named
 from trtd.backends.readings import Target
 from trtd.base.errors import TrtdError
+from trtd.base.precisions import PRECISIONS, Precision
 from trtd.builds.spec import BuildSpec
 from trtd.config.units import format_duration, format_size
 from trtd.launcher.errors import JobError
+from trtd.runtime import protocol
+from trtd.runtime.selftest import BATCHES
 from trtd.store.entries import Entry
-from trtd.worker import protocol
-from trtd.worker.precisions import PRECISIONS, Precision
-from trtd.worker.selftest import BATCHES
 
 _LOG_LINES = 30
 

@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from trtd.backends import backend_named
 from trtd.backends.readings import Target
+from trtd.base.precisions import PRECISIONS
 from trtd.config.build import HardwareCompatibility
 from trtd.fleet.validation import NO_DRIVER
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
 from trtd.store.manifest import StoredFile
-from trtd.worker.precisions import PRECISIONS
 
 WORKFLOW = "trtd-build-1"
 ACTIVITY = "build"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
+from trtd.base import sample_index
 from trtd.base.concurrency import in_thread
 from trtd.fleet.errors import Unusable
 from trtd.models.results import SampleSet, SourceFile
 from trtd.models.samples import libraries_for
 from trtd.store.manifest import StoredFile
-from trtd.worker import sample_index
 
 Fetch = Callable[[list[StoredFile]], Awaitable[dict[str, SourceFile]]]
 

@@ -1,0 +1,85 @@
+"""Runs a model on the CPU with ONNX Runtime, exactly as it is written."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from onnx import ModelProto, ValueInfoProto
+
+from trtd.compiler.graph.constant_sizes import check_constant_sizes
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.traversal import walk
+from trtd.runtime import parent_link
+from trtd.runtime.arrays import Array
+
+_FATAL_ONLY = 4
+# Exporters stamp the newest IR version they know, and ONNX Runtime refuses one it does not.
+_IR_VERSION = 10
+
+
+class CannotRunGraph(Exception):
+    """ONNX Runtime cannot load the model, or cannot run it on these inputs."""
+
+
+class Session:
+    def __init__(self, model: OnnxModel, outputs: Sequence[str] | None = None) -> None:
+        """`outputs` may name any tensor outside a body; the default is the model's outputs."""
+        check_constant_sizes(model)
+        self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph.node))
+        declared = [output.name for output in model.graph.output]
+        self._outputs = list(dict.fromkeys(declared if outputs is None else outputs))
+        amendments = ModelProto(ir_version=min(model.proto.ir_version, _IR_VERSION))
+        amendments.graph.output.extend(
+            ValueInfoProto(name=name) for name in self._outputs if name not in declared
+        )
+        # Concatenated messages merge when parsed, which saves copying the model to amend it.
+        serialised = model.proto.SerializeToString() + amendments.SerializeToString()
+        import onnxruntime  # Slow to import, and a trace of shapes seldom needs it.
+
+        with _translated_errors():
+            self._session = onnxruntime.InferenceSession(
+                serialised, _options(model), providers=["CPUExecutionProvider"]
+            )
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        size = sum(array.nbytes for array in inputs.values())
+        with parent_link.limited_run(size, self._has_loop), _translated_errors():
+            results = self._session.run(self._outputs, dict(inputs))
+        return dict(zip(self._outputs, results, strict=True))
+
+
+def _options(model: OnnxModel) -> object:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Fused int8 kernels saturate on some CPUs, which would make a verdict depend on the host.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Runs nodes in the graph's order, so that a probe does not keep its tensor alive to the end.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # Free each tensor once it is read, and never trust a recorded shape to reuse its buffer.
+    options.enable_mem_reuse = False
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    for key, value in {
+        "session.model_external_initializers_file_folder_path": str(model.folder),
+        "session.disable_prepacking": "1",  # it holds a second copy of the weights
+        "session.intra_op.allow_spinning": "0",  # builds share these cores
+    }.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no other common base
+        text = " ".join(str(error).split())
+        if "bad_alloc" in text or "Failed to allocate memory" in text:
+            raise MemoryError(text) from error
+        without_code = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+        without_source = re.sub(r"\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\) )?", "", without_code)
+        raise CannotRunGraph(without_source[:400].rstrip(". ")) from error

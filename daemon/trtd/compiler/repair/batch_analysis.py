@@ -1,0 +1,49 @@
+"""Analyses a model's shapes as they will be once its batch is freed."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtd.compiler.graph.fixing import with_fixed_inputs
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.repair.replacement import Unrepairable
+from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.task import least_cosine
+from trtd.compiler.verify.proof import CannotProve, prove
+from trtd.runtime.protocol import Range, ShapesRequest, ShapesResult
+
+
+def with_free_batch(
+    request: ShapesRequest, analyse: Callable[[ShapesRequest], ShapesResult], out: Path
+) -> ShapesResult:
+    """A graph can run at any batch and still mix its samples, so the range also needs a proof."""
+    source, freed = with_fixed_inputs(Path(request["model"]), request["fixed"]), out / "model.onnx"
+    try:
+        rewriter = Rewriter(ir.load(source, "protobuf"))
+        traced = rewriter.free_batch()
+        rewriter.finish()
+        OnnxModel(ir.to_proto(rewriter.model), source.parent).save(out)
+        result = analyse({**request, "model": str(freed), "fixed": {}})
+        shapes = {} if result["error"] else _ranges(rewriter.model.graph, result)
+        # A batch of one mixes nothing, and it may be one because a sample takes gigabytes.
+        if any(each["max"][0] > 1 for each in shapes.values()):
+            prove(source, freed, shapes, request["values"], None, least_cosine(rewriter), traced)
+    except (Unrepairable, CannotProve) as cause:
+        error = f"its batch cannot be freed. {str(cause).partition(' To accept')[0]}"
+        return {"axes": [], "notes": [], "error": error, "switches": []}
+    return result
+
+
+def _ranges(graph: ir.Graph, result: ShapesResult) -> dict[str, Range]:
+    spans = {tuple(place): axis["span"] for axis in result["axes"] for place in axis["places"]}
+    ranges = {}
+    for value in graph.inputs:
+        if value.name and value.shape and not value.shape.is_static():
+            axes = [
+                [size] * 3 if isinstance(size, int) else spans[value.name, axis]
+                for axis, size in enumerate(value.shape)
+            ]
+            least, opt, most = map(list, zip(*axes, strict=True))
+            ranges[value.name] = Range(min=least, opt=opt, max=most)
+    return ranges

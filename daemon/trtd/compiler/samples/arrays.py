@@ -1,0 +1,168 @@
+"""An .npz file: one array per input, with samples along the first axis."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from trtd.base.patterns import NOT_A_BATCH
+from trtd.compiler.graph.inputs import Input
+from trtd.compiler.samples.npz import NotNpz, StoredArray, list_arrays
+from trtd.compiler.samples.source import Case, Fitting, Shapes
+from trtd.runtime.arrays import Array
+from trtd.runtime.failures import Refused
+
+_HOW = "Write it with numpy.savez: one array per input, with samples along the first axis."
+
+
+@dataclass(frozen=True)
+class _Column:
+    input: Input
+    array: StoredArray
+    batched: bool  # samples are rows of the input, rather than each a whole value of it
+    is_one_sample: bool = False  # the array is the input's value as it is
+
+    def samples(self) -> Iterable[Array]:
+        return [self.array.read()] if self.is_one_sample else self.array.rows()
+
+    def shape(self, step: int) -> tuple[int, ...]:
+        """Of the input's value, when a case takes `step` samples."""
+        sample = self.array.shape if self.is_one_sample else self.array.shape[1:]
+        return (self.batch_size({}) or step, *sample) if self.batched else sample
+
+    def batch_size(self, batches: Mapping[str, int]) -> int | None:
+        """How many samples make one value of the input; None if any number does."""
+        if not self.batched:
+            return 1
+        static = self.input.dims[0] if self.input.dims else None
+        return static or batches.get(self.input.name)
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    title: str  # what errors call it
+    columns: tuple[_Column, ...]
+    count: int
+
+    @classmethod
+    def open(
+        cls, path: Path, inputs: Sequence[Input], title: str, *, in_folder: bool = False
+    ) -> "ArrayFile":
+        """A file in a folder may also hold one sample with no batch axis."""
+        try:
+            arrays = list_arrays(path)
+        except NotNpz as error:
+            raise _not_npz(title) from error
+        _check_names(list(arrays), [each.name for each in inputs], title)
+        for each in inputs:
+            _check_type(each, arrays[each.name], title)
+        if _is_one_feed(inputs, arrays) or (in_folder and _has_no_batch(inputs, arrays)):
+            whole = (_Column(each, arrays[each.name], False, is_one_sample=True) for each in inputs)
+            return cls(title, tuple(whole), 1)
+        if in_folder and _lacks_batch_axis(inputs, arrays):
+            rows = (_Column(each, arrays[each.name], True, is_one_sample=True) for each in inputs)
+            return cls(title, tuple(rows), 1)
+        columns = tuple(_column(each, arrays[each.name], title) for each in inputs)
+        counts = {name: array.shape[0] for name, array in arrays.items()}
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f'{count} of "{name}"' for name, count in counts.items())
+            raise Refused(f"{title} has unequal numbers of samples: {found}. Make them equal.")
+        if not any(counts.values()):
+            raise Refused(f"{title} has no samples. {_HOW}")
+        return cls(title, columns, max(counts.values()))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def shapes(self) -> Iterator[Shapes]:
+        step = max(column.batch_size({}) or 1 for column in self.columns)
+        yield {column.input.name: column.shape(step) for column in self.columns}
+
+    def cases(self, fitting: Fitting) -> Iterator[Case]:
+        sizes = [column.batch_size(fitting.batches) for column in self.columns]
+        step = max(size or 1 for size in sizes)
+        streams = [self._samples(column) for column in self.columns]
+        for _ in range(0, self.count, step):
+            case = {}
+            for column, size, stream in zip(self.columns, sizes, streams, strict=True):
+                rows = list(islice(stream, step))
+                # A short last batch is filled by repeating it: zeros would skew a calibration.
+                batch = np.stack([rows[index % len(rows)] for index in range(size or step)])
+                case[column.input.name] = batch if column.batched else batch[0, ...]
+            yield case
+
+    def _samples(self, column: _Column) -> Iterator[Array]:
+        dtype = column.input.dtype
+        try:
+            for index, row in enumerate(column.samples()):
+                subject = f'sample {index} of "{column.input.name}" in {self.title}'
+                if not np.isfinite(row).all():
+                    raise Refused(f"{subject} holds NaN or infinity. Remove that sample.")
+                with np.errstate(over="ignore", invalid="ignore"):
+                    sample = np.asarray(row).astype(dtype)
+                if not np.all(np.isfinite(sample) if dtype.kind == "f" else sample == row):
+                    raise Refused(
+                        f"{subject} holds values that the input's type, {dtype}, cannot. "
+                        "Save the values that the model is really given."
+                    )
+                yield sample
+        except NotNpz as error:
+            raise _not_npz(self.title) from error
+
+
+def _check_names(found: list[str], wanted: list[str], title: str) -> None:
+    faults = [f'no array for input "{name}"' for name in wanted if name not in found]
+    faults += [f'an array "{name}" that is not an input' for name in found if name not in wanted]
+    if faults:
+        names = ", ".join(f'"{name}"' for name in wanted)
+        raise Refused(f"{title} has {' and '.join(faults)}. Save one array for each of: {names}.")
+
+
+def _is_one_feed(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+    """Whether the arrays fit the inputs as they are, and cannot be cut into samples."""
+    if not all(each.accepts(arrays[each.name].shape) for each in inputs):
+        return False
+    counts = {array.shape[:1] for array in arrays.values()}
+    named = {(each.first_axis, arrays[each.name].shape[0]) for each in inputs if each.first_axis}
+    return (len(counts) > 1 or () in counts) and len(named) == len(dict(named))
+
+
+def _has_no_batch(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+    fits = all(each.accepts(arrays[each.name].shape) for each in inputs)
+    first_axes = (each.first_axis.lower() for each in inputs)
+    return fits and any(NOT_A_BATCH.search(name) and "batch" not in name for name in first_axes)
+
+
+def _lacks_batch_axis(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+    return all(
+        each.dims and each.accepts((each.dims[0] or 1, *arrays[each.name].shape)) for each in inputs
+    )
+
+
+def _check_type(wanted: Input, array: StoredArray, title: str) -> None:
+    subject = f'array "{wanted.name}" in {title}'
+    if array.dtype.kind not in "biuf":
+        held = "Python objects, which are never unpickled" if array.dtype.hasobject else array.dtype
+        raise Refused(f"{subject} holds {held}. Save it as {wanted.dtype}, all samples one shape.")
+
+
+def _column(wanted: Input, array: StoredArray, title: str) -> _Column:
+    subject = f'array "{wanted.name}" in {title}'
+    if array.shape:
+        batch = wanted.dims[0] if wanted.dims else None
+        if wanted.accepts((batch or 1, *array.shape[1:])):
+            return _Column(wanted, array, batched=True)
+        if wanted.accepts(array.shape[1:]):
+            return _Column(wanted, array, batched=False)
+    dims = ["any" if dim is None else str(dim) for dim in wanted.dims or ()]
+    raise Refused(
+        f"{subject} has shape {list(array.shape)}, but the input's is [{', '.join(dims)}]. "
+        f"Save N samples as [{', '.join(['N', *dims[1:]])}]"
+        + (f", or N whole inputs as [{', '.join(['N', *dims])}]." if dims else ".")
+    )
+
+
+def _not_npz(title: str) -> Refused:
+    return Refused(f"{title} is not an .npz file, or is damaged. {_HOW}")

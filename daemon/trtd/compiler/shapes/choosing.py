@@ -1,0 +1,213 @@
+"""Chooses each axis's range: what the evidence asks for, within what the graph and memory allow."""
+
+from dataclasses import dataclass, field
+
+from trtd.base.patterns import NOT_A_BATCH
+from trtd.compiler.shapes.evidence import Evidence, Wanted
+from trtd.compiler.shapes.limits import Limits
+from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
+from trtd.compiler.shapes.roles import SIDES, Role
+from trtd.compiler.shapes.space import Sizes, Space, Span, Variable
+from trtd.compiler.shapes.tracing import Fault
+from trtd.compiler.shapes.unrolling import items_taken
+
+MOST_MEMORY = 2 << 30  # The same on every host, so that the choice is.
+_FAR = 1 << 17  # Past any table of positions.
+_COUNTED = (Role.TOKENS, Role.PAST, Role.LENGTH, Role.POINTS)
+_OPEN_ENDED = (*_COUNTED, Role.FRAMES, Role.SAMPLES)
+_MIN, _OPT, _MAX = range(3)
+_MOST_NARROWINGS = 40
+
+
+@dataclass
+class Choice:
+    span: list[int]
+    reasons: list[str]
+
+
+@dataclass
+class Chooser:
+    space: Space
+    prover: Prover
+    evidence: Evidence
+    anchor: dict[str, int]
+    limits: dict[str, Limits]
+    choices: dict[str, Choice] = field(default_factory=dict)
+
+    def choose(self, narrows_by_runs: bool) -> Fault | None:
+        """Fills in `choices`, and returns a fault that no narrowing has cured."""
+        self.choices = {variable.name: self._for_one(variable) for variable in self.space.free}
+        self._share_positions()
+        self._fit_memory()
+        if not narrows_by_runs:  # Halving would only guess at a limit that runs can find.
+            for fault in filter(None, map(self._fault_at, (_OPT, _MIN, _MAX))):
+                if fault.step == RUNTIME_STEP:
+                    return fault
+                break
+            else:
+                return None
+        return self.narrow_until_it_runs()
+
+    def corner(self, bound: int) -> dict[str, int]:
+        return {name: choice.span[bound] for name, choice in self.choices.items()}
+
+    def _for_one(self, variable: Variable) -> Choice:
+        wanted, limits = self._wanted(variable), self.limits[variable.name]
+        if variable.written:
+            return Choice(list(variable.written), [])
+        if not limits.step:
+            fault = limits.fault_at(2 * limits.anchor) or limits.fault_at(limits.anchor + 1)
+            cause = f", since otherwise {fault.message}" if fault else ""
+            return Choice([limits.anchor] * 3, [f"the graph fixes it{cause}"])
+        (least, usual, most), reasons = self._within_the_graph(variable, wanted, limits)
+        if limits.step > 1 and least < most:
+            reasons.append(f"only sizes {limits.step} apart run")
+        return Choice([least, min(max(limits.snap(usual), least), most), most], reasons)
+
+    def _wanted(self, variable: Variable) -> Wanted:
+        """What is known of an image's size is of the largest one, if several are tied."""
+        wanted = self.evidence.wanted(variable)
+        tied = [v for v in self.space.variables.values() if v.terms.keys() == {variable.name}]
+        largest = max(tied, key=lambda v: v.terms[variable.name], default=None)
+        if variable.role not in SIDES or not largest or self.evidence.sampled(variable):
+            return wanted
+        least, usual, most = (max(n // largest.terms[variable.name], 1) for n in wanted.span)
+        return wanted._replace(span=(least, usual, most))
+
+    def _within_the_graph(
+        self, variable: Variable, wanted: Wanted, limits: Limits
+    ) -> tuple[Span, list[str]]:
+        least, usual, most = wanted.span
+        if least == most and not limits.fault_at(least):
+            return wanted.span, [wanted.reason]
+        reasons = [wanted.reason]
+        # A table outranks every other evidence, so look for one beyond what is wanted.
+        far = limits.furthest(_FAR) if variable.role in _COUNTED else None
+        high = far if far and far.beyond else limits.furthest(max(most, limits.anchor))
+        if high.beyond:
+            reasons = [
+                high.beyond.reason if high.beyond.rows else f"past that, {high.beyond.message}"
+            ]
+            if (sampled := self.evidence.sampled(variable)) and sampled.span[_MIN] <= high.size:
+                reasons.append(sampled.reason)
+        elif variable.role is Role.BATCH and (items := self._items_taken(variable)):
+            high = limits.furthest(max(items, limits.anchor))
+            reasons = [f"the graph takes just {items} of a batch, one by one"]
+        low = limits.furthest(min(least, limits.anchor))
+        if low.beyond and low.size > 1:
+            reasons.append(f"below {low.size}, {low.beyond.message}")
+        if wanted.is_guess and variable.role in _OPEN_ENDED and 2 * low.size > most:
+            # The guess was for a graph that takes short inputs.
+            usual = 4 * low.size
+            high = high if high.beyond else limits.furthest(16 * low.size)
+        return (low.size, usual, high.size), reasons
+
+    def _items_taken(self, batch: Variable) -> int | None:
+        """An exporter unrolls a loop over its example's batch. A larger one runs, and is wrong."""
+        if NOT_A_BATCH.search(name := batch.name.lower()) and "batch" not in name:
+            return None
+        one, other = (self.space.shapes(self.anchor | {batch.name: size}) for size in (67, 71))
+        return items_taken(
+            self.prover.model.graph, self.prover.trace(one), self.prover.trace(other)
+        )
+
+    def _share_positions(self) -> None:
+        """A decoder's past and its new tokens take positions from the same table."""
+        free = [v for v in self.space.free if v.written or self.limits[v.name].step]
+        past = next((v for v in free if v.role is Role.PAST), None)
+        if not past or not self._is_used(past):
+            return
+        new = next((v for v in self.space.free if v.role is Role.TOKENS), None)
+        of_past, of_new = self.choices[past.name], self.choices[new.name] if new else None
+        far, at_anchor = self.limits[past.name].furthest(_FAR), self.anchor[new.name] if new else 1
+        total = far.size + at_anchor if far.beyond else self.evidence.positions().span[_MAX]
+        if new and of_new and new in free and not new.written:
+            # A long prompt can be fed in parts, but nothing makes up for too short a past.
+            share = total - past.written[_MAX] if past.written else total // 4
+            if not past.written and (sampled := self.evidence.sampled(new)):
+                share = max(share, min(sampled.span[_MAX], total - of_past.span[_MIN]))
+            _cap(of_new, share, f"{total} positions are shared with the past")
+            of_new.span[_OPT] = of_new.span[_MIN]  # Most steps decode one token.
+        if not past.written:
+            rest = total - (of_new.span[_MAX] if of_new else 1)
+            _cap(of_past, rest, f"{total} positions are shared with the new tokens")
+
+    def _is_used(self, variable: Variable) -> bool:
+        """An input may be read only by the branch that a fixed input has turned off."""
+        doubled = self.anchor | {variable.name: 2 * self.anchor[variable.name] + 1}
+        one, other = (self.prover.trace(self.space.shapes(each)) for each in (self.anchor, doubled))
+        inner = one.values.keys() - {each.name for each in self.prover.inputs}
+        changed = (one.values[name].shape != other.values[name].shape for name in inner)
+        return bool(other.fault) or not one.is_complete or any(changed)
+
+    def _fit_memory(self) -> None:
+        """Shrinks the batch first, and then the longest of the other axes."""
+        if all(variable.role is Role.BATCH for variable in self.space.free):
+            return  # The user fixed the size of an item, and has the default batch of them.
+        while self.prover.memory(self.space.shapes(self.corner(_MAX))) > MOST_MEMORY:
+            if not self._halve(_MAX, f"more would need over {MOST_MEMORY >> 30} GiB to run"):
+                return
+
+    def narrow_until_it_runs(self) -> Fault | None:
+        for bound in (_OPT, _MIN, _MAX):
+            for _ in range(_MOST_NARROWINGS):
+                fault = self._fault_at(bound)
+                if not fault or not self._narrow(bound, fault):
+                    break
+            if fault:
+                return fault
+        return None
+
+    def _narrow(self, bound: int, fault: Fault) -> bool:
+        """The batch is left alone if the graph fails with the least one too."""
+        batches = {v.name: self.anchor[v.name] for v in self.space.free if v.role is Role.BATCH}
+        spares_batch = self.prover.trace(self.space.shapes(self.corner(bound) | batches)).fault
+        return self._halve(bound, f"it was narrowed, since {fault.reason}", bool(spares_batch))
+
+    def _fault_at(self, bound: int) -> Fault | None:
+        return prove_corner(self.space, self.prover, self.corner(bound), self.corner(_MIN))
+
+    def _halve(self, bound: int, reason: str, spares_batch: bool = False) -> bool:
+        """Move one bound half-way to the anchor. False if every one is there already."""
+        movable = [
+            variable
+            for variable in self.space.free
+            if not variable.written
+            and self.choices[variable.name].span[bound] != self.anchor[variable.name]
+        ]
+        if not movable:
+            return False
+        batches = [variable for variable in movable if variable.role is Role.BATCH]
+        if spares_batch and len(batches) < len(movable):
+            movable, batches = [variable for variable in movable if variable not in batches], []
+        growth = {v: self.choices[v.name].span[bound] / (self.anchor[v.name] or 1) for v in movable}
+        most = max(growth.values())
+        for variable in batches or [v for v in movable if growth[v] == most]:
+            choice, limits = self.choices[variable.name], self.limits[variable.name]
+            size, anchor = choice.span[bound], limits.anchor
+            halved = max(size // 2, anchor) if size > anchor else (size + anchor + 1) // 2
+            choice.span[bound] = size = limits.snap(halved, up=size < anchor)
+            choice.span[:bound] = [min(other, size) for other in choice.span[:bound]]
+            choice.span[bound + 1 :] = [max(other, size) for other in choice.span[bound + 1 :]]
+            if reason.partition(",")[0] not in " ".join(choice.reasons):
+                choice.reasons.append(reason)
+        return True
+
+
+def prove_corner(space: Space, prover: Prover, sizes: Sizes, least: Sizes) -> Fault | None:
+    """A real run takes the batch and the other axes in turn, since both at once cost too much."""
+    trace = prover.trace(space.shapes(sizes))
+    if trace.fault or trace.is_complete:
+        return trace.fault
+    batches = {v.name for v in space.free if v.role is Role.BATCH}
+    turns = [
+        {**sizes, **{n: least[n] for n in names}} for names in (batches, sizes.keys() - batches)
+    ]
+    faults = (prover.prove(space.shapes(turn)) for turn in turns[: 1 + (turns[0] != sizes)])
+    return next(filter(None, faults), None)
+
+
+def _cap(choice: Choice, most: int, reason: str) -> None:
+    if choice.span[_MIN] <= most:
+        choice.span[_OPT], choice.span[_MAX] = min(choice.span[_OPT], most), most
+        choice.reasons.append(reason)

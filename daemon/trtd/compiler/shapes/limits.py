@@ -1,0 +1,142 @@
+"""What the graph allows of each axis, found by moving it away from sizes that run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from trtd.compiler.shapes.prover import Prover
+from trtd.compiler.shapes.roles import SIDES, Role
+from trtd.compiler.shapes.space import Sizes, Space, Variable
+from trtd.compiler.shapes.tracing import Fault
+
+_STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 7, 14, 28, 56, 3, 5)
+# Irregular, so that sizes which only round to a valid one do not all pass.
+_PROBES = (1, 3, 6, 13)
+_WIDEST_WINDOW = 64
+
+
+@dataclass(frozen=True)
+class Bound:
+    size: int
+    beyond: Fault | None  # Why the next size fails. None if no limit was met.
+
+
+@dataclass
+class Limits:
+    """Of one variable, while the others stay at the anchor."""
+
+    fault_at: Callable[[int], Fault | None]
+    anchor: int
+    step: int | None  # Sizes that run are this far apart. None if only one runs.
+
+    def snap(self, size: int, up: bool = False) -> int:
+        step = self.step or 1
+        return size + (self.anchor - size) % step if up else size - (size - self.anchor) % step
+
+    def furthest(self, goal: int) -> Bound:
+        """The size nearest to `goal` that runs."""
+        if not self.step:
+            return Bound(self.anchor, self.fault_at(goal) if goal != self.anchor else None)
+        good, bad = self.anchor, self.snap(goal, up=goal < self.anchor)
+        if not (fault := self.fault_at(bad)):
+            return Bound(bad, None)
+        # A table's limit is its rows, less at most a small offset.
+        clues = [fault.rows + offset for offset in (1, 0, -1, -2)] if fault.rows else []
+        while abs(bad - good) > self.step:
+            middle = good + (bad - good) // self.step // 2 * self.step
+            inside = (n for n in clues if min(good, bad) < n < max(good, bad) and n == self.snap(n))
+            size = next(inside, middle)
+            if found := self.fault_at(size):
+                bad, fault = size, found
+            else:
+                good = size
+        return Bound(good, fault)
+
+
+def explore(space: Space, prover: Prover, anchor: dict[str, int]) -> dict[str, Limits]:
+    """Ties the variables that must move together, and may move `anchor` to rounder sizes."""
+    limits: dict[str, Limits] = {}
+    for variable in sorted(space.free, key=lambda v: (not v.written, anchor[v.name])):
+        if variable.terms:  # It has just been tied to an earlier one.
+            continue
+
+        def fault_at(size: int, name: str = variable.name) -> Fault | None:
+            return prover.fault(space.shapes(anchor | {name: size}))
+
+        size, step = anchor[variable.name], None
+        if _moves(fault_at, size) or _tie_followers(space, prover, anchor, variable, limits):
+            step = _step(fault_at, size, variable.role)
+        if not step and not variable.written:
+            size = anchor[variable.name] = _exact(fault_at, size)
+        elif variable.role is Role.BATCH and not variable.written:
+            size = anchor[variable.name] = Limits(fault_at, size, step).furthest(1).size
+        limits[variable.name] = Limits(fault_at, size, step)
+    return {name: each for name, each in limits.items() if not space.variables[name].terms}
+
+
+def _moves(fault_at: Callable[[int], object], size: int) -> bool:
+    """Far enough to leave the window of sizes that a stride rounds to one."""
+    others = (2 * size, size + max(size // 4, 1), size // 2, size - size // 4)
+    return any(other > 1 and other != size and not fault_at(other) for other in others)
+
+
+def _step(fault_at: Callable[[int], object], size: int, role: Role) -> int | None:
+    if role is Role.BATCH and size == 1:
+        return 1
+    # Upward first: a stride rounds sizes just below a valid one up to it.
+    for direction in (1, -1):
+        for step in (*_STEPS, size):
+            probes = [n for times in _PROBES if (n := size + direction * times * step) > 0]
+            if probes and not any(map(fault_at, probes)):
+                return step
+    return None
+
+
+def _exact(fault_at: Callable[[int], Fault | None], size: int) -> int:
+    """Of the sizes that a stride rounds to one, the end that it divides most evenly."""
+    window = Limits(fault_at, size, 1)
+    ends = (max(size - _WIDEST_WINDOW, size // 2 + 1), size + _WIDEST_WINDOW)
+    low, high = (window.furthest(end).size for end in ends)
+    return max(low, high, key=lambda end: end & -end)
+
+
+def _tie_followers(
+    space: Space, prover: Prover, anchor: Sizes, leader: Variable, explored: dict[str, Limits]
+) -> bool:
+    """Look for variables that must grow with `leader`: its equals, multiples and sums."""
+    size = anchor[leader.name]
+    sizes = {name: space.size(name, anchor, {}) for name in space.variables}
+    others = [
+        variable
+        for name, variable in space.variables.items()
+        if variable is not leader and not variable.written and size and sizes[name] >= size
+        if name not in explored or not explored[name].step
+    ]
+
+    def runs(factors: dict[Variable, int]) -> bool:
+        def fault_at(other: int) -> Fault | None:
+            shifts = {v.name: factor * (other - size) for v, factor in factors.items()}
+            return prover.fault(space.shapes({**anchor, leader.name: other}, shifts))
+
+        return _moves(fault_at, size)
+
+    if not (factors := next(filter(runs, _followings(leader, others, sizes)), None)):
+        return False
+    for variable in list(factors):
+        rest = {other: factor for other, factor in factors.items() if other is not variable}
+        factors = rest if rest and runs(rest) else factors
+    for variable, factor in factors.items():
+        space.tie(variable, leader, factor, anchor)
+    return True
+
+
+def _followings(
+    leader: Variable, others: list[Variable], sizes: Sizes
+) -> Iterator[dict[Variable, int]]:
+    size = sizes[leader.name]
+    equals = {variable: 1 for variable in others if sizes[variable.name] == size}
+    multiples = {v: sizes[v.name] // size for v in others if sizes[v.name] % size == 0}
+    if leader.role in SIDES:  # Square images would otherwise tie a height to a width.
+        yield from filter(None, [{v: n for v, n in multiples.items() if v.role is leader.role}])
+    yield from filter(None, [equals])
+    yield from (equals | {variable: 1} for variable in others if variable not in equals)
+    yield from filter(lambda found: found != equals, [multiples])

@@ -1,0 +1,159 @@
+"""Answers whether a graph runs at given shapes: by a trace, or else on ONNX Runtime."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from onnx import helper
+
+from trtd.compiler.graph.constant_sizes import ConstantTooLarge
+from trtd.compiler.graph.inference import MOST_ELEMENTS, Value
+from trtd.compiler.graph.inputs import Input, model_inputs
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.shapes.feeding import Feeder, Shapes
+from trtd.compiler.shapes.tracing import Fault, Trace, Tracer
+from trtd.runtime import parent_link
+from trtd.runtime.arrays import Array
+
+RUNTIME_STEP = 1 << 30  # A run fails only what a trace has passed, so it has got further.
+# Past these a run could take minutes, or all of the host's memory.
+_MOST_BYTES_TO_RUN = 64 << 20
+_MOST_TOKENS_TO_RUN = 4096
+_MOST_MEMORY_TO_RUN = 4 << 30
+# A few copies of the largest tensor are alive at once.
+_LIVE_COPIES = 3
+_INPUTS_SHOWN = 2
+
+
+class Prover:
+    def __init__(self, model: OnnxModel, values: Mapping[str, list[int]]) -> None:
+        """`values` are those of shape tensors."""
+        self.model = model
+        self.inputs = model_inputs(model.graph)
+        self.tracer = Tracer(model)
+        self.values = values
+        self.uses_runtime = False  # Whether `fault` runs what a trace leaves open.
+        self.unproved: str | None = None  # Why a run that was needed did not happen.
+        self.feeder = Feeder(model.graph, self.inputs)
+        self._too_large: list[Shapes] = []  # Where a run has needed more than its trace showed.
+
+    @property
+    def has_runtime(self) -> bool:
+        return not isinstance(self._session, str)
+
+    @property
+    def has_shape_tensors(self) -> bool:
+        return any(each.dtype.kind == "i" and self._is_open(each) for each in self.inputs)
+
+    def trace(self, shapes: Shapes) -> Trace:
+        return self.tracer.trace({each.name: self._traced(each, shapes) for each in self.inputs})
+
+    def fault(self, shapes: Shapes) -> Fault | None:
+        trace = self.trace(shapes)
+        if trace.fault or trace.is_complete or not self.uses_runtime:
+            return trace.fault
+        return self.run(shapes) if self._can_run(shapes) else None
+
+    def confirmed_fault(self, shapes: Shapes) -> Fault | None:
+        """A trace's fault counts only if ONNX Runtime, where it can be asked, meets one too."""
+        while (fault := self.trace(shapes).fault) and self._can_run(shapes):
+            if fault.is_silent or self.run(shapes) or self._is_too_large(shapes):
+                break
+            self.tracer.distrusted.add(fault.step)
+        return fault
+
+    def prove(self, shapes: Shapes) -> Fault | None:
+        """Like `fault`, but it always runs what a trace leaves open, or says why not."""
+        trace = self.trace(shapes)
+        if trace.fault or trace.is_complete:
+            return trace.fault
+        if self._can_run(shapes):
+            fault = self.run(shapes)
+            if not self._is_too_large(shapes):
+                return fault
+        too_large = "it is too large to try on the CPU"
+        self.unproved = too_large if self.has_runtime else str(self._session)
+        return None
+
+    def run(self, shapes: Shapes) -> Fault | None:
+        assert not isinstance(self._session, str)
+        dynamic = [each.name for each in self.inputs if None in (each.dims or ())]
+        sizes = ", ".join(f"{name} {list(shapes[name])}" for name in dynamic[:_INPUTS_SHOWN])
+        parent_link.report(f"running it on the CPU{sizes and ' with '}{sizes}")
+        inputs = {each.name: self._made_up(each, shapes) for each in self.inputs}
+        try:
+            with parent_link.limited_memory(_MOST_MEMORY_TO_RUN):
+                self._session.run(inputs)
+        except parent_link.PastMemoryLimit:
+            self._too_large.append(shapes)
+        except CannotRunGraph as error:
+            return Fault(_failure(str(error)), step=RUNTIME_STEP)
+        return None
+
+    def memory(self, shapes: Shapes) -> int:
+        """Roughly what one run needs, besides the weights."""
+        values = self.trace(shapes).values
+        names = [*shapes, *(output.name for output in self.model.graph.output)]
+        ends = [values[name] for name in names if name in values]
+        inner = (v for v in set(values.values()).difference(ends) if not v.is_weight)
+        largest = max((value.byte_size for value in inner), default=0)
+        return _LIVE_COPIES * largest + sum(value.byte_size for value in ends)
+
+    def _can_run(self, shapes: Shapes) -> bool:
+        sizes = ((each, shapes[each.name]) for each in self.inputs)
+        lengths = (
+            max(shapes[name], default=0) for name, rows in self.feeder.tables.items() if rows
+        )
+        return (
+            sum(math.prod(shape) * each.dtype.itemsize for each, shape in sizes)
+            <= _MOST_BYTES_TO_RUN
+            and max(lengths, default=0) <= _MOST_TOKENS_TO_RUN
+            and self.memory(shapes) <= _MOST_MEMORY_TO_RUN
+            and not self._is_too_large(shapes)
+            and self.has_runtime
+        )
+
+    def _is_too_large(self, shapes: Shapes) -> bool:
+        return any(
+            all(a >= b for name in known for a, b in zip(shapes[name], known[name], strict=True))
+            for known in self._too_large
+        )
+
+    @cached_property
+    def _session(self) -> Session | str:
+        """Or why there is none."""
+        try:
+            return Session(self.model)
+        except CannotRunGraph as error:
+            return f"ONNX Runtime cannot load it: {error}"
+        except ConstantTooLarge as error:
+            return str(error).rstrip(".")
+
+    def _is_open(self, wanted: Input) -> bool:
+        """Its values decide shapes, so made-up ones prove nothing. Those of tokens and masks do."""
+        is_modelled = self.feeder.tables.get(wanted.name) or "mask" in wanted.name.lower()
+        return (
+            wanted.name in self.tracer.sizing and wanted.name not in self.values and not is_modelled
+        )
+
+    def _traced(self, wanted: Input, shapes: Shapes) -> Value:
+        shape = shapes[wanted.name]
+        if wanted.dtype.kind == "f" or self._is_open(wanted) or math.prod(shape) > MOST_ELEMENTS:
+            return Value(helper.np_dtype_to_tensor_dtype(wanted.dtype), shape)
+        return Value.of(self._made_up(wanted, shapes))
+
+    def _made_up(self, wanted: Input, shapes: Shapes) -> Array:
+        if wanted.name in self.values:
+            return np.array(self.values[wanted.name], wanted.dtype).reshape(shapes[wanted.name])
+        return self.feeder.made_up(wanted, shapes)
+
+
+def _failure(message: str) -> str:
+    """ONNX Runtime's, with the node first and without the status code."""
+    if not (found := re.search(r"running (\w+) node\. Name:'(.*?)' Status Message: *", message)):
+        return f"ONNX Runtime fails: {message}"
+    name = f' "{found[2]}"' if found[2] else ""
+    return f"{found[1]} node{name} fails on ONNX Runtime: {message[found.end() :]}"

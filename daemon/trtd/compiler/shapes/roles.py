@@ -1,0 +1,146 @@
+"""What each dynamic axis stands for, from its name, its place and its input's type."""
+
+import re
+from enum import Enum
+
+from onnx import GraphProto, TensorProto
+
+from trtd.base.patterns import NOT_A_BATCH
+from trtd.compiler.graph.traversal import walk
+from trtd.runtime.protocol import AxisRequest
+
+
+class Role(Enum):
+    """Where axes of two roles share a name, the earlier role here wins."""
+
+    BATCH = "batch"
+    ENCODED = "encoder length"
+    PAST = "past length"
+    CHANNELS = "number of channels"
+    HEIGHT = "image height"
+    WIDTH = "image width"
+    SAMPLES = "number of audio samples"
+    FRAMES = "number of audio frames"
+    VIDEO = "number of video frames"
+    POINTS = "number of points, nodes or edges"
+    TOKENS = "number of tokens"
+    LENGTH = "length"
+
+
+# What exporters call an axis that nobody named.
+_MADE_UP = re.compile(r"[su]\d+|unk__\d+|.*(dynamic_axes|_dim)_\d+|DynamicDimension\.\d+")
+_IMAGE, _SOUND = "pixel|image|img", "input_values|audio|wav|speech|signal|sample|pcm"
+_STATE = r"past|cache|^(h|c|state)_?\d*$"
+_SAME_LAYOUT = frozenset({"Add", "Cast", "Dropout", "Gather", "Identity", "MatMul", "Mul", "Relu"})
+SIDES = (Role.HEIGHT, Role.WIDTH)
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+
+
+def is_meaningful(name: str | None) -> bool:
+    return bool(name) and not _MADE_UP.fullmatch(name or "")
+
+
+def roles_of(axes: list[AxisRequest], graph: GraphProto, runs_one_item: bool) -> list[Role]:
+    """If only first axes are dynamic they are the batch, unless the graph cannot run one item."""
+    if runs_one_item and all(axis["position"] == 0 for axis in axes):
+        return [Role.BATCH] * len(axes)
+    time_first = _time_first(graph)
+    declared = {value.name: value.type.tensor_type for value in graph.input}
+    appended_to = {
+        (node.input[0], node.attribute[0].i)
+        for node in walk(graph.node)
+        if node.op_type == "Concat" and node.input and node.attribute
+    }
+    roles = []
+    for axis in axes:
+        tensor, position = declared[axis["input"]], axis["position"]
+        shape = [dim.dim_param.lower() or dim.dim_value for dim in tensor.shape.dim]
+        places = {(axis["input"], position), (axis["input"], position - len(shape))}
+        # A cache of keys is [batch, heads, past, size], and new keys are appended to it.
+        is_cache = len(shape) > 3 and position == len(shape) - 2 and bool(places & appended_to)
+        if _is_batch(axis, shape, axes, axis["input"] in time_first):
+            roles.append(Role.BATCH)
+        else:
+            roles.append(_role(axis, shape, tensor.elem_type in FLOATS, is_cache))
+    return roles
+
+
+def _time_first(graph: GraphProto) -> set[str]:
+    """The tensors that reach a recurrent layer as [time, batch, ...] with no change of layout."""
+    found = set()
+    for node in reversed(list(walk(graph.node))):
+        if node.op_type in ("GRU", "LSTM", "RNN"):
+            if not any(each.name == "layout" and each.i for each in node.attribute):
+                found.add(node.input[0])
+        elif node.op_type in _SAME_LAYOUT and node.output[0] in found:
+            found.update(node.input[1:] if node.op_type == "Gather" else node.input)
+    return found
+
+
+def _is_batch(
+    axis: AxisRequest, shape: list[str | int], axes: list[AxisRequest], is_time_first: bool
+) -> bool:
+    name, tensor = (axis["name"] or "").lower(), axis["input"].lower()
+    if "batch" in name or any("batch" in str(other) for other in shape):
+        return "batch" in name
+    if is_time_first or (shape[0] in ("s", "t", "l") and shape[1:2] in (["n"], ["b"])):
+        return axis["position"] == 1
+    is_one_image = len(shape) == 3 and shape[-1] in (1, 3, 4) and re.search(_IMAGE, tensor)
+    if axis["position"] or name == "h" or (is_one_image and not _is_static(shape[1])):
+        return False
+    if len(axes) == len(shape) == 1 and re.search(_SOUND, tensor):
+        return False
+    # A cache or a recurrent state may have its layers first, and then the batch.
+    others = (each for each in axes if not re.search(_STATE, each["input"].lower()))
+    elsewhere = any(name and each["name"] == axis["name"] and each["position"] for each in others)
+    return not (NOT_A_BATCH.search(name) or re.search("box|roi|atom|vert", name) or elsewhere)
+
+
+def _is_static(axis: str | int) -> bool:
+    return isinstance(axis, int) and axis > 0
+
+
+def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: bool) -> Role:
+    name, tensor, rank = (axis["name"] or "").lower(), axis["input"].lower(), len(shape)
+    words = f"{tensor} {name}"
+    if name in ("height", "width"):
+        return Role.HEIGHT if name == "height" else Role.WIDTH
+    if "encoder" in tensor or "cross" in tensor:
+        return Role.ENCODED
+    if is_cache or (is_float and re.search("past|cache", words) and "mask" not in tensor):
+        return Role.PAST
+    if "channel" in name:
+        return Role.CHANNELS
+    if name in ("h", "w") or name.endswith(("_height", "_width")):
+        return Role.HEIGHT if "h" in name.rpartition("_")[2][0] else Role.WIDTH
+    if rank == 5 and re.search("frame|time|^t$", name):
+        return Role.VIDEO
+    is_cloud = (
+        "point" in name and rank <= 3 and any(_is_static(n) and n not in (1, 2) for n in shape[1:])
+    )
+    if is_cloud or re.search("node|edge|vert", name):
+        return Role.POINTS
+    is_image = rank >= 4 or (rank == 3 and re.search(_IMAGE, tensor))
+    if is_image and not re.search("seq|time|token|frame|head", name):
+        return _image_role(axis["position"], shape, tensor)
+    if not is_float or "mask" in tensor:
+        return Role.TOKENS
+    is_flat = rank <= 2 or shape[1] in (1, 2) or shape[2:] in ([1], [2])
+    if is_flat and re.search(_SOUND, words):
+        return Role.SAMPLES
+    if re.search("mel|fbank|input_features|audio|speech|frame", words):
+        return Role.FRAMES
+    return Role.LENGTH
+
+
+def _image_role(position: int, shape: list[str | int], tensor: str) -> Role:
+    channels_last = shape[-1] in (1, 3, 4) or "channel" in str(shape[-1]) or shape[-1] == "c"
+    if _is_static(shape[-1]) and not any(map(_is_static, shape[-3:-1])):
+        channels_last |= not str(shape[-3]).startswith("c")
+    last = [Role.HEIGHT, Role.WIDTH]
+    if "mask" not in tensor or len(shape) > 3:
+        last = [*last, Role.CHANNELS] if channels_last else [Role.CHANNELS, *last]
+    from_end = len(shape) - position
+    if len(shape) == 5 and from_end == 3 and isinstance(shape[1], int):  # Depth, after channels.
+        return Role.LENGTH
+    return last[-from_end] if from_end <= len(last) else Role.LENGTH

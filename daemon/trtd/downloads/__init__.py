@@ -1,4 +1,0 @@
-"""Keeps a copy of each of `[[sources]]`: models on Hugging Face or in a bucket.
-
-The daemon imports `poller`, `launching` and `messages`. The rest runs in a child, from `child`.
-"""

@@ -1,0 +1,194 @@
+"""Builds a TensorRT plan from an ONNX file, the same way for classic TensorRT and for RTX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trtd.runtime import parent_link, protocol, settings
+from trtd.runtime.batching import Shapes, are_batchable
+from trtd.runtime.bindings import dtype_name, trt
+from trtd.runtime.failures import GraphRefused, Refused
+from trtd.runtime.interface import Engine
+from trtd.runtime.messages import LOGGER, parser_failure
+from trtd.runtime.plugins import load_plugins
+from trtd.runtime.profiles import profiles_of
+from trtd.runtime.progress import Monitor
+from trtd.runtime.timings import Timings
+
+# Streaming saves a large model's build a seventh of its memory. The bindings copy each 64 MB on
+# the way, so it costs a smaller one both time and memory.
+STREAM_ABOVE = 250_000_000
+
+
+def load(request: protocol.RunRequest) -> Engine:
+    from trtd.runtime.loaded_plan import LoadedPlan
+
+    return LoadedPlan(request)
+
+
+def build(request: protocol.BuildRequest) -> protocol.BuildResult:
+    load_plugins(request["plugins"])
+    capabilities = request["recipe"]["host"].get("capabilities")
+    builder = settings.new_builder(for_this_gpu=capabilities == protocol.CURRENT_CAPABILITY)
+    # Later versions have no other mode, so precision means the same on all of them.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, LOGGER)
+    parent_link.report("parsing")
+    with _marked_as_parsing():
+        if not parser.parse_from_file(request["model"]):
+            raise parser_failure(parser)
+    if LOGGER.took_uint8_for_int8:  # It only warns.
+        cause = "TensorRT cannot quantise to uint8, and as int8 its values would be cut at 127"
+        raise GraphRefused(cause, "Quantise the model to symmetric int8.")
+    inputs = [_binding(network.get_input(index)) for index in range(network.num_inputs)]
+    outputs = [_binding(network.get_output(index)) for index in range(network.num_outputs)]
+
+    LOGGER.errors.clear()
+    config = builder.create_builder_config()
+    settings.apply(config, request["recipe"])
+    if memory := request.get("gpu_memory"):
+        settings.limit_memory(config, memory)
+    profiles = profiles_of(request["recipe"])
+    for profile in profiles:
+        _add_profile(builder, config, profile, inputs)
+    timings = Timings(config) if Path(protocol.TIMINGS_IN).exists() else None
+    monitor = Monitor()
+    config.progress_monitor = monitor
+    with Path(protocol.OUT, "model.engine").open("wb") as file:
+        write = _stream if _should_stream(builder, Path(request["model"])) else _write
+        if not write(builder, network, config, file):
+            raise LOGGER.failure("TensorRT could not build it", protocol.SEE_LOGS, of_graph=True)
+    if timings:
+        timings.save()
+    starved, false_range = LOGGER.shortages.starved, LOGGER.false_range
+    return {
+        "inputs": inputs,
+        "outputs": outputs,
+        "starved": starved,
+        "timings_refused": bool(timings and timings.refused),
+        "false_range": false_range,
+        "weights": max(LOGGER.memory["Weights"], default=None),
+        "activations": list(LOGGER.memory["Activation"]),
+        "batchable": _is_batchable(network, profiles, [*inputs, *outputs]),
+    }
+
+
+def _is_batchable(
+    network: trt.INetworkDefinition,
+    profiles: list[protocol.ProfileRanges],
+    bindings: list[protocol.Binding],
+) -> bool | None:
+    """Asks TensorRT's own shape inference. Mutates the network, so call it after the build."""
+    if any(each["shape"][:1] != [-1] or each["is_shape_tensor"] for each in bindings):
+        return False
+    # Its complaints about these shapes would read as faults of the build.
+    LOGGER.prints_down_to = trt.ILogger.Severity.INTERNAL_ERROR
+
+    def infer(shapes: Shapes) -> list[list[int]]:
+        for index in range(network.num_inputs):
+            tensor: Any = network.get_input(index)
+            tensor.shape = shapes[tensor.name]
+        return [_binding(network.get_output(i))["shape"] for i in range(network.num_outputs)]
+
+    try:
+        return are_batchable([profile["shapes"] for profile in profiles], infer)
+    except Exception:  # The engine is good, and too costly to lose over this.
+        return None
+
+
+@contextmanager
+def _marked_as_parsing() -> Iterator[None]:
+    """Progress is reported only now and then, and a crash would lose the last of it."""
+    Path(protocol.PARSING).touch()
+    try:
+        yield
+    finally:
+        Path(protocol.PARSING).unlink()
+
+
+def _binding(tensor: trt.ITensor) -> protocol.Binding:
+    shape: Any = tensor.shape
+    # An unknown rank has a negative length, which `len` would raise on.
+    axes = [int(shape[axis]) for axis in range(max(shape.__len__(), 0))]
+    return {
+        "name": tensor.name,
+        "dtype": dtype_name(tensor.dtype),
+        "shape": axes,
+        "is_shape_tensor": tensor.is_shape_tensor,
+    }
+
+
+def _add_profile(
+    builder: trt.Builder,
+    config: trt.IBuilderConfig,
+    ranges: protocol.ProfileRanges,
+    inputs: list[protocol.Binding],
+) -> None:
+    for binding in inputs:
+        _check_values(binding, binding["name"] in ranges["values"])
+    if not ranges["shapes"] and not ranges["values"]:
+        return
+    profile: Any = builder.create_optimization_profile()
+    try:
+        for name, shape in ranges["shapes"].items():
+            profile.set_shape(name, shape["min"], shape["opt"], shape["max"])
+        for name, values in ranges["values"].items():
+            profile.set_shape_input(name, values["min"], values["opt"], values["max"])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise Refused(f"TensorRT refused the profile: {error}. Correct its shapes.") from None
+    if config.add_optimization_profile(profile) < 0:
+        raise LOGGER.failure("TensorRT refused the profile", "Correct its shapes.")
+
+
+def _check_values(binding: protocol.Binding, has_values: bool) -> None:
+    name = binding["name"]
+    if has_values and not binding["is_shape_tensor"]:
+        raise Refused(f'input "{name}" is not a shape tensor. Remove its values from the profile.')
+    if binding["is_shape_tensor"] and not has_values:
+        ones = [1] * (binding["shape"] or [1])[0]
+        raise Refused(
+            f'input "{name}" is a shape tensor: its values decide shapes, so they need a range. '
+            "Add to the profile in its sidecar, with your own numbers:\n"
+            f'    inputs."{name}".values = {{ min = {ones}, opt = {ones}, max = {ones} }}'
+        )
+
+
+def _should_stream(builder: trt.Builder, model: Path) -> bool:
+    size = sum(path.stat().st_size for path in model.parent.rglob("*"))
+    can_stream = hasattr(builder, "build_serialized_network_to_stream")  # From 10.13.
+    return can_stream and size > STREAM_ABOVE
+
+
+def _write(
+    builder: trt.Builder,
+    network: trt.INetworkDefinition,
+    config: trt.IBuilderConfig,
+    file: BinaryIO,
+) -> bool:
+    plan = builder.build_serialized_network(network, config)
+    return plan is not None and file.write(plan) > 0
+
+
+def _stream(
+    builder: trt.Builder,
+    network: trt.INetworkDefinition,
+    config: trt.IBuilderConfig,
+    file: BinaryIO,
+) -> bool:
+    failures: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: Any) -> int:  # type: ignore[override, unused-ignore]
+            try:
+                return file.write(data)
+            except OSError as error:  # An exception must not cross the library's frames.
+                failures.append(error)
+                return -1
+
+    built = builder.build_serialized_network_to_stream(network, config, Writer())
+    if failures:
+        raise failures[0]
+    return bool(built)

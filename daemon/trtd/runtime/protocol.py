@@ -1,0 +1,313 @@
+"""What the daemon and a worker say to each other, as JSON files in the job folder.
+
+Standard output cannot carry it: native code and container banners write there too. Paths are
+relative to the job folder unless they name something of the operator's.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+from trtd.base.precisions import Precision
+
+REQUEST = "request.json"
+PROGRESS = "progress.json"
+RESULT = "result.json"
+COPYING = "copying"  # Exists until the files that the request names are whole and checked.
+PARSING = "parsing"  # Exists while the parser runs, whose crash is the graph's fault.
+
+OUT = "out"
+SAMPLES = "samples"
+TIMINGS_IN = "timings.in"
+TIMINGS_MORE = "timings.more"
+TIMINGS_OUT = "timings.out"
+RUNTIME_CACHE = "runtime.cache"
+
+# What a TensorRT-RTX recipe may have in place of a list of compute capabilities.
+DEFAULT_CAPABILITIES, CURRENT_CAPABILITY = "default", "current"
+
+BATCH_AXIS = "batch"  # The name of a batch that the export had fixed.
+
+UNSUPPORTED = "TensorRT does not support the operator"
+SEE_LOGS = "See `trtd logs` for the rest."  # The cure in a refusal, where none is known.
+
+Task = Literal[
+    "read_library",
+    "read_gpus",
+    "choose_shapes",
+    "convert",
+    "repair",
+    "save_graph",
+    "partition",
+    "parse",
+    "build",
+    "merge_timings",
+    "prove_batch",
+    "write_sample",
+    "run_session",
+    "run_engine",
+    "check_graph",
+    "check_outputs",
+    "search_graph",
+]
+
+
+class Range(TypedDict):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+
+
+class ProfileRanges(TypedDict):
+    name: str
+    shapes: dict[str, Range]
+    values: dict[str, Range]
+
+
+class Recipe(TypedDict):
+    """The recipe with its defaults spelt out. A worker has no other source of settings."""
+
+    backend: str
+    library: str
+    shapes: dict[str, Range]
+    values: dict[str, Range]
+    profiles: list[ProfileRanges]
+    settings: dict[str, Any]
+    converters: dict[str, str]
+    host: dict[str, Any]
+    partition: dict[str, Any] | None
+
+
+class Plugin(TypedDict):
+    path: str
+    sha256: str
+
+
+class LibraryRequest(TypedDict):
+    backends: list[str]  # The first one installed is read.
+
+
+class GpuMemory(TypedDict):
+    workspace: int | None  # A limit for a recipe that has none, since others hold the rest.
+    most: int  # What the GPU could give if it were idle.
+
+
+class BatchRequest(TypedDict):
+    recipe: Recipe
+    model: str
+
+
+class SessionRequest(TypedDict):
+    engines: str
+    model: str
+
+
+class BuildRequest(TypedDict):
+    recipe: Recipe
+    model: str
+    gpu_memory: GpuMemory | None
+    plugins: list[Plugin]
+
+
+class RunRequest(TypedDict):
+    recipe: Recipe
+    library: str  # As the daemon last read it; a compatible plan's recipe may name an older one.
+    engine: str
+    plugins: list[Plugin]
+    run: Literal["nothing", "bounds", "samples"]
+    runtime_cache: str | None  # To begin with, if the file is there.
+
+
+class AxisRequest(TypedDict):
+    input: str
+    position: int
+    name: str | None
+    span: list[int] | None  # Its min, opt and max, if they are written.
+    sum: str | None  # What the profile says that it is the sum of.
+
+
+class Encoder(TypedDict):
+    model: str
+    axes: list[AxisRequest]
+
+
+class ShapesRequest(TypedDict):
+    model: str
+    axes: list[AxisRequest]  # Every dynamic one.
+    values: dict[str, Range]
+    fixed: dict[str, Any]
+    facts: dict[str, dict[str, int]]  # By file, then by dotted key.
+    data: str | None
+    encoder: Encoder | None
+
+
+class ChosenAxis(TypedDict):
+    name: str
+    places: list[tuple[str, int]]  # Each an input and a position.
+    span: list[int]
+    reason: str  # Empty if the range is written.
+
+
+class ShapesResult(TypedDict):
+    axes: list[ChosenAxis]  # With an error, a range that does run.
+    notes: list[str]
+    error: str | None  # Why the written range is false.
+    switches: list[str]  # Inputs that choose a branch, and that `fixed` could name.
+
+
+class ConvertRequest(TypedDict):
+    recipe: Recipe
+    passes: list[str]
+    model: str
+    calibration: str | None
+    kept_in_fallback: list[str]  # Layers not to quantise.
+
+
+class SearchRequest(TypedDict):
+    recipe: Recipe
+    passes: list[str]  # Those before the precision's that `model` has yet to have.
+    model: str
+    calibration: str | None
+    data: str | None
+    min_cosine: float | None
+    kept_in_fallback: list[str]  # Already.
+    seconds: float
+    engine_runs: bool
+
+
+class RepairRequest(TypedDict):
+    recipe: Recipe
+    model: str
+    original: str  # Before the passes, if `model` has had any.
+    refused: list[str]  # The operators that TensorRT refuses even in a repaired graph.
+    suspected: list[str]  # Those that it refused in the original.
+    data: str | None
+    min_cosine: float | None
+
+
+class SaveRequest(TypedDict):
+    model: str
+    name: str  # Of the file to write in `OUT`.
+
+
+class Fault(TypedDict):
+    node: str
+    operator: str
+    why: str
+
+
+class Repair(TypedDict):
+    name: str
+    summary: str
+    operators: list[str]
+    nodes: list[str]
+    count: int
+    exact: bool
+    cosine: float | None
+
+
+class RepairResult(TypedDict):
+    """If there are `repairs`, the proved graph is in `OUT`. The rest serves to word a failure."""
+
+    repairs: list[Repair]
+    notes: list[str]
+    keep_fp32: list[str]  # As it applies to the repaired graph.
+    origins: dict[str, tuple[str, str]]  # For each of its nodes, the original's name and operator.
+    error: str | None  # Why there is no repair to trust.
+    faults: list[Fault]  # The nodes that no rule could replace.
+    interface_faults: list[str]
+    fixable: list[str]  # The inputs that, as constants, would leave no shape to the data.
+    heavy: list[str]  # The nodes that are worth an engine.
+    runs: bool  # On ONNX Runtime.
+    refused: list[str]  # As a request's, these give the same graph again.
+
+
+class PartitionRequest(TypedDict):
+    recipe: Recipe
+    model: str
+    data: str | None
+    unparsable: list[str]
+
+
+class Piece(TypedDict):
+    """One graph of a chain. A tensor has the same name in every piece, and in the model.
+
+    An output of the model that is also one of its inputs comes from no piece.
+    """
+
+    file: str
+    inputs: list[str]
+    outputs: list[str]
+    engine: bool
+    why: str
+    weight_bytes: int
+    shapes: dict[str, Range]  # For each dynamic input of an engine piece.
+    values: dict[str, Range]  # For each of its shape tensors.
+
+
+class ParseRequest(TypedDict):
+    recipe: Recipe
+    models: list[str]
+    plugins: list[Plugin]
+
+
+class GateRequest(TypedDict):
+    recipe: Recipe
+    folder: str  # The job's, which paths start from. The check may run in another.
+    model: str
+    converted: str | None
+    data: str | None
+    min_cosine: float | None
+    precision: Precision  # The lowest in the graph, whoever put it there.
+    headroom: bool
+    engine_runs: bool
+
+
+class MergeRequest(TypedDict):
+    library: str
+    hardware_compatibility: str
+
+
+class Binding(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]  # -1 for a dynamic axis.
+    is_shape_tensor: bool
+
+
+class BuildResult(TypedDict):
+    inputs: list[Binding]
+    outputs: list[Binding]
+    starved: bool  # Tactics were skipped for lack of memory.
+    timings_refused: bool
+    weights: int | None  # In bytes, as logged.
+    activations: list[int]  # Likewise, for each profile.
+    batchable: bool | None  # None if the builder cannot tell.
+    false_range: str | None  # Why the engine will fail at some shape of its profile.
+
+
+class MergeResult(TypedDict):
+    refused: list[str]  # Which of the two timing caches the library would not take.
+
+
+class RunResult(TypedDict):
+    verified: Literal["loaded", "outputs"]
+    notes: list[str]
+    milliseconds: list[float]  # At each profile's opt shape, if the bounds were run.
+    had_cache: bool  # The runtime cache that it was given was good for this GPU and driver.
+
+
+class ProgressReport(TypedDict):
+    phase: str
+    fraction: float | None
+
+
+class GraphRefusal(TypedDict):
+    cause: str
+    hint: str  # What to try if no repair helps, and nothing better is known.
+    faults: list[Fault]
+
+
+class Result(TypedDict):
+    outcome: Literal["done", "refused", "graph_refused", "unavailable"]
+    value: Any  # The task's answer, a `GraphRefusal`, or the message.

@@ -1,0 +1,1 @@
+"""Where models come from: watches and scans the models folder."""

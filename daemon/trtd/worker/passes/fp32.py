@@ -1,9 +1,0 @@
-"""Leaves the graph as it is. It runs only so that `io_precision` has a graph to change."""
-
-from ..graph.model import OnnxModel
-from .base import GraphPass
-
-
-class Pass(GraphPass):
-    def call(self, model: OnnxModel) -> None:
-        pass
