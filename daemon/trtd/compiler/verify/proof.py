@@ -1,7 +1,7 @@
 """Compares a repaired graph with the original on ONNX Runtime, at several shapes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from trtd.compiler.verify.comparison import compare
 from trtd.compiler.verify.gate import unstable_outputs
 from trtd.compiler.verify.proof_cases import Ranges, batched_inputs, proof_cases
 from trtd.compiler.verify.results import GateResult
+from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -51,7 +52,7 @@ def prove(
     ran, expected = _references(before, cases, batched_inputs(after.graph), traced_batch)
     try:
         session = Session(after)
-        actual = [session.run(case) for case in ran]
+        actual = [session.run(case) for case in _with_progress(ran, 0.5)]
     except CannotRunGraph as error:
         raise CannotProve(f"Its repair does not run where the original does: {error}.") from None
     joined = [_join(parts, like) for parts, like in zip(expected, actual, strict=True)]
@@ -90,7 +91,7 @@ def _references(
     except ConstantTooLarge as error:
         raise CannotProve(f"No repair can be proved: {error}") from None
     results, cause = [], "no inputs could be made up"
-    for case in cases:
+    for case in _with_progress(cases, 0):
         try:
             results.append((case, [session.run(x) for x in _split(case, batched, traced_batch)]))
         except CannotRunGraph as error:
@@ -103,6 +104,13 @@ def _references(
             f'Give it real ones, with verify = {{ data = "samples.npz" }} under [build], {_THEN}.'
         )
     return [case for case, _ in finite or results], [parts for _, parts in finite or results]
+
+
+def _with_progress(cases: list[Case], start: float) -> Iterator[Case]:
+    """Each of the two graphs takes half of the proof."""
+    for index, case in enumerate(cases):
+        parent_link.report("proving the repair", round(start + index / len(cases) / 2, 3))
+        yield case
 
 
 def _has_nan(outputs: Mapping[str, Array]) -> bool:
