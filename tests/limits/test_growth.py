@@ -130,3 +130,15 @@ def test_a_run_that_its_data_makes_too_large_is_given_up(site):
     capped = ["prlimit", f"--data={6 << 30}"]
     shown = site.trtd("inspect", site.drop("a.onnx", model), prefix=capped).stdout
     assert "not proved, since it is too large to try on the CPU" in shown
+
+
+def test_a_repair_is_proved_without_a_max_that_needs_too_much(site):
+    """It makes four bytes for a batch of up to three, and 8 GB for one of four."""
+    model = parsed("""g (float[batch, 2, 2] x) => (float[batch] y)
+        <int64[1] one = {1}, int64[1] four = {4}, int64[1] many = {2000000000}> {
+        rows = Shape<end = 1>(x) is_max = Div(rows, four) more = Mul(is_max, many)
+        size = Add(more, one) zeros = ConstantOfShape(size) zero = ReduceMax(zeros)
+        d = Det(x) y = Add(d, zero) }""")
+    capped = ["prlimit", f"--data={6 << 30}"]
+    built = site.trtd("build", site.drop("a.onnx", model), "--batch", "1,1,4", prefix=capped)
+    assert "repaired" in built.stderr

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
+_MOST_MEMORY_AT_MAX = 4 << 30
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
 
 
@@ -49,7 +51,7 @@ def prove(
         cases = list(proof_cases(before.graph, after.graph, shapes, values, data, traced_batch))
     except CannotRunGraph as error:
         raise CannotProve(f"No repair can be proved: {error}.") from None
-    ran, expected = _references(before, cases, batched_inputs(after.graph), traced_batch)
+    ran, expected = _references(before, cases, shapes, batched_inputs(after.graph), traced_batch)
     try:
         session = Session(after)
         actual = [session.run(case) for case in _with_progress(ran, 0.5)]
@@ -79,7 +81,7 @@ def prove(
 
 
 def _references(
-    model: OnnxModel, cases: list[Case], batched: set[str], traced_batch: int | None
+    model: OnnxModel, cases: list[Case], shapes: Ranges, batched: set[str], traced_batch: int | None
 ) -> tuple[list[Case], list[list[dict[str, Array]]]]:
     """The cases that the original runs, and its outputs for each part of their batches."""
     try:
@@ -91,9 +93,18 @@ def _references(
     except ConstantTooLarge as error:
         raise CannotProve(f"No repair can be proved: {error}") from None
     results, cause = [], "no inputs could be made up"
+    tries_max = True
     for case in _with_progress(cases, 0):
+        # The max is tried only if it is small, and small inputs may still make large tensors.
+        if (is_max := _is_only_max(case, shapes)) and not tries_max:
+            continue
         try:
-            results.append((case, [session.run(x) for x in _split(case, batched, traced_batch)]))
+            with parent_link.limited_memory(_MOST_MEMORY_AT_MAX) if is_max else nullcontext():
+                results.append(
+                    (case, [session.run(x) for x in _split(case, batched, traced_batch)])
+                )
+        except parent_link.PastMemoryLimit:
+            tries_max = False
         except CannotRunGraph as error:
             cause = str(error)
     # Made-up inputs may lie outside an operator's domain, where its results are not defined.
@@ -104,6 +115,12 @@ def _references(
             f'Give it real ones, with verify = {{ data = "samples.npz" }} under [build], {_THEN}.'
         )
     return [case for case, _ in finite or results], [parts for _, parts in finite or results]
+
+
+def _is_only_max(case: Case, shapes: Ranges) -> bool:
+    sizes = [(list(case[name].shape), each) for name, each in shapes.items() if name in case]
+    is_max = all(size == each["max"] for size, each in sizes)
+    return is_max and any(size != each["opt"] for size, each in sizes)
 
 
 def _with_progress(cases: list[Case], start: float) -> Iterator[Case]:
