@@ -3,9 +3,7 @@
 A model that fails is tried again with the cure that its error prints.
 """
 
-import json
 import re
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -13,33 +11,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.zoo.inputs import ACCEPTS
+from benchmarks.zoo.site import Site
 
-TRTD = str(Path(sys.executable).with_name("trtd"))
 CURES_TO_TRY = 2
-
-
-class Site:
-    def __init__(self, root, exports):
-        self.root, self.models = root, root / "models"
-        for path in exports.glob("[!.]*/*"):
-            link = self.models / path.relative_to(exports)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path)
-        roots = json.dumps([str(exports)])
-        (root / "trtd.toml").write_text(
-            f'models_dir = "models"\nengines_dir = "engines"\n[watch]\nallowed_roots = {roots}\n'
-        )
-
-    def trtd(self, *arguments):
-        return subprocess.run([TRTD, *arguments], cwd=self.root, capture_output=True, text=True)
-
-    def rows(self, model):
-        rows = json.loads(self.trtd("status", model, "--json").stdout)["engines"]
-        return [row for row in rows if not row["retiring"]]
-
-    def accepts(self, model):
-        shapes = (word for shape in ACCEPTS[model].split() for word in ("--shape", shape))
-        return self.trtd("path", model, *shapes).returncode == 0
 
 
 def cure_in(error):

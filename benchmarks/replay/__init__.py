@@ -1,0 +1,1 @@
+"""Records what a checkout of trtd makes of many models, so that a refactoring can be compared."""
