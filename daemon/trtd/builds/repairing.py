@@ -10,8 +10,7 @@ from msgspec import structs
 from trtd.builds import refusals, steps
 from trtd.builds.context import JobContext
 from trtd.builds.steps import Graph
-from trtd.launcher.child import GraphRejected
-from trtd.launcher.errors import Crashed, Faulted, Rejected
+from trtd.launcher.errors import Crashed, Faulted, GraphRejected, Rejected
 from trtd.recipes import passes
 from trtd.runtime import protocol
 from trtd.store.manifest import Manifest, Repair

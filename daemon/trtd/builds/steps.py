@@ -17,8 +17,8 @@ from trtd.builds.figures import with_latency, with_memory
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.timing_cache import TimingCache
 from trtd.host.contention import Contention
-from trtd.launcher.child import Copy, GraphRejected
-from trtd.launcher.errors import Crashed, JobError, TryLater
+from trtd.launcher.child import Copy
+from trtd.launcher.errors import Crashed, GraphRejected, JobError, TryLater
 from trtd.recipes import passes
 from trtd.recipes.recipe import Recipe
 from trtd.runtime import protocol

@@ -21,7 +21,15 @@ from trtd.base.output import KEPT_BYTES, cause_in
 from trtd.base.processes import ends_within, stop
 from trtd.base.secrets import HIDDEN, hide, secrets_in
 from trtd.config.schema import TargetConfig
-from trtd.launcher.errors import Crashed, Faulted, JobError, Killed, Rejected, TryLater
+from trtd.launcher.errors import (
+    Crashed,
+    Faulted,
+    GraphRejected,
+    JobError,
+    Killed,
+    Rejected,
+    TryLater,
+)
 from trtd.launcher.folders import WORKER
 from trtd.launcher.time_limits import TimeLimits
 from trtd.runtime import protocol
@@ -47,14 +55,6 @@ _PHASES = {
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # Directly, or as a container runner says it.
 _FAULTS = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 _FAULTED = [code for fault in _FAULTS for code in (-fault, 128 + fault)]
-
-
-class GraphRejected(Rejected):
-    """The builder does not take the graph, but it may take a repair of it."""
-
-    def __init__(self, refusal: protocol.GraphRefusal) -> None:
-        super().__init__(f"{refusal['cause']}. {refusal['hint']}")
-        self.refusal = refusal
 
 
 class _ParserCrashed(GraphRejected):

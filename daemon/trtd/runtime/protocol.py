@@ -31,6 +31,9 @@ BATCH_AXIS = "batch"  # The name of a batch that the export had fixed.
 UNSUPPORTED = "TensorRT does not support the operator"
 SEE_LOGS = "See `trtd logs` for the rest."  # The cure in a refusal, where none is known.
 
+# What may cure a failure: a repair of the graph, `verify.data`, or `verify.min_cosine`.
+Cure = Literal["repair", "samples", "min_cosine"]
+
 Task = Literal[
     "read_library",
     "read_gpus",
