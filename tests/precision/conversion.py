@@ -9,8 +9,8 @@ from onnx import numpy_helper
 
 from trtd.compiler.passes.pipeline import run_passes
 from trtd.compiler.verify.gate import check_graph
-from trtd.compiler.verify.results import GateResult
-from trtd.compiler.verify.sparing import search_graph
+from trtd.compiler.verify.search import search_graph
+from trtd.compiler.verify.verdicts import GateResult
 
 
 def span(least: list[int], opt: list[int], most: list[int]) -> dict[str, list[int]]:

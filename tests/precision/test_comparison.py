@@ -3,8 +3,7 @@ import pytest
 
 from tests.precision.graphs import normal
 from trtd.base.precisions import PRECISIONS
-from trtd.compiler.verify.comparison import compare
-from trtd.compiler.verify.unstable import UnstableOutputs
+from trtd.compiler.verify.comparison import UnstableOutputs, compare
 
 VALUES = normal(1, 16, 50)
 LABELS = np.arange(100)

@@ -5,8 +5,7 @@ import pytest
 
 from tests.precision.conversion import batches, run, span
 from tests.precision.graphs import dense_model, normal, text_model
-from trtd.compiler.verify.results import GateResult
-from trtd.compiler.verify.samples import check_outputs
+from trtd.compiler.verify.verdicts import GateResult, check_outputs
 from trtd.runtime.arrays import load_arrays, save_arrays
 from trtd.runtime.failures import Refused
 

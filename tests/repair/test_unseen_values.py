@@ -12,7 +12,7 @@ from trtd.compiler.graph.normal_form import normalise
 from trtd.compiler.graph.seeding import harder_cases
 from trtd.compiler.repair.rewriting import Rewriter
 from trtd.compiler.repair.types import NARROWED
-from trtd.compiler.verify.proof_cases import proof_cases
+from trtd.compiler.verify.proof import proof_cases
 
 EDGES = i64(0, 1, 6, 7, 2**62, 2**63 - 1, -(2**63), -8, -7, -1)
 

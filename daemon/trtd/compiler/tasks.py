@@ -99,7 +99,7 @@ def check_graph(request: protocol.GateRequest) -> dict[str, Any]:
 
 def search_graph(request: protocol.SearchRequest) -> dict[str, Any]:
     from trtd.compiler.passes.pipeline import run_passes
-    from trtd.compiler.verify.sparing import search_graph
+    from trtd.compiler.verify.search import search_graph
 
     parent_link.report("searching for the sensitive layers")
     recipe, model = request["recipe"], Path(request["model"])
@@ -121,7 +121,7 @@ def search_graph(request: protocol.SearchRequest) -> dict[str, Any]:
 
 
 def check_outputs(request: protocol.GateRequest) -> dict[str, Any]:
-    from trtd.compiler.verify.samples import check_outputs
+    from trtd.compiler.verify.verdicts import check_outputs
 
     result = check_outputs(
         _SAMPLES, precision=request["precision"], min_cosine=request["min_cosine"]

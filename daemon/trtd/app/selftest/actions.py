@@ -21,8 +21,7 @@ from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Job
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable, make_spec
 from trtd.builds.timing_cache import TimingCache
-from trtd.compiler.verify.comparison import compare
-from trtd.compiler.verify.unstable import UnstableOutputs
+from trtd.compiler.verify.comparison import UnstableOutputs, compare
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.schema import Config
 from trtd.launcher.folders import job_folder

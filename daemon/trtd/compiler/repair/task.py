@@ -16,7 +16,7 @@ from trtd.compiler.repair.preparing import is_named, label
 from trtd.compiler.repair.replacement import Unrepairable
 from trtd.compiler.repair.rewriting import Rewriter
 from trtd.compiler.verify.proof import CannotProve, prove
-from trtd.compiler.verify.results import GateResult
+from trtd.compiler.verify.verdicts import GateResult
 from trtd.runtime import parent_link, protocol
 from trtd.runtime.profiles import profiles_of
 

@@ -15,14 +15,12 @@ from trtd.compiler.graph.traversal import downstream, walk
 from trtd.compiler.passes.halves import FP16, half_of
 from trtd.compiler.passes.halving import exemptions_used
 from trtd.compiler.passes.pipeline import run_passes
-from trtd.compiler.verify.comparison import compare
+from trtd.compiler.verify.comparison import UnstableOutputs, compare
+from trtd.compiler.verify.oracle import Reference, compute_references, enough_of
 from trtd.compiler.verify.overflow import OverflowCheck
 from trtd.compiler.verify.probes import MeasuredModel
-from trtd.compiler.verify.reference import Reference, compute_references, enough_of
-from trtd.compiler.verify.results import GateResult, result_of, threshold
 from trtd.compiler.verify.rounding import make_runnable, narrowed
-from trtd.compiler.verify.samples import write_cases
-from trtd.compiler.verify.unstable import UnstableOutputs
+from trtd.compiler.verify.verdicts import GateResult, result_of, threshold, write_cases
 from trtd.runtime.protocol import Range
 
 _BOUND: dict[str, object] = {"fixed": {}}  # The original has them as constants already.

@@ -4,31 +4,49 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from onnx import helper
+from onnx import GraphProto, helper
 
 from trtd.compiler.graph.constant_sizes import ConstantTooLarge
-from trtd.compiler.graph.dataset import Case
+from trtd.compiler.graph.dataset import Case, Dataset, least_batches
+from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.operators import RANDOM
+from trtd.compiler.graph.seeding import seeded_cases, table_rows
 from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.sizing import size_settings
 from trtd.compiler.graph.traversal import walk
 from trtd.compiler.verify.comparison import compare
 from trtd.compiler.verify.gate import unstable_outputs
-from trtd.compiler.verify.proof_cases import Ranges, batched_inputs, proof_cases
-from trtd.compiler.verify.results import GateResult
+from trtd.compiler.verify.verdicts import GateResult, acceptance
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
+from trtd.runtime.protocol import Range
 
 _MOST_MEMORY_AT_MAX = 4 << 30
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
 
+Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
+Ranges = Mapping[str, Range]
+_Bound = Literal["min", "opt", "max"]
+_BOUNDS: tuple[_Bound, ...] = ("opt", "min", "max")
+_REAL_CASES = 4
+_SMALL = 4096  # Elements of input. A profile's max is tried only if it is no larger.
+_SIGNED_SPREAD = 3.0
+_INTEGER_RANGES = (4, 100)  # A case that the original refuses is dropped.
+
 
 class CannotProve(Exception):
-    """The repair is not known to be right. The message says why, and what may help."""
+    """The repair is not known to be right. The message is the cause, and then any advice."""
+
+    def __init__(self, cause: str, cure: Cure | None = None, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}, {_THEN}." if advice else cause)
+        self.cause, self.cure = cause, cure
 
 
 def prove(
@@ -64,11 +82,10 @@ def prove(
     unstable = replace(unstable_outputs(after.graph), random=())
     comparison = compare(joined, actual, min_cosine, unstable)
     if comparison.fault:
-        cure = ""
-        if comparison.passes_at is not None and comparison.passes_at > 0:
-            lowered = math.floor(comparison.passes_at * 1e4) / 1e4
-            cure = f" To accept it as it is, set verify.min_cosine = {lowered:g}, {_THEN}."
-        raise CannotProve(f"Its repair differs from the original: {comparison.fault}.{cure}")
+        cause = f"Its repair differs from the original: {comparison.fault}."
+        if advice := acceptance(comparison):
+            raise CannotProve(cause, "min_cosine", advice)
+        raise CannotProve(cause)
     notes = list(comparison.notes)
     notes += (
         f'output "{name}" keeps a dynamic axis of size 1, which the original drops'
@@ -111,8 +128,9 @@ def _references(
     finite = [each for each in results if not any(map(_has_nan, each[1]))]
     if not results:
         raise CannotProve(
-            f"No repair can be proved: ONNX Runtime does not run it on made-up inputs: {cause}. "
-            f'Give it real ones, with verify = {{ data = "samples.npz" }} under [build], {_THEN}.'
+            f"No repair can be proved: ONNX Runtime does not run it on made-up inputs: {cause}.",
+            "samples",
+            'Give it real ones, with verify = { data = "samples.npz" } under [build]',
         )
     return [case for case, _ in finite or results], [parts for _, parts in finite or results]
 
@@ -185,3 +203,92 @@ def _join(parts: list[dict[str, Array]], like: Mapping[str, Array]) -> dict[str,
         if axis is not None and len(parts) > 1:
             joined[name] = np.concatenate([each[name] for each in parts], axis)
     return joined
+
+
+def proof_cases(
+    original: GraphProto,
+    graph: GraphProto,
+    shapes: Ranges,
+    values: Ranges,
+    data: Path | None,
+    step: int | None,
+) -> Iterator[Case]:
+    """`graph` is the repaired one. With `step`, each batch is a multiple of it."""
+    if data:
+        dataset = Dataset.open(data, model_inputs(graph), "the sample data")
+        batches = dict.fromkeys(batched_inputs(graph), 2 * step) if step else None
+        yield from islice(dataset.cases(batches or least_batches(shapes), shapes), _REAL_CASES)
+    for point in _points(shapes, values, batched_inputs(graph), step):
+        seeded = seeded_cases(graph, *point, count=2, lengthen=False)
+        first, second = (case | _cache_lengths(original, case) for case in islice(seeded, 2))
+        yield first
+        settings = size_settings(graph, second)
+        yield (case := {n: x if n in settings else _signed(n, x) for n, x in second.items()})
+        plain = [name for name in case if _is_plain_integer(graph, name, case[name], values)]
+        for most in _INTEGER_RANGES if plain else ():
+            draw = np.random.default_rng(most).integers
+            yield case | {n: draw(0, most, case[n].shape, case[n].dtype) for n in plain}
+
+
+def _cache_lengths(graph: GraphProto, case: Case) -> Case:
+    """GroupQueryAttention runs only if its lengths agree with its tokens and its cache."""
+    node = next((each for each in graph.node if each.op_type == "GroupQueryAttention"), None)
+    tokens = next((array.shape[1] for array in case.values() if array.ndim > 1), None)
+    if not node or not tokens or len(node.input) < 7:
+        return {}
+    past, _, last, total = node.input[3:7]
+    length = tokens + (case[past].shape[2] if past in case else 0)
+    given = {last: length - 1, total: length}
+    return {name: np.full_like(case[name], given[name]) for name in given.keys() & case.keys()}
+
+
+def _points(
+    shapes: Ranges, values: Ranges, batched: set[str], step: int | None
+) -> Iterator[tuple[dict[str, Range], dict[str, Range]]]:
+    """The profile's opt and min, a point with several samples and tokens, and its max if small."""
+    several = {
+        name: [
+            max(least, min(most, opt if axis and opt > 1 else 8 if axis else 3))
+            for axis, (least, opt, most) in enumerate(
+                zip(r["min"], r["opt"], r["max"], strict=True)
+            )
+        ]
+        for name, r in shapes.items()
+    }
+    points: list[tuple[dict[str, list[int]], _Bound]] = [(several, "opt")]
+    points += [({name: r[at] for name, r in shapes.items()}, at) for at in _BOUNDS]
+    seen = []
+    for sizes, at in points:
+        if at == "max" and sum(map(math.prod, sizes.values())) > _SMALL:
+            continue
+        if step:
+            sizes = {
+                n: [-(-s[0] // step) * step, *s[1:]] if n in batched else s
+                for n, s in sizes.items()
+            }
+        given = {name: r[at] for name, r in values.items()}
+        if (sizes, given) not in seen:
+            seen.append((sizes, given))
+            yield _exactly(sizes), _exactly(given)
+
+
+def _exactly(sizes: Mapping[str, list[int]]) -> dict[str, Range]:
+    return {name: Range(min=each, opt=each, max=each) for name, each in sizes.items()}
+
+
+def _signed(name: str, array: Array) -> Array:
+    """Seeded floats lie between 0 and 1, which never reaches the other side of a comparison."""
+    if array.dtype.kind != "f" or "mask" in name.lower():
+        return array
+    return np.asarray((array - 0.5) * 2 * _SIGNED_SPREAD, array.dtype)
+
+
+def _is_plain_integer(graph: GraphProto, name: str, array: Array, values: Ranges) -> bool:
+    """Nothing says what it means, so it was seeded with 0 and 1."""
+    is_named = any(word in name.lower() for word in ("mask", "len", "position"))
+    return array.dtype.kind == "i" and not (is_named or name in values or table_rows(graph, name))
+
+
+def batched_inputs(graph: GraphProto) -> set[str]:
+    firsts = {x.name: dims[0] for x in graph.input if (dims := x.type.tensor_type.shape.dim)}
+    return {name for name, dim in firsts.items() if dim == next(iter(firsts.values()))}

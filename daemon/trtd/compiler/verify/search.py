@@ -1,16 +1,217 @@
-"""Finds few parts of a graph to keep in the higher precision. Pure, and with no randomness.
+"""Meets `min_cosine` by keeping the fewest layers in the higher precision.
 
-The parts are numbers, in running order. They are ranked by the harm that each does alone. The
-shortest passing run of that ranking is then thinned, so that no part is left that could be dropped.
+The parts of a graph are numbers, in running order. They are ranked by the harm that each does
+alone. The shortest passing run of that ranking is then thinned, so that no part is left that could
+be dropped. Nothing is left to chance.
 """
 
+import functools
+import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.passes.formats import FORMATS
+from trtd.compiler.passes.halves import BF16, HALVES
+from trtd.compiler.passes.halving import to_half
+from trtd.compiler.passes.interface import narrow_interface
+from trtd.compiler.passes.opsets import raise_for_bf16
+from trtd.compiler.passes.quantising import Quantisation
+from trtd.compiler.verify.comparison import Comparison, Outputs, compare
+from trtd.compiler.verify.gate import unstable_outputs
+from trtd.compiler.verify.oracle import Reference, compute_references, held_out_references
+from trtd.compiler.verify.rounding import make_runnable
+from trtd.compiler.verify.switches import Part, Switchable, with_layer_switches, with_node_switches
+from trtd.compiler.verify.verdicts import GateResult, threshold
+from trtd.runtime.protocol import Range
+
+_MOST_WEIGHTS = 0.5
+# The share of the allowed error to aim for. Each is tried if the last fell short when judged.
+_AIMS = (0.99, 0.9, 0.75, 0.6, 0.4, 0.2)
+_WORST_HARM = 2.0  # As far as a cosine can be from 1.
 
 Parts = frozenset[int]
 
 _MOST_GROUPS = 48  # Beyond this, neighbours are ranked together.
 _MOST_THINNINGS = 128
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Conversion(NamedTuple):
+    higher: str  # The precision that a part is kept in.
+    noun: str
+    switchable: Switchable
+    apply: Callable[[OnnxModel, list[str]], object]
+    kept: Parts = frozenset()  # For another profile of the same plan.
+
+
+def search_graph(
+    original: Path,
+    *,
+    settings: Mapping[str, Any],
+    calibration: Path | None,
+    data: Path | None,
+    min_cosine: float | None,
+    shapes: Mapping[str, Range],
+    values: Mapping[str, Range],
+    seconds: float,
+    engine_runs: bool = True,
+) -> GateResult:
+    """The `cure`, with a note on it, or else an error that says why there is none.
+
+    Time that runs out never shortens the search, so a cure is the same on any host.
+    """
+    deadline = time.monotonic() + seconds
+    model = OnnxModel.load(original, settings["keep_fp32"])
+    try:
+        references = compute_references(model, data, shapes, values, engine_runs)
+        return _Search(
+            model,
+            references.for_graph,
+            held_out_references(model, references, data, shapes, values),
+            _prepare(model, settings, calibration),
+            threshold(settings["precision"], min_cosine),
+            bool(settings.get("io_precision")),
+            deadline,
+        ).run("seeded inputs" if references.are_seeded else "samples")
+    except CannotRunGraph as error:
+        return _failure(f"The search for layers to keep in a higher precision cannot run: {error}.")
+    except _OutOfTime:
+        return _failure(
+            f"The search for layers to keep in a higher precision was stopped after {seconds:g}s; "
+            "raise precision_search_timeout to let it finish."
+        )
+
+
+def _prepare(model: OnnxModel, settings: Mapping[str, Any], data: Path | None) -> _Conversion:
+    precision, keep_fp32 = settings["precision"], settings["keep_fp32"]
+    if precision in FORMATS:
+        quantisation = Quantisation(model, FORMATS[precision], settings, data)
+        higher = quantisation.fallback.name if quantisation.fallback else "fp32"
+        switchable = with_layer_switches(model, quantisation)
+        names = settings.get("kept_in_fallback", ())
+        kept = frozenset(n for n, part in enumerate(switchable.parts) if part.name in names)
+        return _Conversion(higher, "layers", switchable, quantisation.apply, kept)
+    if (half := HALVES[precision]) is BF16:
+        raise_for_bf16(model)
+    return _Conversion(
+        "fp32",
+        "nodes",
+        with_node_switches(model, keep_fp32, half),
+        lambda copy, names: to_half(copy, [*keep_fp32, *names], half),
+    )
+
+
+@dataclass
+class _Search:
+    model: OnnxModel
+    searched: list[Reference]
+    held_out: list[Reference]
+    conversion: _Conversion
+    min_cosine: float
+    has_narrow_interface: bool
+    deadline: float
+
+    def __post_init__(self) -> None:
+        self._unstable = unstable_outputs(self.model.graph)
+
+    def run(self, inputs: str) -> GateResult:
+        parts, (higher, noun) = self.conversion.switchable.parts, self.conversion[:2]
+        ranking = Ranking(len(parts), self._harm)
+        by_weight = ranking.by_harm_per_weight([sum(part.weights.values()) for part in parts])
+        judged: dict[Parts, tuple[Comparison, Comparison]] = {}
+        for aim in _AIMS:
+            passes = functools.cache(functools.partial(self._passes, aim))
+            kept = fewest(ranking.by_harm(), passes)
+            if _share(parts, kept) > _MOST_WEIGHTS:
+                kept = min(kept, fewest(by_weight, passes), key=functools.partial(_share, parts))
+            new, kept = kept - self.conversion.kept, kept | self.conversion.kept
+            share = _share(parts, kept)
+            count = f"{len(kept)} of {len(parts)} {noun} ({share:.0%} of the weights)"
+            if share > _MOST_WEIGHTS:
+                return _failure(
+                    f"To reach {self.min_cosine}, {count} would have to stay in {higher}, "
+                    "and trtd does not spare most of the weights."
+                )
+            if not new or kept in judged:
+                continue
+            searched, others = judged[kept] = self._judge(_names(parts, kept))
+            if not searched.fault and not others.fault:
+                note = f"{count} stay in {higher} to reach cosine {self.min_cosine}"
+                note += f"; {self._proof(others, inputs)}"
+                return GateResult(
+                    None, [note], others.cosine or searched.cosine, _names(parts, new)
+                )
+        if not judged:
+            return _failure(f"No choice of {noun} to keep in {higher} helps.")
+        searched, others = judged[next(reversed(judged))]
+        where = "" if searched.fault else f" on other {inputs} than those searched"
+        fault = searched.fault or others.fault
+        return _failure(f"Keeping {noun} in {higher} was not enough{where}: {fault}.")
+
+    def _proof(self, others: Comparison, inputs: str) -> str:
+        if not self.held_out:
+            return f"there were too few {inputs} to judge that on others than those searched"
+        found = "passes" if others.cosine is None else f"has cosine {others.cosine:.6f}"
+        return f"on {len(self.held_out)} other {inputs} than those searched, it {found}"
+
+    def _harm(self, kept: Parts) -> float:
+        found = self._trial(kept, min_cosine=1)
+        if found.passes_at is None:
+            return _WORST_HARM if found.fault else 0.0
+        return 1 - found.passes_at
+
+    def _passes(self, aim: float, kept: Parts) -> bool:
+        return not self._trial(kept, 1 - aim * (1 - self.min_cosine)).fault
+
+    def _trial(self, kept: Parts, min_cosine: float) -> Comparison:
+        run = functools.partial(self.conversion.switchable.run, kept=kept | self.conversion.kept)
+        return self._compare(run, self.searched, min_cosine)
+
+    def _judge(self, names: list[str]) -> tuple[Comparison, Comparison]:
+        """On the graph that would be built."""
+        self.conversion.apply(candidate := self.model.copy(), names)
+        if self.has_narrow_interface:
+            narrow_interface(candidate.graph)
+        make_runnable(candidate.graph, self.model.graph)
+        run = Session(candidate).run
+        others = self._compare(run, self.held_out, self.min_cosine) if self.held_out else None
+        return self._compare(run, self.searched, self.min_cosine), others or Comparison()
+
+    def _compare(
+        self, run: Callable[[Outputs], Outputs], references: list[Reference], min_cosine: float
+    ) -> Comparison:
+        actual = []
+        for reference in references:
+            if time.monotonic() > self.deadline:
+                raise _OutOfTime
+            actual.append(run(reference.inputs))
+        expected = [reference.expected for reference in references]
+        return compare(expected, actual, min_cosine, self._unstable)
+
+
+def _names(parts: Sequence[Part], kept: Parts) -> list[str]:
+    return [parts[index].name for index in sorted(kept)]
+
+
+def _share(parts: Sequence[Part], kept: Parts) -> float:
+    """Of the weights that the precision converts, or of the parts if they have none."""
+    sizes = {name: size for part in parts for name, size in part.weights.items()}
+    if not sizes:
+        return len(kept) / max(len(parts), 1)
+    names = {name for index in kept for name in parts[index].weights}
+    return sum(sizes[name] for name in names) / sum(sizes.values())
+
+
+def _failure(why: str) -> GateResult:
+    return GateResult(why, [], None)
 
 
 class Ranking:

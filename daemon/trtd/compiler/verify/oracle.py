@@ -25,6 +25,8 @@ _ENOUGH_NOISE = 1_000_000  # input values
 
 Run = Callable[[Case], dict[str, Array]]
 
+_FEWEST = 2  # One case says too little to overrule several.
+
 
 class Reference(NamedTuple):
     inputs: Case
@@ -140,3 +142,24 @@ def _within(sizes: list[int], allowed: Range) -> bool:
         least <= size <= most
         for least, size, most in zip(allowed["min"], sizes, allowed["max"], strict=True)
     )
+
+
+def held_out_references(
+    model: OnnxModel,
+    used: References,
+    data: Path | None,
+    shapes: Mapping[str, Range],
+    values: Mapping[str, Range],
+) -> list[Reference]:
+    """As many as the gate used, if there are that many more."""
+    count = len(used.for_graph)
+    end = count + max(count, _FEWEST)
+    if data and not used.are_seeded:
+        dataset = Dataset.open(data, model_inputs(model.graph), "the sample data")
+        cases = dataset.cases(least_batches(shapes), shapes)
+    else:
+        sizes = {name: list(array.shape) for name, array in used.for_graph[0].inputs.items()}
+        same = {name: Range(min=size, opt=size, max=size) for name, size in sizes.items()}
+        cases = seeded_cases(model.graph, same, values, count=end, lengthen=False)
+    others, session = list(islice(cases, count, end)), Session(model)
+    return [Reference(case, session.run(case)) for case in others if len(others) >= _FEWEST]
