@@ -17,7 +17,7 @@ from trtd.models.results import SourceFile
 from trtd.recipes.gates import Gate
 from trtd.recipes.recipe import Partition, Recipe, fingerprint
 from trtd.recipes.settings import Settings
-from trtd.shapes.learning import Learned
+from trtd.shapes.misses import Learned
 from trtd.store.layout import Slot
 from trtd.store.manifest import Manifest
 from trtd.store.records import LearnedRecord

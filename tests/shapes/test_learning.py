@@ -5,9 +5,8 @@ import pytest
 from trtd.base.errors import ModelError
 from trtd.config.profiles import Range
 from trtd.models.info import Tensor
-from trtd.shapes.learning import Learned, bucket, learn
-from trtd.shapes.requests import check
-from trtd.shapes.resolving import Resolved
+from trtd.shapes.axes import Resolved
+from trtd.shapes.misses import Learned, bucket, check, learn
 
 DECODER = (
     Tensor("ids", "int64", ("batch", "new")),

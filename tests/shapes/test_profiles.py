@@ -10,12 +10,11 @@ from trtd.config.layering import Layers
 from trtd.config.profiles import Profile, Span
 from trtd.config.schema import Sidecar
 from trtd.models.info import Tensor
-from trtd.shapes import naming
-from trtd.shapes.axes import dynamic_axes
-from trtd.shapes.overlay import under_flags
+from trtd.shapes import profiles
+from trtd.shapes.axes import dynamic_axes, resolve
+from trtd.shapes.fit import suggest_profile
+from trtd.shapes.profiles import under_flags
 from trtd.shapes.queries import ChosenAxis, ShapeAnswer
-from trtd.shapes.resolving import resolve
-from trtd.shapes.suggesting import suggest_profile
 
 
 def inputs(**named):
@@ -84,14 +83,14 @@ def test_what_tensorrt_would_accept_in_silence_is_refused(text, tensors, words):
 
 
 def test_names_that_the_model_lacks_are_listed_with_the_real_ones():
-    (of_input, of_axis) = naming.unmatched(profile('dims.seqence = 1\ninputs.id = "1x1"'), TEXT)
+    (of_input, of_axis) = profiles.unmatched(profile('dims.seqence = 1\ninputs.id = "1x1"'), TEXT)
 
     assert of_input == 'it has no input "id". Did you mean "ids"? Its inputs: "ids", "mask".'
     assert 'Did you mean "sequence"?' in of_axis
 
 
 def test_a_sum_of_an_axis_that_the_model_lacks_names_that_part():
-    (sentence,) = naming.unmatched(profile('dims = { "old + 1" = "old + nwe" }'), CACHE)
+    (sentence,) = profiles.unmatched(profile('dims = { "old + 1" = "old + nwe" }'), CACHE)
     assert sentence.startswith(
         'dims gives "old + 1" as "old + nwe", but it has no dynamic axis "nwe".'
     )
@@ -113,7 +112,7 @@ def test_a_flag_wins_on_its_own_axes_and_leaves_the_others(base, flags, expected
     layers = Layers({}, {"p": profile(base)}, "host", Sidecar())
     result = under_flags(layers, profile(flags), tensors).profiles["p"]
 
-    assert naming.unmatched(result, tensors) == []
+    assert profiles.unmatched(result, tensors) == []
     assert {str(shape) for shape in resolve(result, tensors).shapes.values()} == {expected}
 
 
@@ -130,5 +129,5 @@ def test_a_suggested_profile_gives_the_chosen_ranges_and_names_nothing_else(tens
     written = profile('dims = { "seq*" = 7, other = 1 }\ninputs.absent = "1"')
     suggested = profile("\n".join(suggest_profile("p", written, tensors, answer)[1:]))
 
-    assert naming.unmatched(suggested, tensors) == []
+    assert profiles.unmatched(suggested, tensors) == []
     assert resolve(suggested, tensors) == resolve(Profile(), tensors, answer.spans)

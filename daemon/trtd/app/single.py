@@ -27,7 +27,7 @@ from trtd.models.info import ModelInfo
 from trtd.models.reader import read_model
 from trtd.models.results import Invalid, SourceModel
 from trtd.recipes.recipe import Recipe
-from trtd.shapes.overlay import under_flags
+from trtd.shapes.profiles import under_flags
 from trtd.shapes.queries import Lookup
 from trtd.store.entries import Entry, Verdict
 from trtd.store.layout import Layout

@@ -10,7 +10,7 @@ from trtd.config.layering import Layers
 from trtd.models.finding import ModelFile
 from trtd.models.results import SourceModel
 from trtd.runtime.protocol import BATCH_AXIS
-from trtd.shapes.fitting import Fit, fit_profile
+from trtd.shapes.fit import Fit, fit_profile
 from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery
 
 

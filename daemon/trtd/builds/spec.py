@@ -19,10 +19,10 @@ from trtd.recipes import partitions, passes
 from trtd.recipes.gates import Gate, gate_for
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import effective
-from trtd.shapes.fitting import Fit, check_keep_fp32
-from trtd.shapes.fixing import fixed_inputs
+from trtd.shapes.axes import Resolved
+from trtd.shapes.fit import Fit, check_keep_fp32
+from trtd.shapes.profiles import fixed_inputs
 from trtd.shapes.queries import Lookup
-from trtd.shapes.resolving import Resolved
 
 RECIPE_FORMAT = 1
 

@@ -18,8 +18,8 @@ from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.models.opening import AllowedPaths
 from trtd.recipes.settings import precision_of
 from trtd.shapes.axes import describe, dynamic_axes
+from trtd.shapes.fit import suggest_profile
 from trtd.shapes.queries import ShapeAnswer
-from trtd.shapes.suggesting import suggest_profile
 
 
 @click.command()

@@ -14,9 +14,9 @@ from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.info import Tensor
 from trtd.models.results import Invalid, SourceModel
-from trtd.shapes import learning, requests
-from trtd.shapes.learning import Learned
-from trtd.shapes.resolving import Resolved
+from trtd.shapes import misses
+from trtd.shapes.axes import Resolved
+from trtd.shapes.misses import Learned
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.watch.catalogue import Catalogue
@@ -103,14 +103,14 @@ class OnDemand:
         return _Subject(build, info.inputs, states, {}, known, info.outputs[0].name)
 
     def _reply(self, request: ShapeRequest, subject: _Subject) -> str:
-        requests.check(subject.inputs, request.shapes)
+        misses.check(subject.inputs, request.shapes)
         covering = [
             state
             for state in subject.states
             if state.spec
             and (own := state.spec.recipe.for_profile(state.slot.profile))
-            and requests.covers(own.shapes, request.shapes)
-            and requests.covers(own.values, request.values)
+            and misses.covers(own.shapes, request.shapes)
+            and misses.covers(own.values, request.values)
         ]
         if pending := [state for state in covering if not isinstance(state.action, Fail)]:
             return _on_its_way(pending[0].slot.profile)
@@ -180,9 +180,9 @@ def _is_rolled_back(state: SlotState, model: SourceModel) -> bool:
 
 def _profile_for(request: ShapeRequest, subject: _Subject) -> Learned:
     values = {n: numbers for n, numbers in request.values.items() if n in subject.known.values}
-    ranges = learning.learn(subject.inputs, request.shapes, values, subject.sums, subject.known)
+    ranges = misses.learn(subject.inputs, request.shapes, values, subject.sums, subject.known)
     implied = {n: limits.min for n, limits in ranges.shapes.items()}
-    count, most = requests.elements(implied | request.shapes, values), subject.build.most_elements
+    count, most = misses.elements(implied | request.shapes, values), subject.build.most_elements
     if count > most:
         raise ModelError(
             f"Those are {count} elements, and on_demand_max_elements is {most}. "

@@ -27,8 +27,8 @@ from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import fingerprint
-from trtd.shapes.learning import Learned
-from trtd.shapes.resolving import Resolved
+from trtd.shapes.axes import Resolved
+from trtd.shapes.misses import Learned
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles

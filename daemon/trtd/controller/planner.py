@@ -13,9 +13,9 @@ from trtd.controller.desired import DesiredState, Held, Idle, Removed, Unread
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.results import Invalid, ReadResult, SourceModel
-from trtd.shapes import naming
+from trtd.shapes.axes import Uncovered, resolve
+from trtd.shapes.profiles import unmatched
 from trtd.shapes.queries import Lookup
-from trtd.shapes.resolving import Uncovered, resolve
 from trtd.store.layout import Slot
 from trtd.store.learned import LearnedProfiles
 from trtd.store.slots import name_fault
@@ -128,7 +128,7 @@ def _gaps(layers: Layers, model: SourceModel) -> dict[str, str]:
     gaps, inputs = {}, model.info.inputs
     for name, profile in layers.profiles.items():
         try:
-            if layers.profiles_from != "sidecar" or not naming.unmatched(profile, inputs):
+            if layers.profiles_from != "sidecar" or not unmatched(profile, inputs):
                 resolve(profile, inputs)
         except Uncovered as error:
             gaps[name] = f'the profile "{name}" has no range for {error.place}'

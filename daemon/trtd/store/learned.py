@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from trtd.shapes.learning import Learned
+from trtd.shapes.misses import Learned
 from trtd.store.records import LearnedRecord, Records
 
 

@@ -12,7 +12,7 @@ from trtd.backends.targets import TargetRecord
 from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
-from trtd.shapes.learning import Learned
+from trtd.shapes.misses import Learned
 from trtd.shapes.queries import ShapeAnswer
 from trtd.store.layout import Layout, Slot
 from trtd.store.slots import published

@@ -1,21 +1,35 @@
-"""Fits a model's written settings to its graph, and says where to correct those that do not."""
+"""Fits a model's written settings to its graph, and writes the profile that corrects them."""
 
+import json
 import re
 import textwrap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import combinations
+
+from msgspec import structs
 
 from trtd.base.errors import ModelError, quoted
 from trtd.config.build import BuildConfig
 from trtd.config.layering import DEFAULT_BATCH, Layers
-from trtd.config.profiles import Profile
+from trtd.config.profiles import BOUNDS, Profile, Range, Span
+from trtd.config.syntax import toml_key
 from trtd.models.finding import ModelFile
 from trtd.models.info import ModelInfo, Tensor
 from trtd.models.results import SourceModel
-from trtd.shapes import naming
-from trtd.shapes.axes import dynamic_axes
+from trtd.shapes import profiles
+from trtd.shapes.axes import (
+    Axes,
+    DynamicAxis,
+    Resolved,
+    Uncovered,
+    dynamic_axes,
+    resolve,
+    terms,
+    written_spans,
+    written_values,
+)
 from trtd.shapes.queries import Lookup, ShapeAnswer, axis_queries, query_for
-from trtd.shapes.resolving import Resolved, Uncovered, resolve, written_spans, written_values
-from trtd.shapes.suggesting import suggest_branches, suggest_profile
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ def fit_profile(
         return Fit(resolve(assumed, inputs), awaits_proof=True) if assumed else None
 
     where = "its [[overrides]], at the end" if source == "override" else f"{found.stem}.toml"
-    broken = naming.broken_sums(profile, inputs) if gaps else []
+    broken = profiles.broken_sums(profile, inputs) if gaps else []
     cause = next(iter(broken), str(Uncovered(gaps[0])) if gaps and not may_choose else answer.error)
     if cause or not (assumed or answer.axes):
         cause = cause or f"{Uncovered(gaps[0])} It could not be chosen: {'; '.join(answer.notes)}"
@@ -83,7 +97,7 @@ def fit_profile(
 
 def _check_names(layers: Layers, name: str, inputs: tuple[Tensor, ...]) -> list[str]:
     """Refuse the names that the model lacks, or return notes on them."""
-    unmatched, source = naming.unmatched(layers.profiles[name], inputs), layers.profiles_from
+    unmatched, source = profiles.unmatched(layers.profiles[name], inputs), layers.profiles_from
     if unmatched and source == "sidecar":
         raise ModelError(f"{unmatched[0]} Correct [profiles.{name}].")
     if unmatched and source == "flags":
@@ -125,3 +139,66 @@ def check_keep_fp32(model: SourceModel, layers: Layers, build: BuildConfig) -> N
                 f'keep_fp32: "{pattern}" matches no node name or operator. '
                 f"Correct or remove it. Its operators: {quoted(sorted(model.info.operators))}."
             )
+
+
+def suggest_profile(
+    name: str, written: Profile, inputs: tuple[Tensor, ...], answer: ShapeAnswer
+) -> list[str]:
+    """The lines of `[profiles.<name>]`. Of what is written, `values` and `fixed` are kept."""
+    spans = {place: answer.spans[place[:2]] for place in dynamic_axes(inputs)}
+    leading = {span for place, span in spans.items() if place.position == 0}
+    batch = leading.pop() if len(leading) == 1 else None
+    dims = dict(_dims(spans, batch, inputs))
+    lines = [f"[profiles.{name}]", *([f"batch = {batch}"] if batch else [])]
+    lines += _table("dims", dims)
+    axes, values = Axes(Profile(batch, dims), inputs), written_values(written, inputs)
+    unnamed = {place.input for place, span in spans.items() if axes.at(place) != span}
+    shapes = resolve(Profile(), inputs, answer.spans).shapes
+    for tensor in inputs:
+        parts = [_bounds(shapes[tensor.name])] if tensor.name in unnamed else []
+        parts += [f"values = {{ {_bounds(values[tensor.name])} }}"] if tensor.name in values else []
+        if parts:
+            lines.append(f"inputs.{toml_key(tensor.name)} = {{ {', '.join(parts)} }}")
+    return [*lines, *_table("fixed", written.fixed)]
+
+
+def suggest_branches(
+    name: str, written: Profile, inputs: tuple[Tensor, ...], answer: ShapeAnswer
+) -> Iterator[str]:
+    """A profile for each branch that an input chooses, with ranges only if some were written."""
+    for label, value in (("off", False), ("on", True)):
+        branch = label if name == "default" else f"{name}_{label}"
+        fixed = written.fixed | {answer.switches[0]: value}
+        if written == Profile(fixed=written.fixed) or not answer.axes:
+            yield from (f"[profiles.{branch}]", *_table("fixed", fixed))
+        else:
+            yield from suggest_profile(
+                branch, structs.replace(written, fixed=fixed), inputs, answer
+            )
+
+
+def _table(name: str, table: Mapping[str, object]) -> list[str]:
+    items = (f"{toml_key(k)} = {json.dumps(v, ensure_ascii=False)}" for k, v in table.items())
+    return [f"{name} = {{ {', '.join(items)} }}"] if table else []
+
+
+def _dims(
+    spans: dict[DynamicAxis, Span], batch: Span | None, inputs: tuple[Tensor, ...]
+) -> Iterator[tuple[str, Span | str]]:
+    named = {place.name: span for place, span in spans.items() if place.name}
+    batches = {place.name for place in spans if batch and place.position == 0}
+    plain = {n: span for n, span in named.items() if not terms(n) and n not in batches}
+    yield from ((name, span) for name, span in plain.items() if not name.isdecimal())
+    axes = Axes(Profile(batch, dict(plain)), inputs)
+    for name, span in named.items():
+        if terms(name) and axes.named(name) != span:  # Its label is not the sum that it is.
+            pairs = (p for p in combinations(plain, 2) if _sum(plain[p[0]], plain[p[1]]) == span)
+            yield name, next((" + ".join(pair) for pair in pairs), span)
+
+
+def _sum(one: Span, other: Span) -> Span:
+    return Span(*map(sum, zip(one, other, strict=True)))
+
+
+def _bounds(given: Range) -> str:
+    return ", ".join(f"{bound} = {list(getattr(given, bound))}" for bound in BOUNDS)
