@@ -19,7 +19,7 @@ LARGEST = 60 << 20
 PYTHON = "3.12"
 # What the host lacks, and onnx-ir, of which it may have too old a version.
 PACKAGES = (
-    *("msgspec", "structlog", "watchdog", "APScheduler", "tzlocal"),
+    *("msgspec", "structlog", "watchdog", "APScheduler", "tzlocal", "cronsim"),
     *("onnx-shape-inference", "onnx-ir"),
 )
 SOURCES = (

@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 import tzlocal
 from apscheduler.triggers.base import BaseTrigger
-from apscheduler.triggers.combining import OrTrigger
-from apscheduler.triggers.cron import CronTrigger
+from cronsim import CronSim
 
-from trtd.config.crontab import WEEKDAYS, Crontab
+from trtd.config.crontab import Crontab
 
 CLOCK_POLL = 5.0
 
@@ -23,19 +22,16 @@ def local_zone() -> datetime.tzinfo:
         return datetime.datetime.now().astimezone().tzinfo or datetime.UTC
 
 
-def trigger_for(schedule: Crontab, zone: datetime.tzinfo) -> BaseTrigger:
-    def listed(numbers: frozenset[int]) -> str:
-        return ",".join(map(str, sorted(numbers)))
+class CrontabTrigger(BaseTrigger):  # type: ignore[misc]
+    """APScheduler's own cron trigger counts weekdays from Monday, and needs both days to match."""
 
-    def cron(**days: str) -> CronTrigger:
-        times = {"minute": schedule.minutes, "hour": schedule.hours, "month": schedule.months}
-        return CronTrigger(**{k: listed(v) for k, v in times.items()}, **days, timezone=zone)
+    def __init__(self, crontab: Crontab) -> None:
+        self._line = crontab.line
 
-    # By name, since APScheduler counts weekdays from Monday.
-    day, weekday = listed(schedule.days), ",".join(WEEKDAYS[n] for n in sorted(schedule.weekdays))
-    if schedule.either_day:
-        return OrTrigger([cron(day=day), cron(day_of_week=weekday)])
-    return cron(day=day, day_of_week=weekday)
+    def get_next_fire_time(
+        self, previous_fire_time: datetime.datetime | None, now: datetime.datetime
+    ) -> datetime.datetime | None:
+        return next(CronSim(self._line, now), None)
 
 
 class Schedule:
@@ -53,7 +49,7 @@ class Schedule:
         self.stop()
         self._current = schedule
         if isinstance(schedule, Crontab):
-            self._poll(trigger_for(schedule, self._zone), math.inf)
+            self._poll(CrontabTrigger(schedule), math.inf)
         else:
             self._repeat(schedule, is_due=False)
 
