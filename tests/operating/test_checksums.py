@@ -57,6 +57,7 @@ def is_read(reason):
         f"SHA256  {G}  C:\\Users\\ada\\Doc...\r\nSHA256  {W}  C:\\Users\\ada\\Doc...\r\n",
         f"\\{G}  a\\\\b/m.onnx\n\\{W}  a\\\\b/m.onnx_data\n",
         f"{G}\n{W}\n",
+        f"{G}  m.onnx\0{W}  m.onnx_data\0",
     ],
     ids=lambda text: text.replace(G, "G").replace(W, "W")[:24],
 )

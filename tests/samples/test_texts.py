@@ -29,6 +29,7 @@ def ids(site, *fitting):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r"),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         "\n  the cat sat\t\n \n\ufeffthe café\n\n",
     ],
 )

@@ -1,11 +1,11 @@
 """From a file's bytes to TOML tables, with errors that name the place but never a value."""
 
-import codecs
 import json
 import re
 import tomllib
 from typing import Any
 
+from trtd.base.decoding import NotText, decode_text
 from trtd.base.errors import ConfigError
 
 # tomllib's memory grows with the square of a key's parts, and by up to 1 KB for each table.
@@ -39,11 +39,10 @@ def toml_key(name: str) -> str:
 
 
 def _text(content: bytes, label: str, errors: str = "strict") -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if utf16 else "utf-8-sig", errors))
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{label}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+        return decode_text(content, errors)
+    except NotText as error:
+        raise ConfigError(f"{label}: {error}. Save it as UTF-8.") from None
 
 
 def _parse(text: str, label: str) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Checksum files, as `sha256sum`, `shasum --tag`, OpenSSL and PowerShell write them."""
 
-import codecs
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from trtd.base.decoding import NotText, decode_text
 from trtd.base.names import spellings
 
 SUFFIX = ".sha256"
@@ -25,10 +25,12 @@ _ESCAPES = {"n": "\n", "r": "\r"}
 
 def parse(content: bytes) -> dict[str | None, set[str]]:
     """The digests listed for each name. Those with no name, or only part of one, are under None."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16", "replace") if is_utf16 else os.fsdecode(content)
     listed: defaultdict[str | None, set[str]] = defaultdict(set)
-    for line in re.split(r"[\r\n]", text.replace("\0", "").replace("\ufeff", "")):
+    try:
+        text = decode_text(content, "surrogateescape")  # A file's name may be any bytes.
+    except NotText:  # It is cut short, so it vouches for nothing yet.
+        return listed
+    for line in re.split("[\n\0]", text):  # `sha256sum --zero` ends its lines with NUL.
         line = line.strip()
         is_escaped, line = line.startswith("\\"), line.removeprefix("\\")
         match = next(filter(None, (form.fullmatch(line) for form in _NAMED_LINES)), None)

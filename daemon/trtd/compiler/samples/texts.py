@@ -1,7 +1,6 @@
 """A .txt file with one text on each line."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from trtd.base.bounded_json import load_json
+from trtd.base.decoding import NotText, decode_text, load_json
 from trtd.base.sample_index import MOST_SAMPLES, TextPreparation
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.samples.source import Case, Fitting, Shapes
@@ -82,18 +81,16 @@ class Texts:
 
 
 def read_lines(path: Path, title: str) -> dict[str, str]:
-    content = path.read_bytes()
     try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, as Windows saves
-    except UnicodeDecodeError as error:
-        number = len(error.object[: error.end].splitlines())
-        raise Refused(f"line {number} of {title} is not UTF-8. Save the file as UTF-8.") from None
+        text = decode_text(path.read_bytes())
+    except NotText as error:
+        raise Refused(
+            f"line {error.line} of {title} is not UTF-8. Save the file as UTF-8."
+        ) from None
     if "\0" in text:
         raise Refused(f"{title} is not text. Save one text on each line, as UTF-8.")
-    # Files that were joined with `cat` have a byte order mark on inner lines too.
-    stripped = (line.removeprefix("\ufeff").strip() for line in re.split("\r\n|\r|\n", text))
     lines = {}
-    for number, line in enumerate(stripped, 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if line:
             lines[f"line {number} of {title}"] = line
         if len(lines) > MOST_SAMPLES:

@@ -1,10 +1,10 @@
 """Writes one of a format's files, and finds what the user added to the one that it replaces."""
 
-import codecs
 from pathlib import Path
 from typing import BinaryIO
 
 from trtd.base import disk
+from trtd.base.decoding import NotText, decode_text
 from trtd.base.errors import TrtdError
 from trtd.exports.formats.base import ADD_BELOW, ExportFile
 from trtd.store.entries import Entry
@@ -24,8 +24,10 @@ def write_content(file: ExportFile, entry: Entry, sink: BinaryIO, replaces: Path
 
 
 def split_additions(path: Path) -> tuple[bytes, bytes]:
-    """An extensible file as trtd's part and the user's, whatever an editor did to its line ends."""
-    content = path.read_bytes() if path.is_file() else b""
-    content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-    head, line, rest = content.partition(ADD_BELOW)
+    """An extensible file as trtd's part and the user's, however an editor saved it."""
+    try:
+        text = decode_text(path.read_bytes() if path.is_file() else b"", "surrogateescape")
+    except NotText:  # So it is not as trtd wrote it.
+        text = ""
+    head, line, rest = text.encode(errors="surrogateescape").partition(ADD_BELOW)
     return head + line + b"\n", rest.removeprefix(b"\n")
