@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, cast
 
 import numpy as np
+import onnx_ir as ir
 from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inference
 from onnx.checker import ValidationError
 
@@ -60,8 +61,23 @@ UNKNOWN = Value()
 ABSENT = Value(shape=())  # An optional input that is left out.
 
 
-def literal(node: NodeProto) -> Value | None:
+def declared(value: ir.Value) -> Value:
+    """What is recorded of it."""
+    if not isinstance(value.type, ir.TensorType):
+        return UNKNOWN
+    if value.shape is None:
+        return Value(int(value.type.dtype))
+    shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+    return Value(int(value.type.dtype), shape)
+
+
+def literal(node: ir.Node | NodeProto) -> Value | None:
     """Of a Constant that is written as integers, and not as a tensor."""
+    if isinstance(node, ir.Node):
+        if node.op_type != "Constant":
+            return None
+        given = node.attributes.get("value_int") or node.attributes.get("value_ints")
+        return Value.of(np.array(given.value, np.int64), is_weight=True) if given else None
     if node.op_type != "Constant" or not node.attribute:
         return None
     if not (attribute := node.attribute[0]).name.startswith("value_int"):
@@ -77,7 +93,9 @@ def known_prefix(inputs: Sequence[Value]) -> list[Known]:
 class NodeInference:
     """Nodes with one operator and the same attributes share one of these, and its results."""
 
-    def __init__(self, node: NodeProto, opset: int, needs_values: bool) -> None:
+    def __init__(self, node: ir.Node | NodeProto, opset: int, needs_values: bool) -> None:
+        if isinstance(node, ir.Node):
+            node = ir.serde.serialize_node(node)
         self._node = NodeProto(op_type=node.op_type, attribute=node.attribute)
         self._node.input.extend(name and f"in{i}" for i, name in enumerate(node.input))
         self._node.output.extend(name and f"out{i}" for i, name in enumerate(node.output))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx import GraphProto, ValueInfoProto, helper
 
 from trtd.base.patterns import AXIS_PLACEHOLDERS
@@ -26,7 +27,9 @@ class Input:
         )
 
 
-def model_inputs(graph: GraphProto) -> list[Input]:
+def model_inputs(graph: ir.Graph | GraphProto) -> list[Input]:
+    if isinstance(graph, ir.Graph):
+        return [_describe(ir.serde.serialize_value(value)) for value in graph.inputs]
     return [_describe(value) for value in graph.input]
 
 

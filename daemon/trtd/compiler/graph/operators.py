@@ -62,13 +62,15 @@ _SIZING_POSITIONS = {
 }
 
 
+def sizing_positions(operator: str, inputs: int, outputs: int) -> tuple[int, ...]:
+    """Of the inputs whose values, and not only whose shapes, decide the shape of an output."""
+    if operator == "Loop":  # Outputs beyond the carried values have a row for each iteration.
+        return (0, 1) if outputs > max(inputs - 2, 0) else ()
+    return (1,) if operator.startswith("Reduce") else _SIZING_POSITIONS.get(operator, ())
+
+
 def sizing_inputs(node: NodeProto) -> list[str]:
-    """The inputs whose values, and not only whose shapes, decide the shape of an output."""
-    positions = _SIZING_POSITIONS.get(node.op_type, ())
-    if node.op_type.startswith("Reduce"):
-        positions = (1,)
-    elif node.op_type == "Loop" and stacks_iterations(node):
-        positions = (0, 1)
+    positions = sizing_positions(node.op_type, len(node.input), len(node.output))
     return [name for position, name in enumerate(node.input) if name and position in positions]
 
 

@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import onnx_ir as ir
 from onnx import ModelProto, ValueInfoProto
 
+from trtd.compiler.graph import constants
 from trtd.compiler.graph.constant_sizes import check_constant_sizes
 from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.storage import stored_tensors, to_proto
 from trtd.compiler.graph.traversal import walk
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
@@ -22,23 +25,30 @@ class CannotRunGraph(Exception):
 
 
 class Session:
-    def __init__(self, model: OnnxModel, outputs: Sequence[str] | None = None) -> None:
+    def __init__(self, model: ir.Model | OnnxModel, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
-        check_constant_sizes(model)
-        self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph.node))
-        declared = [output.name for output in model.graph.output]
+        if isinstance(model, OnnxModel):
+            check_constant_sizes(model)
+            proto, folder = model.proto, str(model.folder)
+        else:
+            constants.check_constant_sizes(model)
+            on_disk = (t for t in stored_tensors(model) if isinstance(t, ir.ExternalTensor))
+            proto, folder = to_proto(model), next((str(each.base_dir) for each in on_disk), ".")
+        self._has_loop = any(node.op_type == "Loop" for node in walk(proto.graph.node))
+        declared = [output.name for output in proto.graph.output]
         self._outputs = list(dict.fromkeys(declared if outputs is None else outputs))
-        amendments = ModelProto(ir_version=min(model.proto.ir_version, _IR_VERSION))
+        amendments = ModelProto(ir_version=min(proto.ir_version, _IR_VERSION))
         amendments.graph.output.extend(
             ValueInfoProto(name=name) for name in self._outputs if name not in declared
         )
         # Concatenated messages merge when parsed, which saves copying the model to amend it.
-        serialised = model.proto.SerializeToString() + amendments.SerializeToString()
+        serialised = proto.SerializeToString() + amendments.SerializeToString()
+        del proto
         import onnxruntime  # Slow to import, and a trace of shapes seldom needs it.
 
         with _translated_errors():
             self._session = onnxruntime.InferenceSession(
-                serialised, _options(model), providers=["CPUExecutionProvider"]
+                serialised, _options(folder), providers=["CPUExecutionProvider"]
             )
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -48,7 +58,7 @@ class Session:
         return dict(zip(self._outputs, results, strict=True))
 
 
-def _options(model: OnnxModel) -> object:
+def _options(folder: str) -> object:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -62,7 +72,7 @@ def _options(model: OnnxModel) -> object:
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     for key, value in {
-        "session.model_external_initializers_file_folder_path": str(model.folder),
+        "session.model_external_initializers_file_folder_path": folder,
         "session.disable_prepacking": "1",  # it holds a second copy of the weights
         "session.intra_op.allow_spinning": "0",  # builds share these cores
     }.items():

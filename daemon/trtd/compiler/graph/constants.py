@@ -1,0 +1,125 @@
+"""Makes constants of inputs and of what follows from them, but none that is too large.
+
+A few bytes of ConstantOfShape, Expand, Tile or Range can ask for any amount of memory.
+"""
+
+import math
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.compiler.graph.constant_sizes import ConstantTooLarge
+from trtd.compiler.graph.inference import (
+    ABSENT,
+    MOST_ELEMENTS,
+    UNKNOWN,
+    NodeInference,
+    Value,
+    declared,
+    literal,
+)
+from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.operators import MEASURING
+from trtd.compiler.graph.storage import MOST_CONSTANT_BYTES, array, read_model, write_model
+from trtd.compiler.graph.structure import (
+    bodies,
+    constants,
+    name_of,
+    operands,
+    opset_of,
+    results,
+    shape_sources,
+    walk,
+)
+
+__all__ = ["ConstantTooLarge"]
+
+
+def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
+    """Give inputs the constant values that `fixed` names."""
+    for value in [each for each in graph.inputs if each.name in fixed]:
+        assert value.dtype
+        sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
+        content = np.resize(np.array(fixed[name_of(value)], value.dtype.numpy()), sizes)
+        graph.inputs.remove(value)
+        value.const_value = ir.Tensor(content, name=value.name)
+        graph.register_initializer(value)
+
+
+def with_fixed_inputs(path: Path, fixed: Mapping[str, object]) -> Path:
+    """The model that the `fixed` pass must agree with. It is written in the current folder."""
+    if not fixed:
+        return path
+    model = read_model(path)
+    bind_inputs(model.graph, fixed)
+    return write_model(model, Path("fixed").resolve())
+
+
+def fold_constants(
+    model: ir.Model, *, infers: bool, wanted: Callable[[ir.Node], bool | None] = lambda _: None
+) -> None:
+    """Where `wanted` gives None, the library decides. It looks at a size only after computing."""
+    from onnxscript import optimizer  # Slow to import, and few models need it.
+
+    def should_fold(node: ir.Node) -> bool | None:
+        return False if _grows_too_large(node, opset_of(model)) else wanted(node)
+
+    optimizer.fold_constants(
+        model, onnx_shape_inference=infers, output_size_limit=MOST_ELEMENTS, should_fold=should_fold
+    )
+
+
+def _grows_too_large(node: ir.Node, opset: int) -> bool:
+    tensors = (value.const_value if value else None for value in node.inputs)
+    inputs = [ABSENT if tensor is None else _described(tensor, True) for tensor in tensors]
+    outputs = NodeInference(node, opset, needs_values=False).outputs(inputs)
+    given, made = (sum(math.prod(v.sizes or ()) for v in side) for side in (inputs, outputs))
+    return made > max(given, MOST_ELEMENTS)
+
+
+def _described(tensor: ir.TensorProtocol, is_followed: bool) -> Value:
+    data = array(tensor) if is_followed and tensor.size <= MOST_ELEMENTS else None
+    return Value(int(tensor.dtype), tuple(tensor.shape.numpy()), data)
+
+
+def check_constant_sizes(model: ir.Model) -> None:
+    """Without making them. A tensor with no more elements than the weights is never too large."""
+    weights, every = constants(model.graph), list(walk(model.graph))
+    literals = {node.outputs[0]: found for node in every if (found := literal(node))}
+    # A static shape is a constant too.
+    measured = (value for node in every if node.op_type in MEASURING for value in operands(node))
+    static = {value: found for value in measured if (found := declared(value)).sizes is not None}
+    nodes = _computed_from({None, *weights, *literals}, static, every)
+    needed = shape_sources(nodes)
+    values: dict[ir.Value | None, Value] = {None: ABSENT}
+    values.update([*static.items(), *literals.items()])
+    for read in weights.keys() & {value for node in nodes for value in node.inputs}:
+        values[read] = _described(weights[read], read in needed)
+    stored = sum(tensor.size for tensor in weights.values())
+    for node in nodes:
+        infer = NodeInference(node, opset_of(model), not needed.isdisjoint(node.outputs))
+        outputs = infer.outputs([values.get(value, UNKNOWN) for value in node.inputs])
+        for output, value in zip(node.outputs, outputs, strict=False):
+            if value.byte_size > MOST_CONSTANT_BYTES and math.prod(value.sizes or ()) > stored:
+                raise ConstantTooLarge(
+                    f'{node.op_type} node "{label(node)}" makes {value.byte_size >> 20:,} MiB from '
+                    "constants, and trtd runs no graph that makes over "
+                    f"{MOST_CONSTANT_BYTES >> 20} MiB. "
+                    "Export the model with a smaller tensor there, or with that one as a weight."
+                )
+            values[output] = value
+
+
+def _computed_from(
+    known: set[ir.Value | None], static: Container[ir.Value | None], nodes: list[ir.Node]
+) -> list[ir.Node]:
+    found = []
+    for node in nodes:
+        measures = node.op_type in MEASURING
+        is_known = all(value in known or (measures and value in static) for value in node.inputs)
+        if is_known and not known.issuperset(results(node)) and not bodies(node):
+            known.update(node.outputs)
+            found.append(node)
+    return found
