@@ -37,8 +37,7 @@ def normalise(model: ir.Model, keep_fp32: Collection[str] = ()) -> None:
     """Calls that `keep_fp32` names are not inlined. `model.graph` may be a new one afterwards."""
     for node in walk(model.graph):
         record_label(node)
-    if model.functions:
-        _inline(model, keep_fp32)
+    inline_functions(model, keep_fp32)
     arrange(model)
     infer_shapes(model)
 
@@ -61,8 +60,10 @@ def arrange(model: ir.Model) -> None:
         raise Refused("the graph has a cycle. Export it again.") from error
 
 
-def _inline(model: ir.Model, keep_fp32: Collection[str]) -> None:
+def inline_functions(model: ir.Model, keep_fp32: Collection[str]) -> None:
     """With ONNX's inliner, since the gate finds the tensors of stored graphs by its names."""
+    if not model.functions:
+        return
     inner = [node for function in model.functions.values() for node in walk(function)]
     for node in inner:
         record_label(node)
