@@ -14,7 +14,6 @@ from trtd.status.report import Report, Row
 from trtd.store.layout import Slot
 
 POLL = 0.05
-_EXPORTS_UNKNOWN = "The trtd that made this report does not track exports. Restart it."
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,7 @@ class Goal:
         cannot_load = row.state in ("pinned", "ready") and row.loadable is False
         return row.state == "failed" or row.held or cannot_load
 
-    def export_problems(self, rows: Collection[Row], report: Report) -> list[str]:
-        if self.exported and report.detail.has_exports is None:
-            return [_EXPORTS_UNKNOWN] if any(map(self._has_engine, rows)) else []
+    def export_problems(self, rows: Collection[Row]) -> list[str]:
         problems = (_export_problem(row) for row in rows if self.exported)
         return list(dict.fromkeys(filter(None, problems)))
 
@@ -45,8 +42,7 @@ class Goal:
         return bool(row.loadable) or row.detail.idle if self.usable else row.is_good
 
     def _lacks_export(self, row: Row, report: Report) -> bool:
-        is_expected = self.exported and report.detail.has_exports is not False
-        if not is_expected or row.detail.idle:
+        if not (self.exported and report.detail.has_exports) or row.detail.idle:
             return False
         return not row.detail.export.is_done or bool(lost_file(row.detail.export))
 
@@ -78,7 +74,7 @@ def follow(
             if not pending or hopeless or time.monotonic() >= deadline:
                 break
             update(rows)
-            for problem in set(goal.export_problems(pending, report)) - warned:
+            for problem in set(goal.export_problems(pending)) - warned:
                 warned.add(problem)
                 warn(problem)
             if stuck := [row for row in pending if row.detail.stuck and row.slot not in announced]:
@@ -94,7 +90,7 @@ def follow(
         raise TrtdError("The model was removed while trtd waited for it.")
     if shown := hopeless or pending:
         built = goal.only_lacking_exports(shown)
-        problems = goal.export_problems(built, report)
+        problems = goal.export_problems(built)
         problems = problems or [f"{row.slot.label} is not exported yet." for row in built[:20]]
         unbuilt = [row for row in shown if row not in built]
         display.show_rows(unbuilt, problems if hopeless else [ending, *problems])

@@ -12,7 +12,16 @@ from typing import TypeVar
 import msgspec
 
 from trtd.base.errors import ConfigError, NoDaemon, TrtdError
-from trtd.control.messages import LARGEST_REQUEST, Ping, Reply, Request, socket_address
+from trtd.control.messages import (
+    LARGEST_REQUEST,
+    VERSION,
+    Command,
+    Ping,
+    Reply,
+    Request,
+    Status,
+    socket_address,
+)
 
 T = TypeVar("T")
 
@@ -42,7 +51,10 @@ def ask(
     silence: float = math.inf,
 ) -> T:
     """Gives up after `timeout`, or once the daemon has not even answered a ping for `silence`."""
-    line = msgspec.json.encode(request) + b"\n"
+    line = msgspec.json.encode(request)
+    if not isinstance(request, Status):
+        line = msgspec.json.encode(Command(VERSION, msgspec.Raw(line)))
+    line += b"\n"
     if len(line) > LARGEST_REQUEST:
         raise ConfigError(
             f"The command is {len(line)} bytes long, and the daemon's limit is 1 MiB. "
@@ -95,7 +107,6 @@ def _exchange(state_dir: Path, line: bytes, timeout: float, silence: float) -> b
 
 
 def _answers_ping(state_dir: Path, timeout: float) -> bool:
-    """An older daemon refuses the ping, which is an answer too."""
     try:
         return bool(_exchange(state_dir, msgspec.json.encode(Ping()) + b"\n", timeout, math.inf))
     except OSError:

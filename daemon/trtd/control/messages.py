@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 LARGEST_REQUEST = 1 << 20
 SOCKET = "control.sock"
+VERSION = 2  # Raise it when a request or an answer changes.
 
 
 class Selection(Struct, frozen=True):
@@ -63,7 +64,7 @@ class Collect(Struct, tag=True):
     retire: bool = False
 
 
-class ShapeRequest(Struct, tag="Demand"):
+class ShapeRequest(Struct, tag=True):
     """Shapes that no published engine covers, of a model or of one of its pieces."""
 
     target: str
@@ -98,8 +99,19 @@ Request = (
 )
 
 
+class Command(Struct, tag=True):
+    """How a request is sent, but for `Status` and `Ping`.
+
+    Those two go bare, so that a reader of any version can find its engines. Their answer is the
+    report, whose format is a stored one.
+    """
+
+    version: int
+    request: Raw
+
+
 class ShapeReply(Struct, frozen=True):
-    """The answer to a demand that was not refused."""
+    """The answer to a request for shapes that was not refused."""
 
     progress: str
     source: str | None = None  # The model's file, to run from meanwhile.

@@ -13,9 +13,23 @@ import msgspec
 from trtd.base import disk
 from trtd.base.errors import TrtdError, describe
 from trtd.base.logs import log
-from trtd.control.messages import LARGEST_REQUEST, SOCKET, Ping, Reply, Request, socket_address
+from trtd.control.messages import (
+    LARGEST_REQUEST,
+    SOCKET,
+    VERSION,
+    Command,
+    Ping,
+    Reply,
+    Request,
+    Status,
+    socket_address,
+)
 
 REQUEST_TIMEOUT = 10.0
+_OTHER_VERSION = (
+    "The daemon runs another version of trtd than this command or client. After an upgrade, "
+    "restart the daemon. Otherwise, install the daemon's version here."
+)
 
 
 class ControlServer:
@@ -72,13 +86,11 @@ class ControlServer:
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Reply:
         try:
             async with asyncio.timeout(REQUEST_TIMEOUT):
-                request = msgspec.json.decode(await reader.readline(), type=Request | Ping)
-        except (ValueError, msgspec.DecodeError, TimeoutError):
-            return Reply(
-                error="The daemon did not understand the command: it is over 1 MiB, or from "
-                "another version of trtd. Restart the daemon after an upgrade.",
-                exit_code=2,
-            )
+                request = _request_in(await reader.readline())
+        except (ValueError, TimeoutError):
+            return Reply(error="The command is over 1 MiB, or did not arrive whole.", exit_code=2)
+        if request is None:
+            return Reply(error=_OTHER_VERSION, exit_code=2)
         # A command that timed out while the daemon was stopped must not take effect now.
         if isinstance(request, Ping) or _has_hung_up(writer):
             return Reply()
@@ -91,6 +103,18 @@ class ControlServer:
         except Exception as error:
             log.exception("a command failed")
             return Reply(error=f"The daemon failed on {error!r}. Its log has more.", exit_code=1)
+
+
+def _request_in(line: bytes) -> Request | Ping | None:
+    """None if another version of trtd sent it."""
+    with contextlib.suppress(msgspec.DecodeError):
+        sent: Command | Status | Ping = msgspec.json.decode(line, type=Command | Status | Ping)
+        if not isinstance(sent, Command):
+            return sent
+        if sent.version == VERSION:
+            request: Request = msgspec.json.decode(sent.request, type=Request)
+            return request
+    return None
 
 
 def _has_hung_up(writer: asyncio.StreamWriter) -> bool:

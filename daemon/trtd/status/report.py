@@ -11,7 +11,7 @@ from trtd.store.layout import Slot
 
 SCHEMA = 1
 WARNING = "warning: "  # Begins a note that should stand out.
-# Left out of the JSON at these values, so that an ordinary row has only the first release's fields.
+# Left out of the JSON at these values, as the manual says.
 _ONLY_WHEN_SET = {"held": False, "interface_changes": (), "engine_weight_share": None}
 
 State = Literal["waiting", "queued", "building", "ready", "failed", "pinned"]
@@ -120,7 +120,7 @@ class ReportDetail(Struct, frozen=True):
     settings: str = ""  # A digest of the configuration that the rows were worked out from.
     # By target: the files that its library and plugins were read from.
     host_files: dict[str, dict[str, Stamp | None]] = {}
-    has_exports: bool | None = None  # None from a trtd that did not say.
+    has_exports: bool = True  # So that, without a report, nothing counts as exported.
     host_digests: dict[str, str] = {}  # Of those files: a plugin's whole, and a library's ends.
 
 
