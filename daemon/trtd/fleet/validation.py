@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from trtd.builds.steps import CONTENDED, STARVED
 from trtd.config.units import format_size
 from trtd.fleet.errors import Unusable
 from trtd.store import manifest as manifests
 from trtd.store.manifest import Manifest
+from trtd.store.upgrade import slow_note_among
 
 LARGEST_MANIFEST = 16 << 20
 NO_DRIVER = "none"
@@ -60,9 +60,8 @@ def require_room(sizes: Iterable[int], folder: Path) -> None:
 
 
 def why_unshared(manifest: Manifest) -> str | None:
-    """An engine that may be slow stays on its host. Older manifests say so only in a note."""
-    noted = (note for note in manifest.notes if note in (CONTENDED, STARVED))
-    return manifest.do_not_share or next(noted, None)
+    """An engine that may be slow stays on its host."""
+    return manifest.do_not_share or slow_note_among(manifest.notes)
 
 
 def has_driver(manifest: Manifest, driver: str | None) -> bool:
