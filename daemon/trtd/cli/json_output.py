@@ -28,8 +28,16 @@ json_option = click.option(
 
 
 def print_json(fields: Mapping[str, object]) -> None:
-    plain = msgspec.to_builtins({"schema": SCHEMA, "error": None, **fields}, enc_hook=str)
-    click.echo(msgspec.json.format(msgspec.json.encode(_valid(plain))))
+    print_document({"schema": SCHEMA, "error": None, **fields})
+
+
+def print_document(document: object) -> None:
+    """For a report that has a schema number of its own."""
+    try:
+        encoded = msgspec.json.encode(document, enc_hook=str)
+    except UnicodeEncodeError:  # Rare, and mending would slow a large `status` down.
+        encoded = msgspec.json.encode(_valid(msgspec.to_builtins(document, enc_hook=str)))
+    click.echo(msgspec.json.format(encoded))
 
 
 def print_json_error(ctx: click.Context, message: str) -> None:

@@ -5,12 +5,12 @@ import signal
 import sys
 
 import click
-import msgspec
 
 from trtd.app.selftest.report import Report, Step
 from trtd.app.selftest.run import self_test
 from trtd.base import logs
 from trtd.base.text import escape_controls
+from trtd.cli.json_output import print_document
 from trtd.cli.options import config_option, target_option
 from trtd.status.locating import located, without_models
 
@@ -44,7 +44,7 @@ def selftest(as_json: bool, strict: bool, target: str | None, config_file: str |
     report = asyncio.run(self_test(config, lambda step: _print(step, width, err=as_json)))
     click.echo(_summary(report), err=as_json)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+        print_document(report)
     sys.exit(1 if report.result == "failed" or (strict and report.result != "passed") else 0)
 
 
