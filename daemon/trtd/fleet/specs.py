@@ -16,7 +16,13 @@ from trtd.recipes.recipe import Recipe
 
 
 def spec_for(
-    recipe: Recipe, label: str, model: SourceModel, target: Target, plugins: Mapping[Path, str]
+    recipe: Recipe,
+    label: str,
+    model: SourceModel,
+    target: Target,
+    plugins: Mapping[Path, str],
+    proof_data: str | None = None,
+    min_cosine: float | None = None,
 ) -> BuildSpec:
     """A recipe names plugins by digest alone, so only those that `plugins` has can be loaded."""
     assert target.library
@@ -30,6 +36,7 @@ def spec_for(
         notes = backend_named(recipe.backend).review(recipe.settings, target.library, target.gpu)
     except ModelError as error:
         raise Unusable(str(error)) from None
+    samples = {file.sha256: file for file in model.data.values()}
     return BuildSpec(
         recipe=recipe,
         key=recipe.key,
@@ -37,11 +44,13 @@ def spec_for(
         model=model,
         target=target,
         plugins=tuple(paths[sha256] for sha256 in recipe.plugins),
-        calibration=next(iter(model.data.values()), None),
+        calibration=samples.get(recipe.settings.calibration_data or ""),
         gate=None,  # Each host's own daemon applies its own.
         gate_data=None,
         engine_notes=tuple(notes),
         slot_notes=(),
+        proof_data=samples.get(proof_data or ""),
+        min_cosine=min_cosine,
     )
 
 

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from trtd.base.concurrency import in_thread
 from trtd.builds.pipeline import Job
-from trtd.builds.refusals import may_be_proved_here
 from trtd.builds.spec import BuildSpec
 from trtd.config.schema import Config
 from trtd.config.units import format_duration
 from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings, Unusable, in_the_pool
-from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Reuse
+from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Proof, Reuse
 from trtd.fleet.pool.sample_sets import with_names
 from trtd.fleet.pool.sent_samples import delete_abandoned, sent_copy
 from trtd.fleet.pool.sources import send_model, send_samples, sizes_of
 from trtd.fleet.progress import RemoteProgress
 from trtd.fleet.remote import RemoteClient
 from trtd.launcher.errors import Rejected
+from trtd.models.results import SampleSet, SourceFile
 from trtd.store.layout import Layout
 
 if TYPE_CHECKING:
@@ -44,32 +44,39 @@ class PoolClient:
         self, link: RemoteClient, job: Job, driver: str | None, progress: RemoteProgress
     ) -> AsyncGenerator[None, None]:
         """Yields when the remote should have the entry, and tries once more if asked to go on."""
-        spec = job.spec
+        spec, pool = job.spec, self._config().pool
+        proof, samples = Proof(), list(filter(None, [spec.calibration]))
+        if pool and pool.send_samples:
+            proof = Proof(spec.proof_data.sha256 if spec.proof_data else None, spec.min_cosine)
+            samples += filter(None, [spec.proof_data])
         tries: tuple[Reuse, ...] = ("none",) if job.afresh else ("any", "own")
         for reuse in tries:
             request = PoolBuildRequest(
                 key=spec.key,
                 recipe=spec.recipe,
                 label=spec.label,
-                sizes=sizes_of(spec),
+                sizes=sizes_of(spec, samples),
                 driver=driver,
                 reuse=reuse,
                 retune=job.retune,
+                proof=proof,
+                sets=tuple({each.sha256 for each in samples if isinstance(each, SampleSet)}),
             )
             try:
                 progress.doing("sending the model to the pool")
                 async with contextlib.AsyncExitStack() as sent:
-                    await self._start(request, link, spec, sent)
+                    await self._start(request, link, spec, samples, sent)
                     answer = await self._follow(request, progress)
             except Unusable as fault:
                 message = f"The pool did not build {spec.label}: {str(fault).rstrip('.')}."
                 self._warnings.note(in_the_pool(spec.key), message)
                 raise FleetUnavailable(message) from None
             self._warnings.clear(in_the_pool(spec.key))
-            if answer.rejection and may_be_proved_here(answer.rejection, spec):
+            has_cure = {"samples": bool(spec.proof_data), "min_cosine": spec.min_cosine is not None}
+            if answer.cure and has_cure.get(answer.cure):
                 raise FleetUnavailable("The pool could not prove the repair without `verify`.")
             if answer.rejection:
-                raise Rejected(with_names(answer.rejection, spec.calibration))
+                raise Rejected(with_names(answer.rejection, samples), answer.cure)
             yield
 
     async def recheck(self) -> None:
@@ -82,11 +89,12 @@ class PoolClient:
         request: PoolBuildRequest,
         link: RemoteClient,
         spec: BuildSpec,
+        samples: list[SourceFile],
         sent: contextlib.AsyncExitStack,
     ) -> None:
         """The samples stay in the remote as long as `sent`."""
         server, jobs_dir = await self._server(), self._layout.jobs
-        if spec.calibration and not server.pool.send_samples:
+        if samples and not server.pool.send_samples:
             raise FleetUnavailable(
                 "Its calibration samples may not leave this host. "
                 "To let the pool build it, set pool.send_samples = true."
@@ -96,10 +104,11 @@ class PoolClient:
         try:
             async with asyncio.timeout(self._timeout()), self._sending:
                 await send_model(link, spec, jobs_dir)
-                if spec.calibration:
+                if samples:
                     await delete_abandoned(link, jobs_dir)  # For `trtd build`, with no daemon.
                     place = sent_copy(link, request.samples_folder, jobs_dir)
-                    await send_samples(link, spec, jobs_dir, await sent.enter_async_context(place))
+                    copy = await sent.enter_async_context(place)
+                    await send_samples(link, spec, samples, jobs_dir, copy)
         except TimeoutError:
             raise Unusable("its upload took longer than pool.fallback_after") from None
         with self._noting_trouble():

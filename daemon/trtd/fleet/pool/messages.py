@@ -1,27 +1,45 @@
 """What a host asks of a builder and hears back, and the task queue on which they meet."""
 
+import contextlib
 import hashlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Literal, get_args
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
 from trtd.backends import backend_named
 from trtd.backends.readings import Target
 from trtd.base.precisions import PRECISIONS
 from trtd.config.build import HardwareCompatibility
+from trtd.fleet.errors import Unusable
 from trtd.fleet.validation import NO_DRIVER
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
+from trtd.runtime.protocol import Cure
 from trtd.store.manifest import StoredFile
 
 WORKFLOW = "trtd-build-1"
 ACTIVITY = "build"
+VERSION = 2  # Raise it when a message changes.
+OTHER_VERSION = "its trtd is another version than the host's. Give hosts and builders the same one"
 
 # What may stand in for a build: an entry in the remote or the builder's store, or in the latter.
 Reuse = Literal["any", "own", "none"]
+
+
+class Proof(Struct, frozen=True):
+    """What the host's `verify` says of a repair's proof."""
+
+    data: str | None = None  # The digest of its samples.
+    min_cosine: float | None = None
+
+
+class _Envelope(Struct):
+    version: int
+    request: Raw
 
 
 class PoolBuildRequest(Struct, frozen=True, kw_only=True):
@@ -32,10 +50,32 @@ class PoolBuildRequest(Struct, frozen=True, kw_only=True):
     driver: str | None  # Set if only an engine built with this driver will do.
     reuse: Reuse
     retune: bool
+    proof: Proof = Proof()  # Empty unless samples may be sent.
+    # The samples that are the index of a set. A list of their members could be too long to send.
+    sets: tuple[str, ...] = ()
+
+    @classmethod
+    def decode(cls, text: str) -> "PoolBuildRequest":
+        with contextlib.suppress(msgspec.DecodeError):
+            sent = msgspec.json.decode(text, type=_Envelope)
+            if sent.version == VERSION:
+                return msgspec.json.decode(sent.request, type=cls)
+        raise Unusable(OTHER_VERSION)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(_Envelope(VERSION, Raw(msgspec.json.encode(self)))).decode()
+
+    @property
+    def samples(self) -> set[str]:
+        """The digests of those that are sent with it."""
+        return set(filter(None, (self.recipe.settings.calibration_data, self.proof.data)))
 
     @property
     def workflow_id(self) -> str:
-        return f"{self.key}@{self.driver}" if self.driver else self.key
+        """Hosts share a failure too, so they must agree on the proof."""
+        name = f"{self.key}@{self.driver}" if self.driver else self.key
+        proof = hashlib.sha256(msgspec.json.encode(self.proof)).hexdigest()
+        return name if self.proof == Proof() else f"{name}+{proof[:16]}"
 
     @property
     def samples_folder(self) -> str:
@@ -55,6 +95,7 @@ class PoolBuildResult(Struct, frozen=True):
     """Without a rejection, the entry is in the remote."""
 
     rejection: str | None = None
+    cure: Cure | None = None
 
 
 class Heartbeat(Struct, frozen=True):

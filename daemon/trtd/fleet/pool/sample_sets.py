@@ -1,6 +1,6 @@
 """A recipe names a set of samples by the digest of its index, which names the other files."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -38,10 +38,11 @@ async def with_members(source: SourceFile, fetch: Fetch) -> SourceFile:
     return SampleSet(source.path, source.stamp, source.sha256, index=content, members=members)
 
 
-def with_names(rejection: str, source: SourceFile | None) -> str:
+def with_names(rejection: str, samples: Iterable[SourceFile]) -> str:
     """A builder knows each sample only by its digest."""
-    for name, member in source.members.items() if isinstance(source, SampleSet) else ():
-        rejection = rejection.replace(member.sha256, name)
+    for source in samples:
+        for name, member in source.members.items() if isinstance(source, SampleSet) else ():
+            rejection = rejection.replace(member.sha256, name)
     return rejection
 
 

@@ -1,7 +1,7 @@
 """Sends a model's files and samples to the remote, where builders fetch them."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from trtd.base.concurrency import in_thread
@@ -15,9 +15,8 @@ from trtd.models.results import SampleSet, SourceFile
 from trtd.store.manifest import StoredFile
 
 
-def sizes_of(spec: BuildSpec) -> dict[str, int]:
-    sources = (*_model_files(spec), *filter(None, [spec.calibration]))
-    return {source.sha256: source.stamp.size for source in sources}
+def sizes_of(spec: BuildSpec, samples: Sequence[SourceFile]) -> dict[str, int]:
+    return {source.sha256: source.stamp.size for source in (*_model_files(spec), *samples)}
 
 
 async def send_model(link: RemoteClient, spec: BuildSpec, jobs_dir: Path) -> None:
@@ -27,11 +26,13 @@ async def send_model(link: RemoteClient, spec: BuildSpec, jobs_dir: Path) -> Non
                 await cache.upload_source(file, await copy_of(source))
 
 
-async def send_samples(link: RemoteClient, spec: BuildSpec, jobs_dir: Path, to: SentCopy) -> None:
-    assert spec.calibration
-    members = spec.calibration.members if isinstance(spec.calibration, SampleSet) else {}
+async def send_samples(
+    link: RemoteClient, spec: BuildSpec, samples: Sequence[SourceFile], jobs_dir: Path, to: SentCopy
+) -> None:
+    sets = (each for each in samples if isinstance(each, SampleSet))
+    members = [member for each in sets for member in each.members.values()]
     async with link.cache() as cache, _copier(spec, jobs_dir) as copy_of:
-        for source in (*members.values(), spec.calibration):
+        for source in {each.sha256: each for each in (*members, *samples)}.values():
             await cache.upload_sample(to.folder, _stored(source), await copy_of(source))
     to.is_whole = True
 

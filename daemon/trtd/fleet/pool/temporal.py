@@ -22,7 +22,13 @@ from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 from trtd.base.concurrency import in_thread
 from trtd.config.fleet import Pool
 from trtd.fleet.errors import FleetUnavailable, Unusable
-from trtd.fleet.pool.messages import WORKFLOW, Heartbeat, PoolBuildRequest, PoolBuildResult
+from trtd.fleet.pool.messages import (
+    OTHER_VERSION,
+    WORKFLOW,
+    Heartbeat,
+    PoolBuildRequest,
+    PoolBuildResult,
+)
 from trtd.fleet.pool.workflow import LIFETIME
 
 ANSWER_TIMEOUT = 5.0
@@ -50,7 +56,7 @@ class Temporal:
             with contextlib.suppress(WorkflowAlreadyStartedError):
                 await client.start_workflow(
                     WORKFLOW,
-                    args=[msgspec.json.encode(request).decode(), self.pool.lost_after],
+                    args=[request.encode(), self.pool.lost_after],
                     id=request.workflow_id,
                     task_queue=request.queue,
                     execution_timeout=LIFETIME,
@@ -127,4 +133,7 @@ def _tls(pool: Pool) -> TLSConfig | bool:
 def _reason(failure: BaseException) -> str:
     while failure.__cause__ and not isinstance(failure, ApplicationError):
         failure = failure.__cause__
-    return failure.message if isinstance(failure, ApplicationError) else str(failure)
+    if not isinstance(failure, ApplicationError):
+        return str(failure)
+    # A builder that knows of no versions gives no type, and says only that a field is missing.
+    return failure.message if failure.type else f"a builder refused it: {OTHER_VERSION}"

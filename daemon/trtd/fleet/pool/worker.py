@@ -121,16 +121,17 @@ async def _answer(builder: Builder, text: str) -> PoolBuildResult:
     status, name = JobStatus(), socket.gethostname()
     heartbeats = asyncio.create_task(_send_heartbeats(name, status))
     try:
-        await builder.handle(msgspec.json.decode(text, type=PoolBuildRequest), status)
+        await builder.handle(PoolBuildRequest.decode(text), status)
     except Rejected as rejection:
         log.error("failed", error=str(rejection))
-        return PoolBuildResult(str(rejection))
-    except (JobError, TrtdError, OSError, msgspec.DecodeError) as error:
-        refuses = isinstance(error, Unusable | msgspec.DecodeError)
+        return PoolBuildResult(str(rejection), rejection.cure)
+    except (JobError, TrtdError, OSError) as error:
+        refuses = isinstance(error, Unusable)
         log.warning("refused a job" if refuses else "gave a job back", error=str(error))
         builder.environment.prober.invalidate()
         raise ApplicationError(
             f"the builder {name} {'refused it' if refuses else 'failed'}: {error}",
+            type=type(error).__name__,
             non_retryable=refuses,
             category=ApplicationErrorCategory.BENIGN,  # Logged above, without a traceback.
         ) from None
