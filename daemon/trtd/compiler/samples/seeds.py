@@ -1,0 +1,218 @@
+"""Makes up inputs that are valid for a model, the same ones every time."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from enum import Enum, auto
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.base.patterns import is_mask
+from trtd.compiler.graph.inputs import Input, model_inputs
+from trtd.compiler.graph.session import CannotRunGraph
+from trtd.compiler.graph.structure import constants, name_of, shape_sources
+from trtd.compiler.samples.source import Case
+from trtd.runtime.arrays import Array
+from trtd.runtime.protocol import Range
+
+Bound = Literal["min", "opt", "max"]
+Ranges = Mapping[str, Range]
+Shapes = Mapping[str, tuple[int, ...]]
+
+INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_SAME_VALUES = frozenset(
+    {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze"}
+    | {"Tile", "Transpose", "Unsqueeze"}
+)
+_SURELY_POSITIONS = re.compile(r"(^|[_./])(position_ids?|cache_position)($|[:.])")
+# These may as well be distances, or places that the caller picks.
+_MAYBE_POSITIONS = re.compile(r"position|^pos(_ids)?$")
+_LEAST_POSITIONS = 64  # A smaller table is more likely one of tags.
+_SETTING_ELEMENTS = 16
+_HARD_SPREADS = (3, 1, 1)  # Normalised images and features have a spread of about 1.
+_SIGNED_SPREAD = 3.0
+_INTEGER_RANGES = (4, 100)
+
+
+class Role(Enum):
+    """What an input holds, as far as its name, its type and its readers tell."""
+
+    MASK = auto()
+    POSITIONS = auto()
+    REALS = auto()
+    IDS = auto()  # rows of an embedding table
+    LENGTHS = auto()  # of the items of another input
+    BOUNDED = auto()  # places or counts whose limit is not known
+    INTEGERS = auto()
+
+
+def _role(wanted: Input, has_table: bool) -> Role:
+    name = wanted.name.lower()
+    tests = {  # The first that holds wins.
+        Role.MASK: is_mask(name),
+        Role.POSITIONS: "position" in name and "mask" not in name,
+        Role.REALS: wanted.dtype.kind == "f",
+        Role.IDS: has_table,
+        Role.LENGTHS: re.search("length|lens?$", name),
+        Role.BOUNDED: re.search("mask|len", name),
+    }
+    return next((role for role, holds in tests.items() if holds), Role.INTEGERS)
+
+
+class InputMaker:
+    def __init__(self, graph: ir.Graph) -> None:
+        """Raises `CannotRunGraph` for an input that NumPy cannot make."""
+        self.inputs = model_inputs(graph)
+        self.guesses_positions = True  # A guess may narrow a choice, but not fail what is written.
+        self.tables: dict[str, int] = {}  # The rows of the smallest table that an input indexes.
+        self._graph = graph
+        self._summed, self._indices = set[str](), set[str]()
+        weights = constants(graph)
+        for wanted, value in zip(self.inputs, graph.inputs, strict=True):
+            for node, operand in _readers(value) if wanted.dtype.kind != "f" else ():
+                name, table = wanted.name, weights.get(node.inputs[0])
+                if node.op_type == "CumSum" and operand == 0:
+                    self._summed.add(name)
+                elif node.op_type in INDEXING and operand == 1 and table is None:
+                    self._indices.add(name)
+                elif node.op_type == "Gather" and operand == 1 and table is not None:
+                    rows = table.shape.numpy()[node.attributes.get_int("axis", 0)]
+                    self.tables[name] = min(rows, self.tables.get(name, rows))
+        self.roles = {i.name: _role(i, bool(self.tables.get(i.name))) for i in self.inputs}
+
+    def plain(self, wanted: Input, shapes: Shapes) -> Array:
+        """Values that are valid at any shape, and reach as far into tables as real ones."""
+        name, shape, dtype = wanted.name, shapes[wanted.name], wanted.dtype
+        if self.roles[name] is Role.MASK or dtype.kind == "b" or name in self._summed:
+            return np.ones(shape, dtype)
+        if dtype.kind == "f":
+            return np.random.default_rng(0).random(shape, np.float32).astype(dtype)
+        if shape and self._counts_tokens(wanted):
+            masks = (s[-1] for n, s in shapes.items() if s and is_mask(n) and "encoder" not in n)
+            end = max([shape[-1], *masks])
+            return np.broadcast_to(np.arange(end - shape[-1], end, dtype=dtype), shape).copy()
+        if name in self._indices:  # Only the first row is sure to be there.
+            return np.zeros(shape, dtype)
+        if self.roles[name] is Role.LENGTHS:
+            return np.full(shape, self._length(name, shapes)).astype(dtype)
+        # Not a padding token, which would take no position.
+        return np.full(shape, min(self.tables.get(name, 0) // 2, 100), dtype)
+
+    def seeded(self, shapes: Ranges, values: Ranges, at: Bound = "opt") -> Iterator[Case]:
+        """Random cases without end, at one bound of a profile. Every second one is padded."""
+        sizes = {each.name: _shape(each, shapes.get(each.name), at) for each in self.inputs}
+        for index in itertools.count():
+            random, case = np.random.default_rng(index), {}
+            for wanted in self.inputs:
+                name = wanted.name
+                if name in values:
+                    made = np.reshape(values[name][at], sizes[name])
+                elif self.roles[name] is Role.MASK:
+                    made = _mask(sizes[name], is_padded=index % 2 == 1)
+                else:
+                    made = self._drawn(wanted, sizes, random)
+                case[name] = np.asarray(made, wanted.dtype)
+            yield case
+
+    def harder(self, like: Case) -> Iterator[Case]:
+        """Cases of the same shapes that drive activations higher than uniform noise does."""
+        for index, spread in enumerate(_HARD_SPREADS):
+            random, case = np.random.default_rng(index), dict(like)
+            for name, given in like.items():
+                if self.roles[name] is Role.REALS and not self._is_size_setting(name, given):
+                    case[name] = np.asarray(_smooth(given.shape, random) * spread, given.dtype)
+                elif self.roles[name] is Role.IDS:
+                    # As in text, low ids are common: they are special tokens and punctuation.
+                    ids = (self.tables[name] + 1) ** random.random(given.shape) ** (1 + index) - 1
+                    case[name] = np.asarray(ids, given.dtype)
+            yield case
+
+    def wider(self, like: Case, left: Collection[str]) -> Iterator[Case]:
+        """A seeded case with floats of both signs, and then with larger integers, but for `left`.
+
+        Values between 0 and 1 never reach the other side of a comparison.
+        """
+        case, integers = dict(like), []
+        for name, given in like.items():
+            role, kind = self.roles[name], given.dtype.kind
+            if kind == "f" and role is not Role.MASK and not self._is_size_setting(name, given):
+                case[name] = np.asarray((given - 0.5) * 2 * _SIGNED_SPREAD, given.dtype)
+            elif kind == "i" and role is Role.INTEGERS and name not in left:
+                integers.append(name)
+        yield case
+        for most in _INTEGER_RANGES if integers else ():
+            draw = np.random.default_rng(most).integers
+            yield case | {n: draw(0, most, case[n].shape, case[n].dtype) for n in integers}
+
+    def _drawn(self, wanted: Input, shapes: Shapes, random: np.random.Generator) -> Array:
+        name = wanted.name
+        role, shape, rows = self.roles[name], shapes[name], self.tables.get(name)
+        if wanted.dtype.kind == "f":
+            return random.random(shape)  # in the domain of Log and Sqrt, and of images
+        if role is Role.POSITIONS and shape:
+            return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1] or 1), shape)
+        if role is Role.LENGTHS:
+            return np.full(shape, self._length(name, shapes))
+        return random.integers(0, rows or (256 if wanted.dtype == np.uint8 else 2), shape)
+
+    def _length(self, name: str, shapes: Shapes) -> int:
+        axes = [
+            (dim is not None, each.name.partition("_")[0] != name.partition("_")[0], size)
+            for each in self.inputs
+            for dim, size in list(zip(each.dims or (), shapes[each.name], strict=False))[1:]
+            if each.name != name
+        ]
+        # A dynamic axis before a static one, and "text" rather than "speech" for "text_lengths".
+        return min(axes)[2] if axes else 1
+
+    def _counts_tokens(self, wanted: Input) -> bool:
+        name, has_rows = wanted.name.lower(), len(wanted.dims or ()) > 1
+        is_likely = has_rows and self.tables.get(wanted.name, 0) >= _LEAST_POSITIONS
+        is_guessed = is_likely and self.guesses_positions and _MAYBE_POSITIONS.search(name)
+        return bool(is_guessed or _SURELY_POSITIONS.search(name))
+
+    def _is_size_setting(self, name: str, given: Array) -> bool:
+        """Such as the speed of speech, at whose larger values a run may never end."""
+        return given.size <= _SETTING_ELEMENTS and name in self._sizing
+
+    @cached_property
+    def _sizing(self) -> set[str]:
+        return set(map(name_of, shape_sources(self._graph)))
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Each node that reads a tensor's values as they are, and which of its operands they are."""
+    copies = [value]
+    while copies:
+        for node, operand in copies.pop().uses():
+            if node.op_type in _SAME_VALUES and operand == 0:
+                copies.append(node.outputs[0])
+            else:
+                yield node, operand
+
+
+def _shape(wanted: Input, profile: Range | None, at: Bound) -> tuple[int, ...]:
+    if profile:
+        return tuple(profile[at])
+    if wanted.dims is None or None in wanted.dims:
+        raise CannotRunGraph(f'no profile gives the shape of input "{wanted.name}"')
+    return tuple(dim or 0 for dim in wanted.dims)
+
+
+def _mask(shape: tuple[int, ...], *, is_padded: bool) -> Array:
+    mask = np.ones(shape)
+    if is_padded and shape:
+        mask[..., shape[-1] - shape[-1] // 4 :] = 0
+    return mask
+
+
+def _smooth(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Noise averages out in a filter, and the flat areas of an image or a sound do not."""
+    areas = tuple(min(size, 4) if axis > 1 else size for axis, size in enumerate(shape))
+    pairs = zip(shape, areas, strict=True)
+    places = (np.arange(size) * count // (size or 1) for size, count in pairs)
+    flat = random.normal(size=areas)[np.ix_(*places)]
+    return np.asarray((flat + random.normal(size=shape)) / np.sqrt(2))
