@@ -30,7 +30,8 @@ def parse(content: bytes) -> dict[str | None, set[str]]:
         text = decode_text(content, "surrogateescape")  # A file's name may be any bytes.
     except NotText:  # It is cut short, so it vouches for nothing yet.
         return listed
-    for line in re.split("[\n\0]", text):  # `sha256sum --zero` ends its lines with NUL.
+    # Names are spelt as this locale spells paths. `sha256sum --zero` ends its lines with NUL.
+    for line in re.split("[\n\0]", os.fsdecode(text.encode(errors="surrogateescape"))):
         line = line.strip()
         is_escaped, line = line.startswith("\\"), line.removeprefix("\\")
         match = next(filter(None, (form.fullmatch(line) for form in _NAMED_LINES)), None)
