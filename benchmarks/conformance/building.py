@@ -15,9 +15,9 @@ from trtd.builds.environment import open_environment
 from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Job
 from trtd.builds.saving import save_graphs
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 from trtd.launcher.errors import JobError, Rejected
-from trtd.models.finding import ModelFile
+from trtd.models.discovery import ModelFile
 from trtd.store.layout import Layout
 from trtd.store.manifest import Manifest
 

@@ -22,7 +22,7 @@ from benchmarks.speed.figures import (
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD, Site
 from trtd.base.errors import NoDaemon
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 from trtd.control.client import ask
 from trtd.control.messages import Status
 from trtd.status.report import Report

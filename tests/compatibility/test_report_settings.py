@@ -1,6 +1,6 @@
 """After an upgrade, and before the daemon has run, the stored report still counts."""
 
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 from trtd.status.stored import settings_digest
 
 CONFIG = """

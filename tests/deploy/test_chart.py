@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.deploy.cluster import CHART, ROOT, Cluster
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 
 pytestmark = pytest.mark.deploy
 

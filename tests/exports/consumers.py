@@ -8,7 +8,7 @@ import onnx
 
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
-from trtd.config.decoding import decode
+from trtd.config.decoder import decode
 from trtd.config.exports import AnyExport
 from trtd.exports import EXPORTERS
 from trtd.recipes.recipe import Recipe

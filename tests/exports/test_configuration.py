@@ -3,7 +3,7 @@ import re
 import pytest
 
 from trtd.base.errors import ConfigError
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 
 EXPORT = '[[exports]]\nkind = "triton"\n'
 TO_TRITON = f'{EXPORT}repository = "triton"\n'

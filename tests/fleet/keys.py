@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from trtd.cli.keygen import keygen
 from trtd.config.fleet import Remote
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.store.manifest import Manifest
 
 

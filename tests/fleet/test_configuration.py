@@ -3,7 +3,7 @@
 import pytest
 
 from trtd.base.errors import ConfigError
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 
 REMOTE = '[remote]\nurl = "s3://engines"\n'
 POOL = '[pool]\naddress = "127.0.0.1:7233"\n'

@@ -11,11 +11,10 @@ from tests.fleet.keys import Key
 from tests.harness.models import scale_model
 from tests.harness.site import Site, sha256
 from trtd.base.errors import ConfigError
-from trtd.config.extras import require_extra
 from trtd.config.fleet import Remote
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load, require_extra
 from trtd.fleet.errors import Unusable
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.store.manifest import Manifest
 
 pytestmark = pytest.mark.xdist_group("signing")

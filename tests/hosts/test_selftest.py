@@ -11,7 +11,7 @@ import pytest
 from tests.standins.host import A100, L4
 from trtd.app.selftest import run, steps
 from trtd.base.precisions import PRECISIONS
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 
 RUNS = ["run fp32 at min", "run fp32 at opt", "run fp32 at max"]
 LAST = ["saved timings", "client session"]

@@ -6,8 +6,8 @@ import pytest
 
 from tests.harness.models import scale_model, split_weights
 from tests.harness.site import sha256
-from trtd.config.loading import Origin, load
-from trtd.models.finding import ModelFile
+from trtd.config.loader import Origin, load
+from trtd.models.discovery import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.results import Incomplete, SourceModel
 

@@ -13,7 +13,7 @@ from tests.harness.models import INT64, model_of, tensor
 from trtd.compiler.graph.dataset import Dataset
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.config.schema import Config, TargetConfig
-from trtd.models.finding import ModelFile
+from trtd.models.discovery import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.snapshots import copy_samples
 

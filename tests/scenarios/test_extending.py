@@ -144,7 +144,7 @@ def test_a_bug_fails_only_the_model_that_met_it(site, source, file, line, subjec
     ("file", "imported"),
     [
         ("store/slots.py", "trtd.controller.decide"),
-        ("metrics/counters.py", "trtd.exports.plan"),
+        ("metrics/exposition.py", "trtd.exports.plan"),
         ("runtime/plans.py", "onnx"),
     ],
 )

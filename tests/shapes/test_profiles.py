@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from trtd.base.errors import ModelError
-from trtd.config.decoding import decode
-from trtd.config.layering import Layers
+from trtd.config.decoder import decode
+from trtd.config.layers import Layers
 from trtd.config.profiles import Profile, Span
 from trtd.config.schema import Sidecar
 from trtd.models.info import Tensor

@@ -8,8 +8,8 @@ from tests.harness.models import scale_model, split_weights
 from tests.harness.site import sha256
 from tests.sources.hub import URL
 from trtd.base.errors import ConfigError
-from trtd.config.loading import Origin, load
-from trtd.models.finding import find_models
+from trtd.config.loader import Origin, load
+from trtd.models.discovery import find_models
 from trtd.models.reader import read_model
 
 GRAPH, WEIGHTS = split_weights(scale_model(2), "./data/weights")

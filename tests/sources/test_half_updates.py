@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.models import scale_model, split_weights
 from tests.harness.site import sha256
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 from trtd.models.results import SourceModel
 from trtd.store.history import History
 from trtd.watch.catalogue import Catalogue

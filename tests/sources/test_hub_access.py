@@ -12,7 +12,7 @@ import pytest
 from tests.harness.models import scale_model
 from tests.sources.hub import URL, Hub
 from trtd.config.sources import Source
-from trtd.sources.launching import poll_in_child
+from trtd.sources.poller import poll_in_child
 
 TOKEN = "hf_dummyTokenForTests"
 

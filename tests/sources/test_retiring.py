@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.harness.models import scale_model
-from trtd.config.loading import Origin, load
-from trtd.models.finding import find_models
+from trtd.config.loader import Origin, load
+from trtd.models.discovery import find_models
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
-from trtd.config.loading import Origin, load
-from trtd.models.finding import find_arrival, find_models
+from trtd.config.loader import Origin, load
+from trtd.models.discovery import find_arrival, find_models
 from trtd.store.history import History
 from trtd.watch.catalogue import Catalogue
 

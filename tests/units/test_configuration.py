@@ -7,8 +7,8 @@ import pytest
 
 from trtd.base.errors import ConfigError
 from trtd.config import units
-from trtd.config.decoding import decode
-from trtd.config.loading import Origin, load
+from trtd.config.decoder import decode
+from trtd.config.loader import Origin, load
 from trtd.config.schema import Sidecar
 from trtd.config.syntax import parse_toml
 

@@ -7,7 +7,7 @@ import pytest
 
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.config.fleet import Pool
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load
 from trtd.fleet.pool.temporal import Temporal
 
 TOKEN = "hf_hunter2AbCdEfGhIjKlMnOpQrStUvWxYz"

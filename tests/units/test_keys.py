@@ -9,7 +9,7 @@ from msgspec import structs
 
 from trtd.base.precisions import PRECISIONS
 from trtd.config.build import BuildConfig
-from trtd.config.decoding import decode
+from trtd.config.decoder import decode
 from trtd.config.profiles import Range
 from trtd.models.info import ModelInfo
 from trtd.recipes.partitions import partition_of

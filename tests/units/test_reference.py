@@ -10,10 +10,9 @@ import pytest
 from msgspec import structs
 
 from trtd.config.build import BuildConfig
-from trtd.config.decoding import decode
-from trtd.config.images import Images
+from trtd.config.decoder import decode
 from trtd.config.profiles import Profile
-from trtd.config.schema import Config
+from trtd.config.schema import Config, Images
 from trtd.models.info import ModelInfo
 from trtd.recipes.settings import effective
 

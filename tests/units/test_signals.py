@@ -5,7 +5,7 @@ import pytest
 
 PROGRAM = """
 import asyncio, signal, sys
-from trtd.base.signals import until_signalled
+from trtd.base.concurrency import until_signalled
 
 async def flooded():
     for _ in range(100_000):

@@ -18,7 +18,7 @@ from trtd.controller.failures import Failures
 from trtd.controller.garbage_collector import GarbageCollector
 from trtd.controller.on_demand import OnDemand
 from trtd.controller.reconciler import Reconciler
-from trtd.controller.reporting import Reporter
+from trtd.controller.reporter import Reporter
 from trtd.controller.rollback import Rollback
 from trtd.controller.slot_table import ForcedRebuild, SlotState, SlotTable
 from trtd.sources.poller import SourcePoller

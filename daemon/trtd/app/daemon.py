@@ -17,7 +17,7 @@ from trtd.controller.audit import Auditor
 from trtd.controller.failures import Failures
 from trtd.controller.garbage_collector import GarbageCollector
 from trtd.controller.reconciler import Reconciler
-from trtd.controller.reporting import Reporter
+from trtd.controller.reporter import Reporter
 from trtd.controller.subscriber import Subscriber
 from trtd.metrics.endpoint import Endpoint
 from trtd.watch.catalogue import Catalogue

@@ -15,7 +15,7 @@ from trtd.base.text import plural
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.host.prober import HostProber
-from trtd.models.finding import find_models, not_fetched
+from trtd.models.discovery import find_models, not_fetched
 from trtd.models.opening import AllowedPaths, has_writer
 
 LOW_DISK = 2 << 30

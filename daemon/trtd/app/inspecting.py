@@ -7,12 +7,12 @@ from msgspec import structs
 
 from trtd.base.errors import ConfigError, ModelError
 from trtd.builds.shape_analysis import ShapeAnalyser
-from trtd.config.decoding import decode
+from trtd.config.decoder import decode
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config, Sidecar, TargetConfig, Watch
 from trtd.config.syntax import parse_toml
+from trtd.models.discovery import ModelFile
 from trtd.models.files import LARGEST_SIDECAR, ModelFiles
-from trtd.models.finding import ModelFile
 from trtd.models.opening import AllowedPaths
 from trtd.models.reader import read_model
 from trtd.models.results import BeingWritten, Incomplete, Invalid, ReadResult, SourceModel

@@ -10,8 +10,7 @@ from trtd.app.wiring import wire_daemon
 from trtd.base import scratch
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
-from trtd.config.extras import require_extra
-from trtd.config.loading import Origin
+from trtd.config.loader import Origin, require_extra
 from trtd.config.schema import Config
 from trtd.store import eviction
 from trtd.store.history import History

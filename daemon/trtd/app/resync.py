@@ -25,7 +25,7 @@ from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
 from trtd.store.trimming import remove_leftovers
 from trtd.watch.catalogue import Catalogue
-from trtd.watch.watching import Watcher
+from trtd.watch.watcher import Watcher
 
 FIRST_RETRY = 1.0
 LOCK_CHECK = 2.0

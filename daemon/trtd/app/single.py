@@ -16,13 +16,13 @@ from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.pipeline import Job
 from trtd.builds.saving import save_graphs
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
-from trtd.config.extras import require_extra
-from trtd.config.layering import Layers
+from trtd.config.layers import Layers
+from trtd.config.loader import require_extra
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config
 from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError
-from trtd.models.finding import ModelFile
+from trtd.models.discovery import ModelFile
 from trtd.models.info import ModelInfo
 from trtd.models.reader import read_model
 from trtd.models.results import Invalid, SourceModel

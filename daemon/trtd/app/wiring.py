@@ -7,13 +7,13 @@ from typing import Any
 
 from trtd.app.commands import Commands
 from trtd.app.daemon import Daemon
-from trtd.app.reloading import LiveConfig, Reloader
+from trtd.app.reloader import LiveConfig, Reloader
 from trtd.app.resync import Resync
 from trtd.app.schedule import Schedule
 from trtd.base.concurrency import Wakeup, spawn
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.pipeline import Job
-from trtd.config.loading import Origin
+from trtd.config.loader import Origin
 from trtd.config.metrics import Metrics
 from trtd.config.schema import Config
 from trtd.control.server import ControlServer
@@ -32,7 +32,7 @@ from trtd.controller.published import PublishedSlots
 from trtd.controller.publishing import Publisher
 from trtd.controller.reconciler import Reconciler
 from trtd.controller.recorder import EventRecorder
-from trtd.controller.reporting import Reporter
+from trtd.controller.reporter import Reporter
 from trtd.controller.rollback import Rollback
 from trtd.controller.rows import RowBuilder
 from trtd.controller.shape_jobs import ShapeJobs

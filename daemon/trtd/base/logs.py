@@ -2,19 +2,23 @@
 
 import logging
 import os
+import select
 import sys
 import textwrap
+import threading
+import traceback
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger
 
-from trtd.base import journald
-from trtd.base.logstream import LogStream
+from trtd.base import console
 from trtd.base.text import escape_controls
 
 log: FilteringBoundLogger = structlog.get_logger()
+STALL_TIMEOUT = 2.0
 
 
 def configure(level: int = logging.INFO) -> None:
@@ -25,7 +29,7 @@ def configure(level: int = logging.INFO) -> None:
         processors += [
             structlog.processors.TimeStamper("iso", key="time"),
             structlog.processors.format_exc_info,
-            _for_journal if journald.reads_stderr() else structlog.processors.JSONRenderer(),
+            _for_journal if console.reads_stderr() else structlog.processors.JSONRenderer(),
         ]
 
     def describe_loss(lines: int) -> str:
@@ -42,7 +46,7 @@ def configure(level: int = logging.INFO) -> None:
     )
     logging.getLogger().addHandler(_Relay(logging.WARNING))
     logging.captureWarnings(True)
-    if journald.reads_stderr():
+    if console.reads_stderr():
         sys.excepthook = _log_crash
 
 
@@ -67,7 +71,7 @@ def _for_terminal(logger: object, method: str, event: EventDict) -> str:
 
 def _for_journal(logger: object, method: str, event: EventDict) -> str:
     line = structlog.processors.JSONRenderer()(logger, method, event)
-    return journald.with_priority(event["level"], str(line))
+    return console.with_priority(event["level"], str(line))
 
 
 def _log_crash(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
@@ -81,3 +85,51 @@ class _Relay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         write = log.error if record.levelno >= logging.ERROR else log.warning
         write(record.getMessage(), logger=record.name, exc_info=record.exc_info)
+
+
+class LogStream:
+    """Writes to standard error. Lines are dropped while it is full, closed or not read."""
+
+    def __init__(self, describe_loss: Callable[[int], str]) -> None:
+        """`describe_loss` makes the line that says how many were dropped."""
+        self._describe_loss = describe_loss
+        self._lock = threading.RLock()
+        self._dropped = 0
+        self._is_mid_line = False
+
+    def write_line(self, line: str) -> None:
+        with self._lock:
+            try:
+                if self._dropped:
+                    self._write("\n" * self._is_mid_line + self._describe_loss(self._dropped))
+                    self._dropped = 0
+                self._write(line)
+            except OSError:
+                self._dropped += 1
+
+    debug = info = warning = error = critical = write_line  # The names that structlog calls.
+
+    def _write(self, line: str) -> None:
+        encoding = sys.stderr.encoding
+        if sys.stderr is not sys.__stderr__:  # A live display, which prints above itself.
+            print(line, file=sys.stderr, flush=True)
+            return
+        # Not through Python's buffer, whose unwritten rest would fail the exit with code 120.
+        data = f"{line}\n".encode(encoding, "backslashreplace")
+        while data:
+            # A pipe that is ready takes PIPE_BUF bytes without blocking. Only wait for it once.
+            if not select.select([], [2], [], 0 if self._dropped else STALL_TIMEOUT)[1]:
+                raise BlockingIOError
+            data = data[os.write(2, data[: select.PIPE_BUF]) :]
+            self._is_mid_line = bool(data)
+
+
+def report_bug(error: Exception, subject: str, is_repeat: bool = False) -> str:
+    """For a fault barrier: log the traceback, and return the message for `status`."""
+    if not is_repeat:
+        log.error("unexpected error", subject=subject, exc_info=error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"trtd failed on it with {ascii(error)[:200]}, at {os.path.basename(frame.filename)}:"
+        f"{frame.lineno}. That is a fault in trtd: please report it."
+    )

@@ -6,8 +6,8 @@ from msgspec import structs
 
 from trtd.base.errors import ModelError
 from trtd.config.build import BuildConfig
-from trtd.config.layering import Layers
-from trtd.models.finding import ModelFile
+from trtd.config.layers import Layers
+from trtd.models.discovery import ModelFile
 from trtd.models.results import SourceModel
 from trtd.runtime.protocol import BATCH_AXIS
 from trtd.shapes.fit import Fit, fit_profile

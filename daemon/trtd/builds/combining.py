@@ -8,8 +8,8 @@ from msgspec import structs
 from trtd.backends.readings import Target, ToolVersions
 from trtd.base.errors import quoted
 from trtd.builds.spec import BuildSpec, ChoosingShapes, HostNotReady, Unbuildable, make_spec
-from trtd.config.layering import Layers
-from trtd.models.finding import ModelFile
+from trtd.config.layers import Layers
+from trtd.models.discovery import ModelFile
 from trtd.models.results import SourceModel
 from trtd.recipes.recipe import ProfileRanges, Recipe
 from trtd.shapes.queries import Lookup

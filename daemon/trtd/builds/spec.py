@@ -12,8 +12,8 @@ from trtd.backends.targets import is_for_others
 from trtd.base.errors import ModelError
 from trtd.builds.batch import fit_batch
 from trtd.config.build import BuildConfig
-from trtd.config.layering import Layers
-from trtd.models.finding import ModelFile
+from trtd.config.layers import Layers
+from trtd.models.discovery import ModelFile
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes import partitions, passes
 from trtd.recipes.gates import Gate, gate_for

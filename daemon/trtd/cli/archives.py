@@ -13,21 +13,20 @@ from trtd.base.errors import NoDaemon, TrtdError
 from trtd.base.names import owner_of
 from trtd.base.text import escape_controls, plural
 from trtd.cli import options
-from trtd.cli.asking import LONGEST_SILENCE
-from trtd.config.loading import load
+from trtd.cli.connection import LONGEST_SILENCE
+from trtd.config.loader import load
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.control.client import ask
 from trtd.control.messages import Audit
-from trtd.fleet import provenance
+from trtd.fleet import signatures
 from trtd.fleet.archive import open_archive, write_archive
-from trtd.fleet.importing import import_archive
-from trtd.fleet.signing import Keyring
+from trtd.fleet.imports import import_archive
+from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import why_unshared
-from trtd.status.locating import located
-from trtd.status.naming import named_by_config
+from trtd.status.location import located
 from trtd.status.report import Report
-from trtd.status.selection import select
+from trtd.status.selection import named_by_config, select
 from trtd.store import slots
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout, Slot
@@ -95,7 +94,7 @@ def _shareable(entries: Entries, slot: Slot, id: str, keyring: Keyring) -> Entry
         raise _not_shareable(slot, found.reason)
     if doubt := why_unshared(found.manifest):
         raise _not_shareable(slot, doubt)
-    if not provenance.may_send(entries, found, keyring):
+    if not signatures.may_send(entries, found, keyring):
         raise _not_shareable(
             slot, "it was taken with no need of a signature, so this host will not sign it"
         )

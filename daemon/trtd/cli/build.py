@@ -18,20 +18,27 @@ from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.builds.job_status import JobStatus, Phase
 from trtd.cli import display, options
-from trtd.cli.build_settings import Setting, merged, parse_setting
+from trtd.cli.build_settings import (
+    Setting,
+    ShapeFlags,
+    Shapes,
+    merged,
+    parse_named_dim,
+    parse_setting,
+    parse_trtexec_shapes,
+)
 from trtd.cli.delivery import BUILD_FORMATS, Delivery
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import Parsed
-from trtd.cli.shape_flags import ShapeFlags, Shapes, parse_named_dim, parse_trtexec_shapes
 from trtd.cli.trtexec import TakesTrtexecFlags, flagged_precisions, trtexec_options
 from trtd.config.build import BuildConfig
 from trtd.config.profiles import Span, parse_span
 from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
-from trtd.models.finding import SUFFIX, ModelFile
+from trtd.models.discovery import SUFFIX, ModelFile
 from trtd.models.hints import folders_of
 from trtd.recipes.recipe import Recipe
-from trtd.status.locating import named_file, origin_of, without_models
+from trtd.status.location import named_file, origin_of, without_models
 from trtd.status.report import Progress, Row, State
 
 POLL = 0.1

@@ -1,7 +1,8 @@
-"""The `[build]` table that the flags of `build` add up to."""
+"""The `[build]` table and the shapes that the flags of `build` add up to."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -9,14 +10,17 @@ from msgspec import structs
 
 from trtd.base.errors import ConfigError
 from trtd.config.build import BuildConfig
-from trtd.config.decoding import decode
+from trtd.config.decoder import decode
+from trtd.config.profiles import InputRanges, Profile, Range, Span, parse_dim, parse_numbers
 from trtd.config.syntax import parse_toml
+from trtd.models.info import ModelInfo, Tensor
 
 _LISTS = {
     field.name
     for field in structs.fields(BuildConfig)
     if any(get_origin(kind) is tuple for kind in get_args(field.type))
 }
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Setting(NamedTuple):
@@ -84,3 +88,49 @@ def _value(typed: str, is_list: bool) -> object:
             return [_word(item) for item in typed[1:-1].split(",")]
         return typed
     return table["value"] if len(table) == 1 else typed
+
+
+def parse_named_dim(text: str) -> tuple[str, Span | str]:
+    name, equals, value = text.rpartition("=")
+    if not equals or not name:
+        raise ValueError(f'"{text}" has no name. Write it like sequence_length=1,128,512')
+    return name.strip(), parse_dim(value)
+
+
+def parse_trtexec_shapes(text: str) -> Shapes:
+    shapes = {}
+    for part in text.split(","):
+        name, colon, shape = part.strip().rpartition(":")
+        if not colon or not name:
+            raise ValueError(f'"{part}" names no input. Write it like x:1x3x224x224,y:1x4')
+        shapes[name.strip("'\"")] = parse_numbers(shape)
+    return shapes
+
+
+@dataclass(frozen=True)
+class ShapeFlags:
+    batch: Span | None
+    dims: dict[str, Span | str]
+    min: Shapes
+    opt: Shapes
+    max: Shapes
+
+    def profile(self, info: ModelInfo) -> Profile | None:
+        """What the flags say, or None if there are none."""
+        inputs = {name: self._ranges(name, info) for name in self.min | self.opt | self.max}
+        return Profile(self.batch, self.dims, inputs) if self.batch or self.dims or inputs else None
+
+    def _ranges(self, name: str, info: ModelInfo) -> InputRanges:
+        opt = self.opt.get(name) or self.max.get(name) or self.min[name]
+        given = Range(self.min.get(name, opt), opt, self.max.get(name, opt))
+        if not len(given.min) == len(given.opt) == len(given.max):
+            raise ConfigError(f'The shapes of "{name}" differ in rank. Give each one every axis.')
+        if any(tensor.name == name and _takes_values(tensor, opt) for tensor in info.inputs):
+            return InputRanges(values=given)
+        return InputRanges(shape=given)
+
+
+def _takes_values(tensor: Tensor, numbers: tuple[int, ...]) -> bool:
+    """As in trtexec, a shape tensor's "shape" is its values."""
+    shape = tensor.shape or (1,)
+    return tensor.dtype.startswith("int") and shape == (len(numbers),) and shape != numbers

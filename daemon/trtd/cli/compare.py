@@ -18,17 +18,17 @@ from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.cli import options
 from trtd.cli.build import calibration_option, for_one_file, with_progress, with_settings
+from trtd.cli.build_settings import ShapeFlags, parse_named_dim
 from trtd.cli.figures import milliseconds
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import Parsed
-from trtd.cli.shape_flags import ShapeFlags, parse_named_dim
 from trtd.config.build import BuildConfig, Calibration
-from trtd.config.loading import load
+from trtd.config.loader import load
 from trtd.config.profiles import Span, parse_span
 from trtd.config.schema import Config
 from trtd.config.units import format_size
-from trtd.models.finding import SUFFIX, ModelFile, find_models
-from trtd.status.locating import located, named_file, origin_of, without_models
+from trtd.models.discovery import SUFFIX, ModelFile, find_models
+from trtd.status.location import located, named_file, origin_of, without_models
 
 _HEADINGS = ("PRECISION", "PROFILE", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "LATENCY", "")
 

@@ -4,8 +4,7 @@ import time
 
 from msgspec import structs
 
-from trtd.base.model_files import is_model_file
-from trtd.base.names import composed
+from trtd.base.names import composed, is_model_file
 from trtd.client._finding import find
 from trtd.client._site import Site
 from trtd.config.schema import Config

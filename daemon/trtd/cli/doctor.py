@@ -14,12 +14,12 @@ from trtd.base.text import escape_controls, plural
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option
 from trtd.config.exports import TritonExport
-from trtd.config.loading import Origin
+from trtd.config.loader import Origin
 from trtd.config.schema import Config
 from trtd.control.messages import Selection
 from trtd.host.prober import HostProber
 from trtd.status.fetching import SILENT, fetch
-from trtd.status.locating import located, without_models
+from trtd.status.location import located, without_models
 from trtd.store.layout import Layout
 from trtd.store.records import Records
 

@@ -6,18 +6,17 @@ from collections.abc import Iterable, Iterator
 import click
 
 from trtd.base.names import piece_name
-from trtd.base.text import escape_controls
-from trtd.cli.explain_json import print_explanation
+from trtd.base.text import escape_controls, timestamp
 from trtd.cli.figures import figure_lines
-from trtd.cli.json_output import json_option
+from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.client._engines import PublishedEngines
 from trtd.config.units import format_duration, format_size
 from trtd.control.messages import Selection
 from trtd.recipes import diff
 from trtd.status.fetching import fetch
-from trtd.status.locating import locate
-from trtd.status.report import Row, SourceStatus
+from trtd.status.location import locate
+from trtd.status.report import Report, Row, SourceStatus
 from trtd.store.entries import Entries, Entry
 from trtd.store.events import Event, read_events
 from trtd.store.layout import Layout
@@ -147,3 +146,32 @@ def _history(events: list[Event] | None) -> Iterator[str]:
         took = "" if event.seconds is None else f" in {format_duration(event.seconds)}"
         why = f": {event.reason.splitlines()[0]}" if event.reason else ""
         yield f"  {when}  {(event.key or '')[:8]:8}  {event.kind}{took}{why}"
+
+
+def print_explanation(report: Report, layout: Layout) -> None:
+    rows = zip(report.public()["engines"], report.engines, strict=True)
+    print_json({"engines": [public | _explained(row, layout) for public, row in rows]})
+
+
+def _explained(row: Row, layout: Layout) -> dict[str, object]:
+    entry = Entries(layout).open(row.detail.entry) if row.detail.entry else None
+    events = read_events(layout.history, row.slot)
+    return {
+        "manifest": entry.manifest if isinstance(entry, Entry) else None,
+        "cosine": row.detail.cosine,
+        "differences": [
+            {"field": field, "published": old, "wanted": new}
+            for field, old, new in row.detail.differences
+        ],
+        "history": None if events is None else list(map(_event, events)),
+    }
+
+
+def _event(event: Event) -> dict[str, object]:
+    return {
+        "at": timestamp(event.at),
+        "kind": event.kind,
+        "key": event.key,
+        "reason": event.reason,
+        "seconds": event.seconds,
+    }

@@ -13,7 +13,7 @@ from trtd.base.errors import ConfigError, TrtdError
 from trtd.base.text import escape_controls, plural
 from trtd.cli.display import MOST_ROWS, is_coloured
 from trtd.cli.json_output import print_document
-from trtd.config.extras import require_package
+from trtd.config.loader import require_package
 from trtd.config.schema import Config
 from trtd.config.units import format_duration
 

@@ -9,8 +9,7 @@ from trtd.base.console import warn
 from trtd.base.errors import TrtdError
 from trtd.cli import display
 from trtd.control.client import NoAnswer
-from trtd.status.exported import lost_file
-from trtd.status.report import Report, Row
+from trtd.status.report import Report, Row, lost_file
 from trtd.store.layout import Slot
 
 POLL = 0.05

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from trtd.base import journald
+from trtd.base import console
 from trtd.base.console import print_error
 from trtd.base.errors import ConfigError, TrtdError, describe
 from trtd.cli.json_output import expect_json, print_json_error
@@ -34,7 +34,7 @@ _COMMANDS = {
     "reload": "operate",
     "rollback": "operate",
     "unpin": "operate",
-    "accept": "accepting",
+    "accept": "operate",
     "gc": "operate",
     "tuning": "tuning",
     "export": "archives",
@@ -79,7 +79,7 @@ class _Group(click.Group):
             _fail(ctx, describe(error), 1)
         except click.ClickException as error:
             print_json_error(ctx, error.format_message())
-            if not journald.reads_stderr():
+            if not console.reads_stderr():
                 raise
             print_error(error.format_message())
             ctx.exit(error.exit_code)

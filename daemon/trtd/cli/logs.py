@@ -10,7 +10,7 @@ from trtd.base.text import escape_controls
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.control.messages import Selection
 from trtd.status.fetching import fetch
-from trtd.status.locating import locate
+from trtd.status.location import locate
 from trtd.status.report import Row
 from trtd.store.layout import Layout, Slot
 

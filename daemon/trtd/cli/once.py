@@ -12,23 +12,22 @@ from trtd.app.daemon import Daemon
 from trtd.app.lifetime import running
 from trtd.app.preview import preview
 from trtd.base import logs
+from trtd.base.concurrency import until_signalled
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
-from trtd.base.signals import until_signalled
 from trtd.base.text import escape_controls, plural
 from trtd.cli import display
 from trtd.cli.json_output import print_json
-from trtd.config.loading import Origin
+from trtd.config.loader import Origin
 from trtd.config.schema import Config
 from trtd.control.messages import Accept, Collect, Collected, Selection
 from trtd.controller.decide import Action, Build, Check, Fail, Hold, LoadTest, Publish, Wait
 from trtd.controller.slot_table import SlotState
 from trtd.models.copies import Copy
-from trtd.models.finding import no_models
-from trtd.status.locating import record_last_run
-from trtd.status.naming import named_by_config
+from trtd.models.discovery import no_models
+from trtd.status.location import record_last_run
 from trtd.status.report import Report, Row
-from trtd.status.selection import select
+from trtd.status.selection import named_by_config, select
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import click
 from trtd.base.errors import TrtdError
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
-from trtd.status.locating import folder_alone, locate
+from trtd.status.location import folder_alone, locate
 from trtd.status.stored import read_report
 from trtd.store.layout import Layout
 

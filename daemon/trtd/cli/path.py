@@ -12,7 +12,7 @@ from trtd.config.profiles import parse_numbers
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
 from trtd.status.fetching import fetch
-from trtd.status.locating import folder_alone, locate
+from trtd.status.location import folder_alone, locate
 from trtd.status.report import Row
 from trtd.status.selection import only
 from trtd.status.stored import UNREPORTED

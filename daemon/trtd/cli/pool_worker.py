@@ -5,13 +5,12 @@ import asyncio
 import click
 
 from trtd.base import logs
+from trtd.base.concurrency import until_signalled
 from trtd.base.errors import ConfigError
 from trtd.base.logs import log
-from trtd.base.signals import until_signalled
 from trtd.cli import options
-from trtd.config.extras import require_extra
-from trtd.config.loading import find_file, load
-from trtd.status.locating import named_file, origin_of
+from trtd.config.loader import find_file, load, require_extra
+from trtd.status.location import named_file, origin_of
 
 
 @click.command("pool-worker")

@@ -12,15 +12,14 @@ import click
 from trtd.app.lifetime import running
 from trtd.app.notify import Notifier
 from trtd.base import logs
-from trtd.base.concurrency import Wakeup
+from trtd.base.concurrency import Wakeup, on_signal, until_signalled
 from trtd.base.logs import log
-from trtd.base.signals import on_signal, until_signalled
 from trtd.cli import options
 from trtd.cli.json_output import json_option
-from trtd.config.loading import Origin, find_file, load
+from trtd.config.loader import Origin, find_file, load
 from trtd.config.schema import Config
-from trtd.status.locating import named_file, origin_of, record_last_run
-from trtd.status.naming import named_by_config
+from trtd.status.location import named_file, origin_of, record_last_run
+from trtd.status.selection import named_by_config
 
 
 @click.command()

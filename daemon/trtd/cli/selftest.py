@@ -12,7 +12,7 @@ from trtd.base import logs
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import print_document
 from trtd.cli.options import config_option, target_option
-from trtd.status.locating import located, without_models
+from trtd.status.location import located, without_models
 
 _COLOURS = {"passed": "green", "skipped": "yellow", "failed": "red"}
 _ENDINGS = {

@@ -9,10 +9,10 @@ import click
 import msgspec
 
 from trtd.cli.options import config_option, engines_option, optional_selectors, target_option
-from trtd.config.loading import load
+from trtd.config.loader import load
 from trtd.control.messages import Selection
 from trtd.status.fetching import fetch
-from trtd.status.locating import folder_alone, locate, located
+from trtd.status.location import folder_alone, locate, located
 from trtd.status.report import Report
 
 WATCH_POLL = 0.25

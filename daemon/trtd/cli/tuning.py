@@ -18,7 +18,7 @@ from trtd.host.prober import HostProber
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import JobError
 from trtd.launcher.folders import job_folder
-from trtd.status.locating import located, without_models
+from trtd.status.location import located, without_models
 from trtd.store.layout import Layout
 from trtd.store.records import Records
 

@@ -12,7 +12,13 @@ from trtd.base.console import warn
 from trtd.base.errors import TrtdError
 from trtd.base.text import plural
 from trtd.cli import display
-from trtd.cli.asking import START_GRACE, ask_daemon, deadline_after, locate_starting, poll_daemon
+from trtd.cli.connection import (
+    START_GRACE,
+    ask_daemon,
+    deadline_after,
+    locate_starting,
+    poll_daemon,
+)
 from trtd.cli.following import Goal, follow
 from trtd.cli.options import (
     config_option,
@@ -22,8 +28,8 @@ from trtd.cli.options import (
     timeout_option,
 )
 from trtd.control.messages import Rebuild, Selection, Status
-from trtd.models.finding import not_fetched
-from trtd.status.locating import folder_alone, locate
+from trtd.models.discovery import not_fetched
+from trtd.status.location import folder_alone, locate
 from trtd.status.report import Report
 from trtd.status.selection import NoMatch, may_be_under
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtd.base.errors import quoted
-from trtd.base.model_files import models_with_file, suggest_model, without_suffix
-from trtd.base.names import composed
+from trtd.base.names import composed, models_with_file, suggest_model, without_suffix
 from trtd.client._engines import Engine, PublishedEngines, Shapes
 from trtd.client._errors import NoEngine
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtd.base.errors import NoDaemon, TrtdError
-from trtd.base.model_files import is_model_file
-from trtd.base.names import LEARNED, owner_of, spellings
+from trtd.base.names import LEARNED, is_model_file, owner_of, spellings
 from trtd.client._engines import Engine, PublishedEngines, Shapes
 from trtd.client._errors import NoEngine
 from trtd.client._report import ReportCache, ReportIndex, usual_target_among
@@ -35,8 +34,8 @@ class Site:
     def configured(cls, file: str | None, engines_dir: Path | None) -> "Site":
         import click
 
-        from trtd.config.loading import load
-        from trtd.status.locating import located
+        from trtd.config.loader import load
+        from trtd.status.location import located
 
         # A context of our own: the caller may be a click program with a --config of its own.
         with click.Context(click.Command("trtd")):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from trtd.base.precisions import Precision
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 from trtd.config.profiles import Fixed
 from trtd.config.units import parse_period, parse_size
 

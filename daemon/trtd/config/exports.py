@@ -13,7 +13,7 @@ from trtd.base.errors import did_you_mean, quoted
 from trtd.base.names import composed
 from trtd.base.patterns import matches
 from trtd.config import text_format
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 from trtd.config.units import parse_period
 
 _LONGEST_NAME = 255

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 from trtd.config.keys import parse_public_key
 from trtd.config.metrics import parse_address
 from trtd.config.units import parse_period

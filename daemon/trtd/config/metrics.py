@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Struct
 
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 
 _LABEL = r"[A-Za-z0-9_-]{1,63}"
 _ADDRESS = re.compile(rf"(?:({_LABEL}(?:\.{_LABEL})*)|\[([0-9A-Fa-f:.]+)\]):([0-9]{{1,5}})")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from trtd.base.errors import did_you_mean
 from trtd.base.precisions import Precision
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 
 BOUNDS = ("min", "opt", "max")
 LARGEST_AXIS = 2**31 - 1

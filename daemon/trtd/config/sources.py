@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from trtd.base.names import composed
 from trtd.base.patterns import matches
-from trtd.config.decoding import Parse
+from trtd.config.decoder import Parse
 from trtd.config.fleet import parse_endpoint, parse_url
 from trtd.config.units import parse_period
 

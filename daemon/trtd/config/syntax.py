@@ -5,8 +5,8 @@ import re
 import tomllib
 from typing import Any
 
-from trtd.base.decoding import NotText, decode_text
 from trtd.base.errors import ConfigError
+from trtd.base.text import NotText, decode_text
 
 # tomllib's memory grows with the square of a key's parts, and by up to 1 KB for each table.
 MOST_PARTS = 32

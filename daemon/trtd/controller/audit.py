@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtd.base.concurrency import in_thread
-from trtd.base.faults import report_bug
-from trtd.base.logs import log
+from trtd.base.logs import log, report_bug
 from trtd.builds.job_status import JobStatus, Priority
 from trtd.builds.pipeline import Job
 from trtd.builds.spec import BuildSpec

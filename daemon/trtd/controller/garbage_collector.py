@@ -18,7 +18,7 @@ from trtd.controller.desired import Removed
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.models.finding import Listing, copied_models, is_under
+from trtd.models.discovery import Listing, copied_models, is_under
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout

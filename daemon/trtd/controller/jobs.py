@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtd.base.faults import report_bug
+from trtd.base.logs import report_bug
 from trtd.builds.job_status import JobStatus, Phase, Priority
 from trtd.builds.pipeline import Job, Pipeline
 from trtd.builds.queue import Queue

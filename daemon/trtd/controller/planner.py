@@ -7,7 +7,7 @@ from itertools import islice
 from trtd.base.errors import ModelError
 from trtd.builds.combining import spec_for_slot
 from trtd.builds.spec import Unbuildable
-from trtd.config.layering import Layers
+from trtd.config.layers import Layers
 from trtd.controller import interface
 from trtd.controller.desired import DesiredState, Held, Idle, Removed, Unread
 from trtd.controller.slot_table import SlotTable

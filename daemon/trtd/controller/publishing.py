@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError
-from trtd.base.faults import report_bug
+from trtd.base.logs import report_bug
 from trtd.controller import interface
 from trtd.controller.decide import Publish
 from trtd.controller.failures import Failures

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from trtd.base.faults import report_bug
+from trtd.base.logs import report_bug
 from trtd.builds.spec import ChoosingShapes, Unbuildable
 from trtd.controller import interface, pieces
 from trtd.controller.decide import (

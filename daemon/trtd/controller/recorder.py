@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trtd.backends.readings import Target
-from trtd.base.faults import report_bug
-from trtd.base.logs import log
+from trtd.base.logs import log, report_bug
 from trtd.builds.spec import BuildSpec
 from trtd.controller.decide import Failure, Hold
 from trtd.controller.slot_table import SlotState

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from trtd.base.errors import ModelError
-from trtd.base.faults import report_bug
-from trtd.base.logs import log
+from trtd.base.logs import log, report_bug
 from trtd.builds.job_status import JobStatus
 from trtd.builds.shape_analysis import UNANALYSED, ShapeAnalyser
 from trtd.builds.spec import BuildSpec, ChoosingShapes

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 from trtd.base import disk
 from trtd.base.concurrency import in_thread
-from trtd.base.model_files import suggest_model
+from trtd.base.names import suggest_model
 from trtd.config.exports import AnyExport, matches_slot
 from trtd.config.schema import CurrentConfig
 from trtd.controller.published import Publication, PublishedSlots
-from trtd.controller.retry_loop import RetryLoop
-from trtd.controller.retry_tracker import WHOLE_ROUND, summarise
+from trtd.controller.retries import WHOLE_ROUND, RetryLoop, summarise
 from trtd.exports import EXPORTERS
 from trtd.exports.exporter import Exporter, ServerSilent
 from trtd.exports.plan import ExportPlan, plan_export
-from trtd.status.exported import viewpoint
-from trtd.status.report import ExportState
+from trtd.status.report import ExportState, viewpoint
 from trtd.store.layout import Layout, Slot
 
 _PREPARE, _PLACE, _LOAD, _WITHDRAW = "prepare", "place", "load", "withdraw"

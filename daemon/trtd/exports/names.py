@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtd.base.errors import quoted
-from trtd.base.model_files import suggest_model
-from trtd.base.names import spellings
+from trtd.base.names import spellings, suggest_model
 from trtd.config.exports import is_file_name
 from trtd.exports.exporter import Assignment, Claim
 from trtd.store.layout import Slot

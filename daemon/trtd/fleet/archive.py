@@ -15,7 +15,7 @@ from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.fleet import validation
 from trtd.fleet.errors import Unusable
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import VerifyingWriter
 from trtd.store import manifest as manifests
 from trtd.store.entries import Entry

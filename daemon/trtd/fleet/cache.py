@@ -17,7 +17,7 @@ from trtd.base.concurrency import in_thread
 from trtd.config.fleet import Remote
 from trtd.fleet import validation
 from trtd.fleet.errors import FleetUnavailable, Unusable
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import VerifyingWriter
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest, StoredFile

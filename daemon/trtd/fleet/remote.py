@@ -13,7 +13,7 @@ from trtd.base.logs import log
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.pipeline import Job
 from trtd.config.fleet import Remote
-from trtd.fleet import provenance
+from trtd.fleet import signatures
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.errors import (
     REMOTE,
@@ -23,7 +23,7 @@ from trtd.fleet.errors import (
     Unusable,
     untrusted,
 )
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import has_driver, why_unshared
 from trtd.launcher.errors import Crashed, Rejected, TryLater
 from trtd.launcher.folders import job_folder
@@ -113,7 +113,7 @@ class RemoteClient:
         log.info("fetched", model=job.spec.label, key=job.spec.key[:12], remote=self.remote.url)
         self._warnings.clear(job.spec.key)
         self._warnings.clear(untrusted(job.spec.key))
-        await in_thread(provenance.note_arrival, self._entries, entry, self.keyring)
+        await in_thread(signatures.note_arrival, self._entries, entry, self.keyring)
         await self._save_receipt(entry)
         return entry
 
@@ -132,7 +132,7 @@ class RemoteClient:
             return False
         is_local = entry.manifest.recipe.partition or why_unshared(entry.manifest)
         with contextlib.suppress(OSError):  # The upload will meet that too, and report it.
-            is_foreign = not provenance.may_send(self._entries, entry, self.keyring)
+            is_foreign = not signatures.may_send(self._entries, entry, self.keyring)
             if is_local or is_foreign or self._entries.verdict(entry.id, self._receipt):
                 self._not_pending.add(entry.id)
         return entry.id not in self._not_pending

@@ -9,7 +9,7 @@ import msgspec
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.config.fleet import Remote
 from trtd.config.schema import CurrentConfig
-from trtd.controller.retry_tracker import RetryTracker
+from trtd.controller.retries import RetryTracker
 from trtd.controller.subscriber import Subscriber
 from trtd.fleet import reports
 from trtd.fleet.cache import open_bucket

@@ -15,7 +15,7 @@ from trtd.builds.pipeline import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller import staleness
 from trtd.controller.jobs import BuildHere
-from trtd.controller.retry_loop import RetryLoop
+from trtd.controller.retries import RetryLoop
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.fleet.errors import KEYS, POOL, REMOTE, FleetUnavailable, in_the_pool, untrusted
 from trtd.fleet.pool.sent_samples import delete_abandoned

@@ -16,9 +16,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from trtd.base.environment import inherited_environment
-from trtd.base.output import KEPT_BYTES, cause_in
-from trtd.base.processes import ends_within, stop
+from trtd.base.processes import KEPT_BYTES, cause_in, ends_within, inherited_environment, stop
 from trtd.base.secrets import HIDDEN, hide, secrets_in
 from trtd.config.schema import TargetConfig
 from trtd.launcher.errors import (

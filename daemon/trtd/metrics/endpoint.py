@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.logs import log
 from trtd.config.metrics import Address, Metrics
-from trtd.metrics.counters import Counters
+from trtd.metrics.exposition import Counters
 from trtd.status.report import Report
 from trtd.store.layout import Slot
 from trtd.store.manifest import Manifest

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from trtd.base.errors import TrtdError
 from trtd.base.text import escape_controls
 from trtd.metrics.server import PageUnavailable
-from trtd.models.finding import not_fetched
+from trtd.models.discovery import not_fetched
 from trtd.status.report import Report, Row
 from trtd.status.selection import may_be_under, select
 from trtd.store.layout import Slot

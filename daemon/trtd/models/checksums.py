@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from trtd.base.decoding import NotText, decode_text
 from trtd.base.names import spellings
+from trtd.base.text import NotText, decode_text
 
 SUFFIX = ".sha256"
 MOST_FOLDERS = 64  # Of a listed path, which may have been written in another folder.

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trtd.base.decoding import load_json
+from trtd.base.text import load_json
 
 FILES = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 LARGEST_FILE = 16 << 20

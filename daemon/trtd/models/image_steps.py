@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from trtd.config.images import LONGEST_SIDE
+from trtd.config.schema import LONGEST_SIDE
 from trtd.models import hints
 
 Sides = tuple[int, int]  # A height and a width.

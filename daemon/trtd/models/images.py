@@ -1,16 +1,21 @@
 """Settles how images become a model's input: by the sidecar's keys, over the model's own files."""
 
+import contextlib
 import math
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec import structs
 
+from trtd.base import disk
 from trtd.base.errors import ModelError
-from trtd.base.sample_index import ImagePreparation, RareSteps
-from trtd.config.images import Images
-from trtd.models import image_depth, image_steps, processors
+from trtd.base.sample_index import MOST_PIXELS, MOST_SAMPLES, ImagePreparation, RareSteps
+from trtd.config.schema import Images
+from trtd.models import image_steps, processors
 from trtd.models.files import ModelFiles
 from trtd.models.image_steps import Geometry, Normalisation, Sides, Steps
 from trtd.models.info import ModelInfo, Tensor
@@ -22,6 +27,10 @@ _FILES = {
     "config.json": image_steps.from_timm,
 }
 _IMAGENET = "\n    mean = [0.485, 0.456, 0.406]\n    std = [0.229, 0.224, 0.225]"
+_DEPTHS = (8, 10, 12)  # A file of 14 bits cannot be told from a dim one of 16.
+_PNG_DEPTH = 24  # Its place in the header.
+_brightest: dict[str, int] = {}  # By digest.
+_decoding = threading.Lock()  # One image at a time is in memory.
 
 
 class ImageKeys(NamedTuple):
@@ -69,7 +78,7 @@ def preparation(
     bgr = keys.channels == "bgr" if keys.channels else steps.bgr
     fields = {"input": tensor.name, "channels": channels, "channels_last": is_last, "bgr": bgr}
     fields |= structs.asdict(geometry) | structs.asdict(normalisation)
-    bits = keys.bits or image_depth.bits_used(files, images)
+    bits = keys.bits or bits_used(files, images)
     fields["bits"] = None if bits == 16 else bits
     unused = {name for name in RareSteps.__annotations__ if fields[name] is None}
     fields = {name: value for name, value in fields.items() if name not in unused}
@@ -176,3 +185,46 @@ def _words(geometry: Geometry, values: Normalisation, colours: str, bgr: bool) -
     yield f"scale 1/{1 / values.scale:g}" if 0 < values.scale < 1 else f"scale {values.scale:g}"
     for name, numbers in (("mean", values.mean), ("std", values.std)):
         yield f"{name} {' '.join(f'{number:g}' for number in numbers)}"
+
+
+def bits_used(files: ModelFiles, images: Iterable[SourceFile]) -> int | None:
+    """None if they use all 16, or if there are none. The brightest decides for the folder.
+
+    No header says how many bits a 16-bit image uses, and it belongs in the key.
+    """
+    most = -1
+    for image in images:
+        most = max(most, _brightest_in(files, image))
+        if most >= 1 << _DEPTHS[-1]:
+            return None
+    return None if most < 0 else next(bits for bits in _DEPTHS if most < 1 << bits)
+
+
+def _brightest_in(files: ModelFiles, image: SourceFile) -> int:
+    """-1 unless the image has 16 bits."""
+    disk.stop_if_abandoned()
+    with _decoding:
+        if len(_brightest) > 4 * MOST_SAMPLES:
+            _brightest.clear()
+        if image.sha256 not in _brightest:
+            value = _look(files, Path(image.path))
+            _brightest[image.sha256] = -1 if value is None else value
+        return _brightest[image.sha256]
+
+
+def _look(files: ModelFiles, path: Path) -> int | None:
+    with files.open(path, "the sample") as (file, _):
+        start = file.read(_PNG_DEPTH + 1)
+        is_wide_png = start.startswith(b"\x89PNG") and start[_PNG_DEPTH:] == b"\x10"
+        if not is_wide_png and not start.startswith((b"II", b"MM", b"P2", b"P5")):
+            return None
+        from PIL import Image  # Most folders need no decoder in the daemon.
+
+        from trtd.compiler.samples import depth
+
+        # Each decoder raises its own kinds. The job that reads the image reports it.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            image = Image.open(file, formats=("PNG", "TIFF", "PPM"))
+            if image.width * image.height <= MOST_PIXELS:
+                return depth.brightest(image)
+    return None

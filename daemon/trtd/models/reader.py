@@ -9,17 +9,16 @@ from pathlib import Path, PurePosixPath
 
 from trtd.base import disk
 from trtd.base.errors import ConfigError, ModelError
-from trtd.base.faults import report_bug
+from trtd.base.logs import report_bug
 from trtd.base.text import printable
-from trtd.config.decoding import decode
-from trtd.config.images import Images
-from trtd.config.layering import Layers, layer
-from trtd.config.schema import Config, Sidecar
+from trtd.config.decoder import decode
+from trtd.config.layers import Layers, layer
+from trtd.config.schema import Config, Images, Sidecar
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
 from trtd.models.copies import Copy
+from trtd.models.discovery import ModelFile
 from trtd.models.files import ModelFiles, NotYet, Unreadable
-from trtd.models.finding import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.images import ImageKeys
 from trtd.models.info import ModelInfo

@@ -8,8 +8,8 @@ from msgspec import Struct, field
 
 from trtd.base import disk
 from trtd.base.errors import ModelError
-from trtd.config.layering import Layers
-from trtd.models.finding import ModelFile
+from trtd.config.layers import Layers
+from trtd.models.discovery import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths, has_writer

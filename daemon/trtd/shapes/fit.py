@@ -11,10 +11,10 @@ from msgspec import structs
 
 from trtd.base.errors import ModelError, quoted
 from trtd.config.build import BuildConfig
-from trtd.config.layering import DEFAULT_BATCH, Layers
+from trtd.config.layers import DEFAULT_BATCH, Layers
 from trtd.config.profiles import BOUNDS, Profile, Range, Span
 from trtd.config.syntax import toml_key
-from trtd.models.finding import ModelFile
+from trtd.models.discovery import ModelFile
 from trtd.models.info import ModelInfo, Tensor
 from trtd.models.results import SourceModel
 from trtd.shapes import profiles

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trtd.base.errors import ModelError, did_you_mean, quoted
 from trtd.base.patterns import matches
 from trtd.config.build import BuildConfig
-from trtd.config.layering import DEFAULT_BATCH, Layers
+from trtd.config.layers import DEFAULT_BATCH, Layers
 from trtd.config.profiles import Constant, InputRanges, Profile, Range
 from trtd.models.info import Tensor
 from trtd.shapes.axes import Axes, describe, dynamic_axes, lookup, plain_names

@@ -16,9 +16,9 @@ from trtd.base.errors import quoted
 from trtd.config.sources import Source
 from trtd.config.units import format_size
 from trtd.models.copies import CURRENT, FILES, RECORD, CopiedFile, Copy, CopyRecord
-from trtd.sources.choosing import Choice
 from trtd.sources.messages import MARK, SCRATCH, Finished, Working
 from trtd.sources.origin import Origin, RemoteFile, SourceError
+from trtd.sources.selection import Choice
 
 # Whole files for the next revision. They outlast a failure, so that a retry goes on from there.
 _ARRIVED = "arrived"

@@ -8,9 +8,8 @@ from trtd.base.errors import NoDaemon
 from trtd.config.schema import Config
 from trtd.control.client import NoAnswer, NotAllowed, ask
 from trtd.control.messages import Selection, Status
-from trtd.status.naming import named_by_config
 from trtd.status.report import Report
-from trtd.status.selection import narrowed
+from trtd.status.selection import named_by_config, narrowed
 from trtd.status.stored import read_report, rechecked, with_liveness
 from trtd.store.layout import Layout
 

@@ -10,9 +10,8 @@ from msgspec import structs
 
 from trtd.base import disk
 from trtd.control.messages import Selection
-from trtd.status.naming import named_by_rows
 from trtd.status.report import Report, Row
-from trtd.status.selection import NoMatch, narrowed
+from trtd.status.selection import NoMatch, named_by_rows, narrowed
 from trtd.status.stored import checked_rows, read_report, with_liveness
 from trtd.status.unreported import with_unreported
 from trtd.store.layout import Layout

@@ -1,10 +1,13 @@
 """The report behind `status`. All but its `detail` fields is public, as `status --json`."""
 
+import os
+import socket
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from trtd.base import disk
 from trtd.base.disk import Stamp
 from trtd.base.text import timestamp
 from trtd.store.layout import Slot
@@ -162,3 +165,22 @@ class Report(Struct, frozen=True):
                 if row[name] == default:
                     del row[name]
         return plain
+
+
+def viewpoint() -> str:
+    """Equal for two processes whose paths lead to the same files, and not across containers."""
+    return f"{socket.gethostname()} {disk.identity('/')}"
+
+
+def lost_file(state: ExportState) -> str | None:
+    """One of the files that the report calls exported, if it is no longer there."""
+    if not state.files or state.seen_from != viewpoint():
+        return None
+    return next((path for path, size in state.files.items() if _is_lost(path, size)), None)
+
+
+def _is_lost(path: str, size: int | None) -> bool:
+    try:
+        return size not in (os.stat(path).st_size, None)
+    except OSError as error:  # A reader who may not look learns nothing.
+        return isinstance(error, FileNotFoundError | NotADirectoryError)

@@ -19,7 +19,7 @@ def with_unreported(report: Report, layout: Layout, config: Config | None) -> Re
         if slot not in known and not slot.is_piece and (entry := _open(layout, id))
     ]
     if config:
-        from trtd.models.finding import find_models
+        from trtd.models.discovery import find_models
 
         seen = {row.model for row in (*report.engines, *rows)}
         rows += [

@@ -10,11 +10,11 @@ from trtd.base import disk
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.logs import log
 from trtd.config.schema import Config
-from trtd.models.finding import Listing, ModelFile, find_arrival, find_models
+from trtd.models.discovery import Listing, ModelFile, find_arrival, find_models
 from trtd.models.reader import read_model
 from trtd.models.results import BeingWritten, Incomplete, Pair, ReadResult, SourceFile, SourceModel
 from trtd.store.history import History
-from trtd.watch.pairing import HalfUpdate, half_update, pair_of
+from trtd.watch.pairs import HalfUpdate, half_update, pair_of
 
 WRITER_POLL = 0.25
 READERS = 4

@@ -25,7 +25,7 @@ from trtd.compiler.verify.comparison import UnstableOutputs, compare
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.schema import Config
 from trtd.launcher.folders import job_folder
-from trtd.models.finding import ModelFile
+from trtd.models.discovery import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.results import SourceModel
 from trtd.recipes.settings import Settings

@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from trtd.base.decoding import NotText, decode_text, load_json
 from trtd.base.sample_index import MOST_SAMPLES, TextPreparation
+from trtd.base.text import NotText, decode_text, load_json
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.samples.source import Case, Fitting, Shapes
 from trtd.compiler.samples.text_inputs import TextInputs, Tokens

@@ -6,7 +6,7 @@ from pathlib import Path
 from trtd.base.logs import log
 from trtd.config.exports import FileExport, is_file_name
 from trtd.controller.published import Publication
-from trtd.controller.retry_tracker import summarise
+from trtd.controller.retries import summarise
 from trtd.exports import names, ownership
 from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
 from trtd.exports.files.folder import ExportFolder

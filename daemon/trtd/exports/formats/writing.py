@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trtd.base import disk
-from trtd.base.decoding import NotText, decode_text
 from trtd.base.errors import TrtdError
+from trtd.base.text import NotText, decode_text
 from trtd.exports.formats.base import ADD_BELOW, ExportFile
 from trtd.store.entries import Entry
 

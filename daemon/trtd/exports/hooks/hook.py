@@ -9,7 +9,7 @@ from trtd.base.logs import log
 from trtd.config.exports import Hooks
 from trtd.config.schema import CurrentConfig
 from trtd.controller.published import PublishedSlots, SlotView
-from trtd.controller.retry_loop import RetryLoop
+from trtd.controller.retries import RetryLoop
 from trtd.exports.hooks.ledger import Call, Ledger
 from trtd.exports.hooks.process import run_hook
 from trtd.store.events import Event

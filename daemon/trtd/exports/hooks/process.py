@@ -9,10 +9,8 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trtd.base.environment import inherited_environment
 from trtd.base.errors import TrtdError
-from trtd.base.output import KEPT_BYTES, cause_in
-from trtd.base.processes import ends_within, stop
+from trtd.base.processes import KEPT_BYTES, cause_in, ends_within, inherited_environment, stop
 from trtd.base.secrets import hide, secrets_in
 from trtd.config.units import format_duration
 

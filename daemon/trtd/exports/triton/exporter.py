@@ -10,13 +10,13 @@ from msgspec import structs
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
-from trtd.base.model_files import suggest_model
+from trtd.base.names import suggest_model
 from trtd.base.scratch import claimed_folder
 from trtd.config import text_format
 from trtd.config.exports import TritonExport, matches_slot
 from trtd.controller.desired import DesiredState
 from trtd.controller.published import Publication
-from trtd.controller.retry_tracker import summarise
+from trtd.controller.retries import summarise
 from trtd.exports import names, ownership
 from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
 from trtd.exports.formats.loader import Loader

@@ -16,7 +16,7 @@ from trtd.base.scratch import claimed_folder
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.pipeline import Job
-from trtd.fleet import provenance, validation
+from trtd.fleet import signatures, validation
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.errors import FleetUnavailable, Unusable
 from trtd.fleet.pool.messages import PoolBuildRequest, queues_of
@@ -59,7 +59,7 @@ class Builder:
         if request.reuse == "any" and await self._is_in_the_remote(request):
             return
         entry = await in_thread(self.environment.entries.newest_intact, request.key)
-        if entry and not provenance.may_send(self.environment.entries, entry, self.cache.keyring):
+        if entry and not signatures.may_send(self.environment.entries, entry, self.cache.keyring):
             entry = None
         if not entry or request.reuse == "none" or not _will_do(entry.manifest, request):
             await in_thread(self._evict)

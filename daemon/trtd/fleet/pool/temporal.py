@@ -1,12 +1,14 @@
-"""A host's requests to Temporal. A host never cancels a workflow: others may be waiting for it."""
+"""The workflow, and a host's requests to Temporal. A host never cancels one: others may wait."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from pathlib import Path
 
 import msgspec
+from temporalio import workflow
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import (
@@ -15,7 +17,7 @@ from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowFailureError,
 )
-from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
@@ -23,15 +25,18 @@ from trtd.base.concurrency import in_thread
 from trtd.config.fleet import Pool
 from trtd.fleet.errors import FleetUnavailable, Unusable
 from trtd.fleet.pool.messages import (
+    ACTIVITY,
     OTHER_VERSION,
     WORKFLOW,
     Heartbeat,
     PoolBuildRequest,
     PoolBuildResult,
 )
-from trtd.fleet.pool.workflow import LIFETIME
 
 ANSWER_TIMEOUT = 5.0
+ATTEMPTS = 5
+# Builders time their own steps. This only clears away a job that none of them ever takes.
+LIFETIME = timedelta(days=1)
 
 
 class Temporal:
@@ -137,3 +142,24 @@ def _reason(failure: BaseException) -> str:
         return str(failure)
     # A builder that knows of no versions gives no type, and says only that a field is missing.
     return failure.message if failure.type else f"a builder refused it: {OTHER_VERSION}"
+
+
+@workflow.defn(name=WORKFLOW)
+class BuildWorkflow:
+    """One activity, which Temporal gives to another builder if its own is lost.
+
+    It completes for an engine and for a bad model alike, since both are answers that every host
+    should get. It fails when the pool could give no answer, so that the next host asks anew.
+    """
+
+    @workflow.run
+    async def run(self, request: str, lost_after: float) -> str:
+        answer: str = await workflow.execute_activity(
+            ACTIVITY,
+            request,
+            result_type=str,
+            start_to_close_timeout=LIFETIME,
+            heartbeat_timeout=timedelta(seconds=lost_after),
+            retry_policy=RetryPolicy(maximum_attempts=ATTEMPTS),
+        )
+        return answer

@@ -31,9 +31,8 @@ from trtd.fleet.pool.messages import (
     PoolBuildResult,
     queues_of,
 )
-from trtd.fleet.pool.temporal import Temporal
-from trtd.fleet.pool.workflow import BuildWorkflow
-from trtd.fleet.signing import Keyring
+from trtd.fleet.pool.temporal import BuildWorkflow, Temporal
+from trtd.fleet.signatures import Keyring
 from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError, Rejected
 from trtd.store.layout import Layout

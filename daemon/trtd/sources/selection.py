@@ -9,12 +9,12 @@ from trtd.base.errors import ConfigError, ModelError, quoted
 from trtd.base.names import spellings
 from trtd.base.sample_index import MOST_SAMPLES
 from trtd.base.text import escape_controls
-from trtd.config.decoding import decode
+from trtd.config.decoder import decode
 from trtd.config.schema import Sidecar
 from trtd.config.sources import Source, names_model
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
-from trtd.models.finding import DEEPEST_FOLDER, SUFFIX
+from trtd.models.discovery import DEEPEST_FOLDER, SUFFIX
 from trtd.models.info import read_info
 from trtd.models.sample_folders import is_sample, too_many_samples
 from trtd.sources.origin import SourceError

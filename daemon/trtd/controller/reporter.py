@@ -13,7 +13,7 @@ from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
 from trtd.builds.queue import Queue
-from trtd.config.layering import applies
+from trtd.config.layers import applies
 from trtd.config.schema import CurrentConfig
 from trtd.config.units import format_duration
 from trtd.controller.audit import Auditor
@@ -23,7 +23,7 @@ from trtd.controller.recorder import EventRecorder
 from trtd.controller.rows import with_progress
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
-from trtd.models.finding import no_models
+from trtd.models.discovery import no_models
 from trtd.status.report import (
     DaemonStatus,
     ExportState,

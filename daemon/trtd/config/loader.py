@@ -1,15 +1,19 @@
-"""Finds and reads the configuration: one file, under any flags."""
+"""Finds and reads the configuration, and checks its folders and what it needs of this host."""
 
+import importlib.util
 import itertools
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
 from trtd.base.errors import ConfigError
-from trtd.config.decoding import decode
-from trtd.config.folders import check_repositories, is_inside
+from trtd.config.decoder import decode
+from trtd.config.exports import Export
+from trtd.config.keys import read_private_key
 from trtd.config.schema import Config, TargetConfig
 from trtd.config.syntax import parse_keys, parse_toml
 
@@ -134,3 +138,42 @@ def _anchor_python(target: TargetConfig, folder: Path) -> TargetConfig:
         return target
     python = os.path.abspath(folder / os.path.expanduser(target.python))
     return structs.replace(target, python=python)
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Links are followed, and a folder is inside itself."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def check_repositories(exports: tuple[Export, ...], own: Mapping[str, Path], label: str) -> None:
+    """Triton takes every folder in a repository for a model, so none may overlap another folder."""
+    repositories = [(f"exports[{n}].{e.folder_key}", e.folder) for n, e in enumerate(exports)]
+    for (key, path), (other_key, other) in (
+        *itertools.product(repositories, own.items()),
+        *itertools.combinations(repositories, 2),
+    ):
+        if is_inside(path, other) or is_inside(other, path):
+            raise ConfigError(
+                f"{label}: {key} ({path}) overlaps {other_key} ({other}). "
+                "Give the repository a folder of its own."
+            )
+
+
+def require_extra(config: Config) -> None:
+    if remote := config.shared_remote:
+        require_package("[remote]", "obstore", "fleet")
+        if remote.signing_key and (remote.is_writable or not remote.trusted_keys):
+            read_private_key(remote.signing_key)
+    for source in config.sources:
+        if not source.repository:
+            require_package(f'The source "{source.name}"', "obstore", "fleet")
+    if config.pool:
+        require_package("[pool]", "temporalio", "fleet")
+
+
+def require_package(subject: str, package: str, extra: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise ConfigError(
+            f"{subject} needs {package}, which is not installed. "
+            f"Run: {sys.executable} -m pip install 'trtd[{extra}]'"
+        )

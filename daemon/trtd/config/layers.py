@@ -9,9 +9,8 @@ from msgspec import structs
 from trtd.base.names import composed
 from trtd.base.patterns import matches
 from trtd.config.build import BuildConfig
-from trtd.config.images import Images
 from trtd.config.profiles import Profile, Span
-from trtd.config.schema import Config, Override, Sidecar
+from trtd.config.schema import Config, Images, Override, Sidecar
 
 DEFAULT_BATCH = Span(1, 1, 8)
 

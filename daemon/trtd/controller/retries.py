@@ -1,19 +1,24 @@
-"""What a subscriber has failed to do, why, and when to try it again."""
+"""What a subscriber has failed to do and when to try again, and the loop that does so."""
 
+import asyncio
 import contextlib
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from trtd.base.concurrency import Wakeup
 from trtd.base.errors import TrtdError
-from trtd.base.faults import report_bug
-from trtd.base.logs import log
+from trtd.base.logs import log, report_bug
 from trtd.controller import failures
 from trtd.controller.decide import Failure
+from trtd.controller.subscriber import Subscriber
 from trtd.launcher.errors import TryLater
 
 WHOLE_ROUND = object()  # The task for errors outside any other.
+# Debounces a burst of publishes.
+PAUSE = 0.05
 
 
 class _Failed(NamedTuple):
@@ -86,3 +91,48 @@ def summarise(warnings: Iterable[tuple[str, str]]) -> list[str]:
         f"{first} and {len(others)} more: {cause}" if others else f"{first}: {cause}"
         for cause, (first, *others) in subjects.items()
     ]
+
+
+class RetryLoop(Subscriber, ABC):
+    """A subscriber that works in rounds: it does all that is pending, and retries what fails."""
+
+    def __init__(self, label: str, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the problems or notes change."""
+        self.label = label
+        self.on_change = on_change
+        self.retries = RetryTracker(on_change)
+        self._wakeup = Wakeup()
+        self._in_round = asyncio.Lock()
+
+    @abstractmethod
+    async def round(self) -> None:
+        """Try once all that is pending and due."""
+
+    def longest_pause(self) -> float | None:
+        return None
+
+    def notify(self) -> None:
+        self._wakeup.set()
+
+    async def run(self) -> None:
+        while True:
+            began = time.monotonic()
+            await self.finish()
+            await asyncio.sleep(PAUSE)
+            await self._wakeup.wait(self._pause_after(began))
+
+    async def finish(self) -> None:
+        async with self._in_round:
+            with self.retries.attempt(WHOLE_ROUND, self.label):
+                await self.round()
+
+    def problems(self) -> Iterable[str]:
+        return self.retries.summary()
+
+    def _pause_after(self, began: float) -> float | None:
+        """Ignores retries that were due when the round began, since it has dealt with them."""
+        longest, retry_at = self.longest_pause(), self.retries.next_after(began)
+        if retry_at is None:
+            return longest
+        until_retry = retry_at - time.monotonic()
+        return until_retry if longest is None else min(until_retry, longest)

@@ -9,8 +9,7 @@ from trtd.app.schedule import Schedule
 from trtd.base.errors import ConfigError
 from trtd.base.logs import log
 from trtd.builds.environment import BuildEnvironment
-from trtd.config.extras import require_extra
-from trtd.config.loading import Origin, load
+from trtd.config.loader import Origin, load, require_extra
 from trtd.config.schema import Config
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures

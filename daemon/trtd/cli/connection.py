@@ -10,9 +10,9 @@ from trtd.base.errors import ConfigError, NoDaemon
 from trtd.config.schema import Config
 from trtd.control.client import NoAnswer, NotListening, ask
 from trtd.control.messages import Request, Selection, Status
-from trtd.status.locating import locate, located
-from trtd.status.naming import named_by_config
+from trtd.status.location import locate, located
 from trtd.status.report import Report
+from trtd.status.selection import named_by_config
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running
 

@@ -17,6 +17,7 @@ from trtd.config.fleet import Remote
 from trtd.config.keys import parse_public_key, public_key_bytes, public_key_of, read_private_key
 from trtd.fleet import validation
 from trtd.fleet.errors import Untrusted, Unusable
+from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _FIELD = "signature"
 _CONTEXT = b"trtd manifest 1\n"  # So that nothing else that the key signs can pass for a manifest.
+_UNCHECKED = "unchecked"
 
 
 class _Signature(Struct, frozen=True):
@@ -122,3 +124,14 @@ def _fields(content: bytes) -> dict[str, Any]:
 
 def _canonical(fields: dict[str, Any]) -> bytes:
     return msgspec.json.encode(fields, order="sorted")
+
+
+def note_arrival(entries: Entries, entry: Entry, keyring: Keyring) -> None:
+    """Mark an entry that came unchecked. Signing it would vouch for whoever put it there."""
+    if keyring.takes_unsigned:
+        with contextlib.suppress(OSError):
+            entries.save_verdict(entry.id, _UNCHECKED, Verdict())
+
+
+def may_send(entries: Entries, entry: Entry, keyring: Keyring) -> bool:
+    return not (keyring.signs and entries.verdict(entry.id, _UNCHECKED))

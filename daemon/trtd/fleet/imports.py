@@ -11,10 +11,10 @@ from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Job
 from trtd.config.schema import Config
-from trtd.fleet import provenance
+from trtd.fleet import signatures
 from trtd.fleet.archive import Archive
 from trtd.fleet.errors import Unusable
-from trtd.fleet.signing import Keyring
+from trtd.fleet.signatures import Keyring
 from trtd.fleet.specs import absent_model, spec_for
 from trtd.launcher.errors import JobError
 from trtd.launcher.folders import job_folder
@@ -54,7 +54,7 @@ async def _take(
         (files := folder / "entry").mkdir()
         await in_thread(archive.unpack, manifest, files)
         entry = await environment.pipeline.adopt(Job(spec, JobStatus()), files, manifest)
-        provenance.note_arrival(environment.entries, entry, keyring)
+        signatures.note_arrival(environment.entries, entry, keyring)
     return Outcome(key, "imported")
 
 

@@ -11,7 +11,7 @@ from trtd.base.disk import stop_if_abandoned
 from trtd.base.names import composed
 from trtd.base.patterns import matches
 from trtd.base.text import printable
-from trtd.config.layering import alias_for
+from trtd.config.layers import alias_for
 from trtd.config.schema import NAME, Config
 from trtd.models.copies import Copy
 from trtd.models.opening import AllowedPaths, mounts, outside

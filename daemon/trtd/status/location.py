@@ -11,7 +11,7 @@ from msgspec import structs
 
 from trtd.base import console, disk
 from trtd.base.errors import ConfigError
-from trtd.config.loading import Origin, find_file, load, state_home
+from trtd.config.loader import Origin, find_file, load, state_home
 from trtd.config.schema import Config
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running
