@@ -65,7 +65,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
     values = operands(node)
     for body in bodies(node):
         values += [value for inner in body for value in reads(inner)]
-        values += body.outputs
+        values.extend(body.outputs)
     return values
 
 
