@@ -1,9 +1,11 @@
 """The precisions. Each has a pass of the same name, which fp32 needs only for `io_precision`."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 HalfPrecision = Literal["fp16", "bf16"]
+
+FP16_MAX = 65504.0
+MASK_BELOW = -1e9  # A value this low stands in for minus infinity.
 
 _RECALIBRATE = (
     "Calibrate on more typical data or by another method, name the sensitive nodes in "
@@ -19,12 +21,16 @@ class PrecisionInfo(NamedTuple):
     needs_calibration: bool = False  # Unless only its weights are quantised.
     weights_only_cosine: float | None = None  # The default with `weights_only`.
     fallback: HalfPrecision | None = None  # The default for what is not quantised, if not fp32.
+    revision: int = 1  # Raise it when the graphs that its pass writes mean something else.
 
 
 # Highest first. fp32 allows for TF32, which multiplies with no more digits than fp16 has.
-PRECISIONS: dict[Precision, PrecisionInfo] = {
+PRECISIONS: dict[str, PrecisionInfo] = {
     "fp32": PrecisionInfo(0.999, "Try tf32 = false"),
-    "fp16": PrecisionInfo(0.99, 'Name the sensitive nodes in keep_fp32, or use precision = "fp32"'),
+    # A fallback precision is written by the same code, so raise the quantised ones with these two.
+    "fp16": PrecisionInfo(
+        0.99, 'Name the sensitive nodes in keep_fp32, or use precision = "fp32"', revision=2
+    ),
     "bf16": PrecisionInfo(
         0.99, 'Name the sensitive nodes in keep_fp32, or use precision = "fp16"', 80
     ),
@@ -49,3 +55,8 @@ PRECISIONS: dict[Precision, PrecisionInfo] = {
         fallback="fp16",
     ),
 }
+
+if TYPE_CHECKING:
+    Precision = str
+else:  # What configurations and messages are checked against.
+    Precision = Literal[tuple(PRECISIONS)]

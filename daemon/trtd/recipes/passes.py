@@ -1,8 +1,12 @@
-"""The graph passes, in the order that they run. The code of each is `compiler/passes/NAME.py`."""
+"""The graph passes, in the order that they run, which is before a precision's.
+
+The code of each, and of each precision, is `compiler/passes/NAME.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from trtd.base.precisions import PRECISIONS
 from trtd.config.profiles import Range
 from trtd.models.info import ModelInfo
 from trtd.recipes.recipe import Recipe
@@ -18,7 +22,7 @@ REPAIR_REVISION = 1
 
 class Pass(NamedTuple):
     name: str
-    revision: int  # Raise it with any change to what the pass writes.
+    revision: int  # Raise it when the graphs that it writes mean something else.
     applies: Callable[[ModelInfo, Settings], object]
     libraries: tuple[str, ...] = ("onnx", "onnx_ir")  # Their versions are in the key.
 
@@ -26,16 +30,10 @@ class Pass(NamedTuple):
 PASSES = (
     Pass("axis_names", 1, lambda info, _: any(each.placeholders for each in info.inputs)),
     Pass("fixed", 1, lambda _, settings: settings.fixed, ("onnx", "onnx_ir", "onnxscript")),
-    Pass("fp32", 1, lambda _, s: s.precision == "fp32" and s.io_precision, ("onnx",)),
-    # A fallback precision is written by the same code, so raise the quantising passes with these.
-    Pass("fp16", 2, lambda _, settings: settings.precision == "fp16", ("onnx",)),
-    Pass("bf16", 1, lambda _, settings: settings.precision == "bf16", ("onnx",)),
-    Pass("int8", 1, lambda _, settings: settings.precision == "int8", ("onnx", "onnxruntime")),
-    Pass("fp8", 1, lambda _, settings: settings.precision == "fp8", ("onnx", "onnxruntime")),
-    Pass("int4", 1, lambda _, settings: settings.precision == "int4", ("onnx", "onnxruntime")),
 )
-REVISIONS = {each.name: each.revision for each in PASSES}
-LIBRARIES = {library for each in PASSES for library in each.libraries}
+# onnx-ir only holds the graph for a precision, so its version is not in those keys.
+_PRECISION_LIBRARIES, _CALIBRATION_LIBRARIES = ("onnx",), ("onnx", "onnxruntime")
+LIBRARIES = {*_CALIBRATION_LIBRARIES, *(name for each in PASSES for name in each.libraries)}
 
 
 def choose(
@@ -45,11 +43,20 @@ def choose(
     chosen = [each for each in PASSES if each.applies(info, settings)]
     if _placeholders_are_equal(info, shapes):
         chosen = [each for each in chosen if each.name != "axis_names"]
-    revisions = {each.name: each.revision for each in chosen}
-    converters = {name: versions.get(name, "") for each in chosen for name in each.libraries}
-    if revision := revisions.pop(settings.precision, None):
-        converters = {_PRECISION_PASS: str(revision), **converters}
-    return tuple(revisions.items()), converters
+    libraries = [name for each in chosen for name in each.libraries]
+    converters = {}
+    if settings.precision != "fp32" or settings.io_precision:
+        converters[_PRECISION_PASS] = str(_precision_revision(settings))
+        is_quantised = PRECISIONS[settings.precision].is_quantised
+        libraries += _CALIBRATION_LIBRARIES if is_quantised else _PRECISION_LIBRARIES
+    converters |= {name: versions.get(name, "") for name in libraries}
+    return tuple((each.name, each.revision) for each in chosen), converters
+
+
+def _precision_revision(settings: Settings) -> int:
+    """Calibrated int8 with the rest in fp32 has had one change more than the other forms."""
+    is_plain = not settings.weights_only and not settings.fallback_precision
+    return PRECISIONS[settings.precision].revision + (settings.precision == "int8" and is_plain)
 
 
 def _placeholders_are_equal(info: ModelInfo, shapes: Mapping[str, Range]) -> bool:
@@ -72,8 +79,10 @@ def mismatch(recipe: Recipe, versions: Mapping[str, str]) -> str | None:
     """Why this host's passes would not give the graph that another host's recipe names."""
     wanted = [(name, versions.get(name), v) for name, v in recipe.converters.items()]
     wanted = [each for each in wanted if each[0] != _PRECISION_PASS]
+    own = {each.name: each.revision for each in PASSES}
+    own[recipe.settings.precision] = _precision_revision(recipe.settings)
     for name, revision in revisions_in(recipe).items():
-        wanted.append((f"trtd's {name} pass", str(REVISIONS.get(name)), str(revision)))
+        wanted.append((f"trtd's {name} pass", str(own.get(name)), str(revision)))
     return next(
         (f"{name} {here}, not {asked}" for name, here, asked in wanted if here != asked), None
     )

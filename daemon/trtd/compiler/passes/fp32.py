@@ -1,9 +1,10 @@
 """Leaves the graph as it is. It runs only so that `io_precision` has a graph to change."""
 
-from trtd.compiler.graph.model import OnnxModel
-from trtd.compiler.passes.base import GraphPass
+import onnx_ir as ir
+
+from trtd.compiler.passes.base import Context, precision_pass
 
 
-class Pass(GraphPass):
-    def call(self, model: OnnxModel) -> None:
-        pass
+@precision_pass
+def apply(model: ir.Model, context: Context) -> None:
+    pass

@@ -6,14 +6,13 @@ garbage.
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto
 
 from trtd.compiler.graph.exemptions import is_exempt, listing
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.traversal import bodies, constants, drop_unused_constants, set_nodes, walk
-from trtd.compiler.passes.base import GraphPass
 from trtd.compiler.passes.calibration import Method, calibrate
 from trtd.compiler.passes.formats import FORMATS, INT4, INT8, Format
 from trtd.compiler.passes.halves import BF16, HALVES, half_of, original_name
@@ -25,17 +24,6 @@ from trtd.compiler.passes.quantiser import Quantiser
 from trtd.runtime.failures import Refused
 
 _HALF_SCALES_OPSET = 19
-
-
-class QuantisingPass(GraphPass):
-    format: ClassVar[Format]
-
-    def call(self, model: OnnxModel) -> None:
-        if has_own_quantisation(model.graph, self.format):
-            self.notes.append("the graph already has Q/DQ nodes, so it is built as it is")
-            return
-        quantisation = Quantisation(model, self.format, self.settings, self.calibration)
-        self.notes += quantisation.apply(model, self.settings.get("kept_in_fallback", ()))
 
 
 def has_own_quantisation(graph: GraphProto, format: Format) -> bool:

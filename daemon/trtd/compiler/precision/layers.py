@@ -1,0 +1,123 @@
+"""The types that weights and activations are quantised to, and the layers that each takes."""
+
+import importlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.base.precisions import PRECISIONS, Precision
+from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.structure import Constants, name_of
+from trtd.runtime.arrays import Array
+
+_WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Of a format in which a few weights of one channel share a scale."""
+
+    sizes: tuple[int, ...]  # The first that divides a layer's inputs is taken.
+    # From `weights[inputs, outputs]`, the size, the scales' type and the moments: steps and scales.
+    round: Callable[[Array, int, np.dtype[Any], Array | None], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Format:
+    """All are signed and symmetric. A quantising pass has its own as `FORMAT`."""
+
+    name: Precision
+    element_type: ir.DataType
+    largest: int
+    opset: int  # The first with this form of Q/DQ, and with 16-bit scales.
+    operators: tuple[str, ...]
+    blocks: Blocks | None = None
+    joins_own_nodes: bool = False  # It quantises what a graph's own Q/DQ nodes leave.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element_type.numpy()
+
+    def scales(self, limits: Array, dtype: np.dtype[Any]) -> Array:
+        """Of this type, and large enough to cover the limits."""
+        exact = (limits / self.largest).astype(np.float32)
+        # TensorRT refuses a scale of zero, and a GPU flushes a subnormal fp32 one to zero.
+        exact = np.where(exact >= np.finfo(np.float32).tiny, exact, np.float32(1 / self.largest))
+        rounded = exact.astype(dtype)
+        if dtype == np.float32:
+            return rounded
+        # The next bit pattern is the next larger number.
+        return np.asarray(rounded.view(np.uint16) + (rounded < exact)).view(dtype)
+
+    def steps(self, values: Array, scales: Array) -> Array:
+        steps = np.clip(values / scales.astype(np.float32), -self.largest, self.largest)
+        return np.asarray(np.rint(steps) if self.dtype.kind == "i" else steps).astype(self.dtype)
+
+
+def format_of(precision: Precision) -> Format:
+    """Of a precision that is quantised."""
+    found: Format = importlib.import_module(f"trtd.compiler.passes.{precision}").FORMAT
+    return found
+
+
+def formats() -> list[Format]:
+    return [format_of(name) for name, row in PRECISIONS.items() if row.is_quantised]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """It has the names of its tensors, so that it stands for that layer in a clone too."""
+
+    name: str  # No other layer has it.
+    output: str
+    source: str
+    weight: str
+    axis: int  # Of the weights, over output channels.
+    size: int  # How many weights it has.
+    block: int | None  # How many weights along the other axis share a scale, if not all.
+    transposes_source: bool
+
+
+def find_layers(nodes: Iterable[ir.Node], weights: Constants, format: Format) -> list[Layer]:
+    found = []
+    for node in nodes:
+        if node.domain or node.op_type not in format.operators:
+            continue
+        if len(node.inputs) < 2 or node.inputs[0] in weights:
+            continue
+        weight = weights.get(node.inputs[1])
+        if weight is None or weight.dtype not in _WEIGHT_TYPES:
+            continue
+        if (axis := _channel_axis(node, len(shape := weight.shape.numpy()))) is None:
+            continue
+        sizes = format.blocks.sizes if format.blocks else ()
+        block = next((size for size in sizes if shape[1 - axis] % size == 0), None)
+        if block or not format.blocks:
+            found.append((node, axis, weight.size, block))
+    labels = Counter(label(node) for node, *_ in found)
+    return [
+        Layer(
+            label(node) if labels[label(node)] == 1 else name_of(node.outputs[0]),
+            name_of(node.outputs[0]),
+            name_of(node.inputs[0]),
+            name_of(node.inputs[1]),
+            axis,
+            size,
+            block,
+            bool(node.attributes.get_int("transA")),
+        )
+        for node, axis, size, block in found
+    ]
+
+
+def _channel_axis(node: ir.Node, rank: int) -> int | None:
+    return {
+        "Conv": 0,
+        "ConvTranspose": 1 if node.attributes.get_int("group", 1) == 1 else None,
+        "Gemm": 0 if node.attributes.get_int("transB") else 1,
+        "MatMul": 1 if rank == 2 else None,
+    }[node.op_type]

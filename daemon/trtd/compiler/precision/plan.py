@@ -1,0 +1,165 @@
+"""Decides which nodes compute in fp16 or bf16."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import onnx_ir as ir
+from onnx import defs
+
+from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.structure import (
+    bodies,
+    constants,
+    element_type,
+    name_of,
+    opset_of,
+    reads,
+    walk,
+)
+from trtd.compiler.precision.halves import Half, peak
+from trtd.compiler.precision.norms import norm_outputs
+
+_ALWAYS_FP32 = frozenset(
+    # These count, or hold coordinates, and fp16 skips integers above 2,048.
+    {"CumSum", "DFT", "NonMaxSuppression", "OneHot", "Range", "RoiAlign", "STFT", "Upsample"}
+    # The type of these operators' output cannot be read from their schema.
+    | {"Bernoulli", "BitCast", "EyeLike", "LinearAttention"}
+    | {"RandomNormalLike", "RandomUniformLike"}
+)
+_LAYERS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm"})
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul"})
+_WEIGHT_ELEMENTS = 256  # a larger constant is taken for learned weights
+
+
+class Fp32Reason(Enum):
+    """Why a node stays in fp32, where that is worth a note."""
+
+    OUT_OF_RANGE = "their weights are outside {}'s range"
+    QUANTISED = "they belong to the graph's own Q/DQ layers"
+    LACKING = "TensorRT has no {} form of their operators"
+    BEFORE_GRU = "they lead to a GRU, which TensorRT does not build in or after {}"
+    UNKNOWN = "ONNX does not define their operators or the types of their tensors"
+
+
+@dataclass(frozen=True)
+class HalvedPositions:
+    """The positions of a node's inputs and outputs that become 16-bit."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+def _feeding(graph: ir.Graph, operator: str) -> set[ir.Value]:
+    """The tensors that any node of this operator depends on."""
+    found: set[ir.Value] = set()
+    for node in reversed(list(walk(graph))):
+        if node.op_type == operator or not found.isdisjoint(node.outputs):
+            found.update(reads(node))
+    return found
+
+
+class Planner:
+    """Ask it about each node once, in running order, before that node's inputs are changed."""
+
+    def __init__(self, model: ir.Model, half: Half) -> None:
+        self._opset = opset_of(model)
+        self._half = half
+        self._constants = constants(model.graph)
+        self._dequantised = {
+            node.outputs[0] for node in walk(model.graph) if node.op_type == "DequantizeLinear"
+        }
+        self._norms = norm_outputs(model)
+        # TensorRT-RTX fails to build an fp32 GRU that is fed through a Cast.
+        self._before_gru = _feeding(model.graph, "GRU") if "GRU" in half.lacking else set()
+        self._from_integers: set[ir.Value] = set()
+        self._halved: set[ir.Value] = set()
+
+    def plan(self, node: ir.Node) -> HalvedPositions | Fp32Reason:
+        if bodies(node) or node.outputs[0] in self._constants:
+            return HalvedPositions()
+        # A cast between a DQ node and its layer would stop TensorRT fusing them into int8.
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            return HalvedPositions()
+        if not self._dequantised.isdisjoint(node.inputs):
+            return Fp32Reason.QUANTISED
+        # Inference may leave out a later, optional output, such as the mask of Dropout.
+        typed = all(
+            self._type(value) for value in (*node.inputs, node.outputs[0]) if name_of(value)
+        )
+        if not typed or node.domain:
+            return Fp32Reason.UNKNOWN
+        if self._is_index_arithmetic(node):
+            self._from_integers.update(node.outputs)
+            return HalvedPositions()
+        if node.op_type in _ALWAYS_FP32 or not defs.has(node.op_type, self._opset):
+            return HalvedPositions()
+        if node.outputs[0] in self._norms:
+            return HalvedPositions()
+        if node.op_type in self._half.lacking:
+            return Fp32Reason.LACKING
+        if not self._before_gru.isdisjoint(node.outputs):
+            return Fp32Reason.BEFORE_GRU
+        halved = self._allowed_by_schema(node)
+        if not halved.outputs and not self._reads_halves_anyway(node, halved):
+            return HalvedPositions()
+        if not all(self._fits(node, index) for index in halved.inputs):
+            return Fp32Reason.OUT_OF_RANGE
+        self._halved.update(node.outputs[index] for index in halved.outputs)
+        return halved
+
+    def _type(self, value: ir.Value | None) -> ir.DataType | None:
+        return self._constants[value].dtype if value in self._constants else element_type(value)
+
+    def _is_index_arithmetic(self, node: ir.Node) -> bool:
+        """Sizes and positions pass through floats, where they must stay exact."""
+        floats = (value for value in node.inputs if self._type(value) is ir.DataType.FLOAT)
+        return all(
+            value in self._from_integers or self._is_setting(value, node) for value in floats
+        )
+
+    def _is_setting(self, value: ir.Value | None, reader: ir.Node) -> bool:
+        """Whether this is a constant other than learned weights."""
+        tensor = self._constants.get(value)
+        if tensor is None or reader.op_type in _LAYERS:
+            return False
+        return tensor.size <= _WEIGHT_ELEMENTS
+
+    def _allowed_by_schema(self, node: ir.Node) -> HalvedPositions:
+        schema = defs.get_schema(node.op_type, self._opset)
+
+        def formal(parameters: Sequence[defs.OpSchema.FormalParameter], index: int) -> str:
+            return str(parameters[min(index, len(parameters) - 1)].type_str)  # the last may repeat
+
+        flexible = {
+            constraint.type_param_str
+            for constraint in schema.type_constraints
+            if self._half.in_schemas in constraint.allowed_type_strs
+        }
+        operands = node.inputs[:1] if node.op_type == "Resize" else node.inputs  # then coordinates
+        inputs = tuple(
+            index
+            for index, value in enumerate(operands)
+            if self._type(value) is ir.DataType.FLOAT and formal(schema.inputs, index) in flexible
+        )
+        bound = {formal(schema.inputs, index) for index in inputs}
+        outputs = tuple(
+            index
+            for index, value in enumerate(node.outputs)
+            if value.name and formal(schema.outputs, index) in bound
+        )
+        return HalvedPositions(inputs, outputs)
+
+    def _reads_halves_anyway(self, node: ir.Node, halved: HalvedPositions) -> bool:
+        """Rounding a tensor only to compare it, cast it or take its shape would gain nothing."""
+        operands = (node.inputs[index] for index in halved.inputs)
+        return all(value in self._halved or value in self._constants for value in operands)
+
+    def _fits(self, node: ir.Node, index: int) -> bool:
+        if node.inputs[index] not in self._constants:
+            return True
+        values = array(self._constants[node.inputs[index]])
+        is_factor = node.op_type in _PRODUCTS and index < 2
+        if 0 < (largest := peak(values)) < self._half.vanishing and is_factor:
+            return False
+        return largest <= self._half.largest or not self._half.too_large(values).any()
