@@ -9,7 +9,7 @@ import pytest
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import dense_model, normal
-from trtd.compiler.graph import model as model_module
+from trtd.compiler.graph import storage
 from trtd.runtime.failures import Refused
 
 both = pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -56,7 +56,7 @@ def test_external_weights_are_read_and_their_folder_is_untouched(
 
 @both
 def test_a_result_too_large_for_one_file_gets_a_data_file(conversion, data, precision, monkeypatch):
-    monkeypatch.setattr(model_module, "ONE_FILE_BYTES", 1000)
+    monkeypatch.setattr(storage, "ONE_FILE_BYTES", 1000)
     conversion.put(dense_model(), **EXTERNAL).convert(precision, ["first"], data)
     assert conversion.converted.with_name("model.onnx.data").stat().st_size == 32 * 64 * 4
     assert conversion.check(x=batches(32)).cosine > 0.999

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.precision.conversion import batches
 from tests.precision.graphs import dense_model, normal, overflowing_model, text_model
-from trtd.compiler.passes.blocks import round_in_blocks
+from trtd.compiler.passes.int4 import round_in_blocks
 from trtd.runtime.arrays import load_arrays
 from trtd.runtime.failures import Refused
 
