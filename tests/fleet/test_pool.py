@@ -1,8 +1,10 @@
 """The pool of builders, against a real Temporal server and a real SeaweedFS."""
 
+import json
 import signal
 import time
 
+import numpy as np
 import obstore
 import pytest
 
@@ -12,12 +14,16 @@ from tests.fleet.servers import Temporal
 from tests.harness.models import scale_model, split_weights, unsupported_model
 from tests.harness.site import PATIENCE, sha256
 from tests.harness.valve import Valve
+from tests.repair.graphs import graph
 from tests.samples.forms import TOKENIZER, npz, text_model
 from tests.standins.compiler import compile_plugin
+from trtd.fleet.errors import Unusable
+from trtd.fleet.pool.messages import VERSION, PoolBuildRequest
 
 pytestmark = pytest.mark.xdist_group("pool")
 
 NEVER_HERE = "[workers]\nlocal_builds = false\n"
+QUICK_GELU = "(float[1,8] x) => (float[1,8] {0}) {{ {0} = com.microsoft.QuickGelu(x) }}"
 
 
 @pytest.fixture(scope="module")
@@ -208,6 +214,27 @@ def test_samples_travel_only_if_allowed_and_leave_the_remote_with_their_job(flee
     assert not holds_samples(bucket)
     assert obstore.list(bucket, "samples").collect() == []
     assert list((host.state / "jobs").iterdir()) == []
+
+
+def test_a_builder_proves_a_repair_on_the_hosts_verify_if_samples_may_travel(fleet, bucket):
+    builder = fleet.builder()
+    host = fleet.host(f"send_samples = true\n{NEVER_HERE}")
+    for name, key in (("a", "x"), ("b", "other")):
+        host.drop(f"{name}.onnx", graph(QUICK_GELU.format(name)).model.SerializeToString())
+        host.drop(f"{name}.toml", f'[build]\nverify = {{ data = "{name}", min_cosine = 0.5 }}')
+        host.drop(f"{name}/one.npz", npz(**{key: np.ones((1, 8), np.float32)}))
+
+    host.once(expect=None)
+
+    assert (host.row("a")["state"], builds(builder)) == ("ready", 2)
+    assert '"b/one.npz"' in host.row("b")["error"]
+    assert obstore.list(bucket, "samples").collect() == []
+
+
+def test_a_builder_refuses_a_request_of_another_version():
+    for sent in ({"key": "k"}, {"version": VERSION + 1, "request": {}}):
+        with pytest.raises(Unusable, match="Give hosts and builders the same"):
+            PoolBuildRequest.decode(json.dumps(sent))
 
 
 def test_samples_leave_the_remote_after_a_cancel_a_stop_and_a_kill(fleet, bucket):

@@ -10,7 +10,6 @@ from typing import Literal, TypedDict
 
 INDEX = "index.json"
 NAMES = "names.json"  # What errors call each file, by digest.
-START = b'{"files":'  # Of an index, whose keys are sorted.
 
 REVISION = 1
 MOST_SAMPLES = 10_000

@@ -18,7 +18,7 @@ from trtd.controller.jobs import BuildHere
 from trtd.controller.retries import RetryLoop
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.fleet.errors import KEYS, POOL, REMOTE, FleetUnavailable, in_the_pool, untrusted
-from trtd.fleet.pool.sent_samples import delete_abandoned
+from trtd.fleet.pool.samples import delete_abandoned
 from trtd.fleet.remote import RemoteClient
 from trtd.fleet.resolver import EngineResolver
 from trtd.store.entries import Damaged, Entry

@@ -20,7 +20,7 @@ from trtd.fleet import signatures, validation
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.errors import FleetUnavailable, Unusable
 from trtd.fleet.pool.messages import PoolBuildRequest, queues_of
-from trtd.fleet.pool.sample_sets import with_members
+from trtd.fleet.pool.samples import with_members
 from trtd.fleet.specs import spec_for
 from trtd.launcher.errors import Rejected
 from trtd.launcher.folders import job_folder
@@ -49,7 +49,7 @@ class Builder:
 
     async def _delete_samples(self, request: PoolBuildRequest) -> None:
         """Each host deletes its own copy too, but it may be gone for good."""
-        if request.recipe.settings.calibration_data:
+        if request.samples:
             with contextlib.suppress(FleetUnavailable):
                 await self.cache.delete_samples(request.samples_folder)
 
@@ -94,7 +94,8 @@ class Builder:
         async with job_folder(self.environment.layout.jobs) as folder:
             status.report("fetching the model")
             model = await self._fetch_model(request, folder)
-            spec = spec_for(recipe, label, model, target, self.environment.prober.plugins)
+            plugins, proof = self.environment.prober.plugins, request.proof
+            spec = spec_for(recipe, label, model, target, plugins, proof.data, proof.min_cosine)
             status.report(Phase.QUEUED)
             return await self.environment.pipeline.build(
                 Job(spec, status, request.retune),
@@ -102,7 +103,7 @@ class Builder:
             )
 
     async def _fetch_model(self, request: PoolBuildRequest, folder: Path) -> SourceModel:
-        recipe, calibration = request.recipe, request.recipe.settings.calibration_data
+        recipe = request.recipe
         wanted = [request.source(sha256) for sha256 in {recipe.model, *recipe.external.values()}]
         files = await _fetch(self.cache.download_source, folder, wanted)
         info = await in_thread(_info, folder / recipe.model)
@@ -111,12 +112,13 @@ class Builder:
             raise Unusable("the model has external data outside its snapshot")
         external = {location: files[sha256] for location, sha256 in recipe.external.items()}
         data = {}
-        if calibration:
+        if request.samples:
             copies = await self.cache.sample_copies(request.samples_folder)
             (samples := folder / "samples").mkdir()
             fetch = partial(_fetch, partial(self.cache.download_sample, copies), samples)
-            (source,) = (await fetch([request.source(calibration)])).values()
-            data[samples / calibration] = await with_members(source, fetch)
+            for sha256, source in (await fetch(list(map(request.source, request.samples)))).items():
+                is_set = sha256 in request.sets
+                data[samples / sha256] = await with_members(source, fetch) if is_set else source
         return SourceModel(files[recipe.model], info, external, data, AllowedPaths((folder,)))
 
     def _evict(self) -> None:

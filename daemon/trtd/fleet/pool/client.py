@@ -14,8 +14,7 @@ from trtd.config.schema import Config
 from trtd.config.units import format_duration
 from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings, Unusable, in_the_pool
 from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Proof, Reuse
-from trtd.fleet.pool.sample_sets import with_names
-from trtd.fleet.pool.sent_samples import delete_abandoned, sent_copy
+from trtd.fleet.pool.samples import delete_abandoned, sent_copy, with_names
 from trtd.fleet.pool.sources import send_model, send_samples, sizes_of
 from trtd.fleet.progress import RemoteProgress
 from trtd.fleet.remote import RemoteClient
@@ -73,8 +72,11 @@ class PoolClient:
                 raise FleetUnavailable(message) from None
             self._warnings.clear(in_the_pool(spec.key))
             has_cure = {"samples": bool(spec.proof_data), "min_cosine": spec.min_cosine is not None}
-            if answer.cure and has_cure.get(answer.cure):
-                raise FleetUnavailable("The pool could not prove the repair without `verify`.")
+            if answer.cure and has_cure.get(answer.cure) and proof == Proof():
+                raise FleetUnavailable(
+                    "The pool could not prove the repair without `verify`. "
+                    "To send it that, set pool.send_samples = true."
+                )
             if answer.rejection:
                 raise Rejected(with_names(answer.rejection, samples), answer.cure)
             yield

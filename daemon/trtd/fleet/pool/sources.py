@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtd.base.concurrency import in_thread
 from trtd.builds.spec import BuildSpec
-from trtd.fleet.pool.sent_samples import SentCopy
+from trtd.fleet.pool.samples import SentCopy
 from trtd.fleet.remote import RemoteClient
 from trtd.launcher.errors import Superseded, TryLater
 from trtd.launcher.folders import job_folder
