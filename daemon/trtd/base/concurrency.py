@@ -22,6 +22,10 @@ DEBOUNCE = 0.05
 LONGEST_PAUSE = 10.0
 
 
+def retry_delay(failures: int, first: float, longest: float) -> float:
+    return float(min(first * 2 ** min(failures - 1, 32), longest))
+
+
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Like `asyncio.to_thread`, but cancelling stops a long read and waits for the thread.
 

@@ -14,7 +14,7 @@ from subprocess import DEVNULL, PIPE
 
 import msgspec
 
-from trtd.base.concurrency import Wakeup, in_thread
+from trtd.base.concurrency import Wakeup, in_thread, retry_delay
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
 from trtd.base.patterns import matches
@@ -45,7 +45,7 @@ class _Tracked:
     began: float = 0.0
     due_at: float = math.inf
     limited_until: float = 0.0  # The source has asked not to be polled before this.
-    retry_after: float = FIRST_RETRY
+    failures: int = 0  # In a row.
     task: asyncio.Task[None] | None = None
 
     def about(self, text: str) -> str:
@@ -194,8 +194,9 @@ class SourcePoller(Subscriber):
             log.info("fetched a revision", source=source.name, revision=revision)
         if outcome.problem and outcome != tracked.outcome:
             log.warning("a source has a problem", source=source.name, error=outcome.problem)
-        pause = min(tracked.retry_after, source.interval) if outcome.problem else source.interval
-        tracked.retry_after = 2 * pause if outcome.problem else FIRST_RETRY
+        pause, tracked.failures = source.interval, tracked.failures + 1 if outcome.problem else 0
+        if tracked.failures:
+            pause = retry_delay(tracked.failures, FIRST_RETRY, source.interval)
         tracked.revision, tracked.outcome, tracked.working = revision, outcome, Working()
         due_at = tracked.limited_until or time.monotonic() + pause
         tracked.task, tracked.due_at = None, math.inf if self._once else due_at
