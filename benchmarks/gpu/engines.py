@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 import trtd
 from benchmarks.gpu.models import Subject
@@ -15,7 +16,7 @@ from tests.repair.graphs import run
 from trtd.base.precisions import PRECISIONS
 from trtd.client import Client
 from trtd.compiler.verify.comparison import compare
-from trtd.compiler.verify.gate import unstable_outputs
+from trtd.compiler.verify.oracle import unstable_outputs
 
 COLUMNS = (
     *("Engine", "Cosine with ONNX Runtime", "One run, with its copies"),
@@ -70,7 +71,7 @@ class Engines:
             [run(subject.model, feed) for feed in subject.feeds],
             [dict(np.load(file.with_suffix(".outputs.npz"))) for file in files],
             PRECISIONS[subject.precision].min_cosine,
-            unstable_outputs(subject.model.graph),
+            unstable_outputs(ir.from_proto(subject.model).graph),
         )
         cosine = "equal" if found.cosine is None else f"{found.cosine:.6f}"
         self.report.note(name, "failed" if found.fault else "passed", found.fault or cosine)

@@ -1,12 +1,12 @@
 """Inputs in the thousands square far past fp16, and no sample shows that to the converter."""
 
 import numpy as np
-import onnx
 import pytest
 
 from tests.precision.conversion import run
 from tests.precision.graphs import normal, text_model
-from trtd.compiler.verify.rounding import round_every_node
+from trtd.compiler.graph.storage import read_model, to_proto
+from trtd.compiler.verify.emulation import round_every_node
 
 CENTRED = "m = ReduceMean<axes = [-1]>(h) d = Sub(h, m)"
 DIVIDED = "e = Add(v, eps) s = Sqrt(e) n = Div(h, s)"
@@ -69,11 +69,11 @@ def test_a_norm_stays_in_fp32_and_the_layers_around_it_do_not(conversion, norm):
     around = {"Abs", "Expand", "Slice", "Tanh", "Transpose"}
     assert set(conversion.fp16_operators()) - around == {"Relu", "Gemm"}
 
-    rounded = onnx.load(conversion.converted)
+    rounded = read_model(conversion.converted)
     round_every_node(rounded.graph)
     x = 10_000 * normal(1, 64)
     (expected,) = run(conversion.original, x=x)
-    (actual,) = run(rounded.SerializeToString(), x=x)
+    (actual,) = run(to_proto(rounded).SerializeToString(), x=x)
     np.testing.assert_allclose(actual, expected, atol=0.01 * np.abs(expected).max())
 
 

@@ -9,9 +9,10 @@ import pytest
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
 from trtd.compiler.graph.normal_form import normalise
-from trtd.compiler.graph.seeding import harder_cases
 from trtd.compiler.repair.rewriting import Rewriter
 from trtd.compiler.repair.types import NARROWED
+from trtd.compiler.samples.seeds import InputMaker
+from trtd.compiler.verify.oracle import CaseSpec
 from trtd.compiler.verify.proof import proof_cases
 
 EDGES = i64(0, 1, 6, 7, 2**62, 2**63 - 1, -(2**63), -8, -7, -1)
@@ -172,9 +173,10 @@ def test_an_input_that_sets_a_size_is_never_made_large():
         ten=f32(10),
         zero=np.float32(0),
         one=np.float32(1),
-    ).model.graph
-    cases = list(proof_cases(model, model, {}, {}, None, None))
-    cases += harder_cases(model, cases[0])
+    ).model
+    loaded = ir.from_proto(model).graph
+    cases = list(proof_cases(loaded, loaded, CaseSpec(None, {}, {}), None))
+    cases += InputMaker(loaded).harder(cases[0])
     assert all(0 <= case["speed"] < 1 for case in cases)
     assert min(case["x"].min() for case in cases) < -1
 

@@ -77,12 +77,11 @@ def partition(request: protocol.PartitionRequest) -> list[Piece]:
 
 
 def check_graph(request: protocol.GateRequest) -> dict[str, Any]:
-    from trtd.compiler.graph.fixing import with_fixed_inputs
     from trtd.compiler.verify.gate import check_graph
 
     recipe, job = request["recipe"], Path(request["folder"])
     result = check_graph(
-        with_fixed_inputs(job / request["model"], recipe["settings"]["fixed"]),
+        job / request["model"],
         _path(request["converted"], job),
         job / _SAMPLES,
         precision=recipe["settings"]["precision"] if request["converted"] else request["precision"],
@@ -92,7 +91,7 @@ def check_graph(request: protocol.GateRequest) -> dict[str, Any]:
         values=recipe["values"],
         headroom=request["headroom"],
         engine_runs=request["engine_runs"],
-        has_fixed_inputs=bool(recipe["settings"]["fixed"]),
+        fixed=recipe["settings"]["fixed"],
     )
     return dataclasses.asdict(result)
 

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from trtd.base.precisions import PRECISIONS
 from trtd.compiler.graph.constant_sizes import ConstantTooLarge
-from trtd.compiler.graph.fixing import with_fixed_inputs
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.repair import diagnosis
@@ -93,7 +92,7 @@ def _attempt(
     try:
         proofs = [
             prove(
-                with_fixed_inputs(Path(request["original"]), recipe["settings"]["fixed"]),
+                Path(request["original"]),
                 out / "model.onnx",
                 profile["shapes"],
                 profile["values"],
@@ -101,6 +100,7 @@ def _attempt(
                 least_cosine(rewriter) if request["min_cosine"] is None else request["min_cosine"],
                 traced,
                 is_rounded=_is_rounded(rewriter),
+                fixed=recipe["settings"]["fixed"],
             )
             for profile in profiles_of(recipe)
         ]

@@ -1,1 +1,1 @@
-"""The accuracy gate: compares a converted graph, and an engine, with the original model."""
+"""Judges a converted graph, a repair or an engine against the original model."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtd.compiler.passes.fp16_range import MASK_BELOW
+from trtd.base.precisions import MASK_BELOW
 from trtd.runtime.arrays import Array
 
 Outputs = Mapping[str, Array]

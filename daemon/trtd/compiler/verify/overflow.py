@@ -5,18 +5,21 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
+from trtd.base.precisions import FP16_MAX, MASK_BELOW
 from trtd.compiler.graph.dataset import Case
-from trtd.compiler.graph.exemptions import label
-from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.session import CannotRunGraph
-from trtd.compiler.graph.traversal import constants, walk
-from trtd.compiler.passes.fp16 import SUFFIX, to_fp16
-from trtd.compiler.passes.fp16_norms import norm_outputs
-from trtd.compiler.passes.fp16_range import FP16_MAX, MASK_BELOW
-from trtd.compiler.passes.masks import find_masks
-from trtd.compiler.verify.probes import Extremes, MeasuredModel, ProbedSession
-from trtd.compiler.verify.rounding import round_every_node
-from trtd.runtime.arrays import Array
+from trtd.compiler.graph.structure import constants, name_of, operands, results, walk
+from trtd.compiler.precision.halves import FP16
+from trtd.compiler.precision.halving import to_half
+from trtd.compiler.precision.masks import find_masks
+from trtd.compiler.precision.norms import norm_outputs
+from trtd.compiler.verify.comparison import Outputs
+from trtd.compiler.verify.emulation import round_every_node
+from trtd.compiler.verify.oracle import Oracle
+from trtd.compiler.verify.probes import Extremes, ProbedSession
 
 _TRIALS = 5
 # Real inputs reach higher than any few samples. A graph is left alone below the first size. One
@@ -33,32 +36,29 @@ class Overflow:
 
 
 class OverflowCheck:
-    def __init__(
-        self, measured: MeasuredModel, cases: Sequence[Case], harder: Iterable[Case]
-    ) -> None:
+    """Tensors go by their names, which pair those of the original and of a conversion."""
+
+    def __init__(self, oracle: Oracle, cases: Sequence[Case], harder: Iterable[Case]) -> None:
         """Those of `harder` that the model is not made for, such as a negative Log, are dropped."""
-        self._original = original = measured.model
+        self._original, self._floats = oracle.model, oracle.floats
         self._cases = list(cases)
-        self.outputs: list[dict[str, Array]] = []  # Of a graph in which nothing was found.
-        self._nodes = list(walk(original.graph.node))
-        self._makers = {name: node for node in self._nodes for name in node.output if name}
-        self._constants = constants(original.graph)
-        self._fp32_anyway = norm_outputs(original)
-        self._floats = measured.floats
-        self._normal = list(map(measured.extremes, cases))
+        self.outputs: list[Outputs] = []  # Of a graph in which nothing was found.
+        self._nodes = list(walk(oracle.model.graph))
+        self._makers = {name_of(value): node for node in self._nodes for value in results(node)}
+        self._normal = list(map(oracle.extremes, cases))
         for case in harder:
             with suppress(CannotRunGraph):
-                normal = measured.extremes(case)
+                normal = oracle.extremes(case)
                 if _count_nan(normal) <= _count_nan(self._normal[0]):
                     self._cases.append(case)
                     self._normal.append(normal)
-        measured.free_sessions()  # Each holds a copy of the weights.
+        self._constants = _names(constants(oracle.model.graph))
         self._masked = self._find_masked()
 
-    def find(self, rounded: OnnxModel, keep_fp32: Sequence[str], headroom: bool) -> Overflow | None:
+    def find(self, rounded: ir.Model, keep_fp32: Sequence[str], headroom: bool) -> Overflow | None:
         """What overflows first in the converted graph; with `headroom`, also what comes near."""
-        halved = {name for node in walk(rounded.graph.node) for name in node.output}
-        near = [name for name in self._larger_than(_NEAR_THE_LIMIT) if name + SUFFIX in halved]
+        halved = _names(value for node in walk(rounded.graph) for value in node.outputs)
+        near = [name for name in self._larger_than(_NEAR_THE_LIMIT) if name + FP16.suffix in halved]
         past = [name for name in near if self._peak(name) > FP16_MAX]
         broken = past if past and headroom else self._broken(rounded)
         if broken:
@@ -70,7 +70,7 @@ class OverflowCheck:
         return None
 
     def _cause(self, name: str, nearly: bool = False) -> str:
-        readers = (each for each in self._nodes if name in each.input)
+        readers = (each for each in self._nodes if name in _names(each.inputs))
         node = self._makers.get(name) or next(readers, None)
         place = f'node "{label(node)}" ({node.op_type})' if node else f'tensor "{name}"'
         seen = "it gives infinity or NaN where the original does not"
@@ -83,35 +83,35 @@ class OverflowCheck:
         seen = dict.fromkeys(name for normal in self._normal for name in normal)
         return [name for name in seen if name not in self._constants and self._peak(name) > size]
 
-    def _broken(self, rounded: OnnxModel) -> list[str]:
+    def _broken(self, rounded: ir.Model) -> list[str]:
         """The tensors, in running order, that have an infinity or NaN only in fp16."""
         # fp32 tensors too: an exempt node may divide by what fp16 rounded to zero.
-        tensors = self._floats | {name + SUFFIX for name in self._floats}
+        tensors = self._floats | {name + FP16.suffix for name in self._floats}
         session, broken = ProbedSession(rounded, tensors, sizes=False), []
         self.outputs = []
         for case, normal in zip(self._cases, self._normal, strict=True):
             records, outputs = session.run(case)
             self.outputs.append(outputs)
             for tensor, extremes in records:
-                name = tensor.removesuffix(SUFFIX)
+                name = tensor.removesuffix(FP16.suffix)
                 if name in normal and _is_worse(extremes, normal[name], name in self._masked):
                     broken.append(name)
         return list(dict.fromkeys(broken))
 
     def _find_exemptions(self, broken: list[str], keep_fp32: Sequence[str]) -> list[str] | None:
         """Exempt both ends of every large tensor, then convert again to see that it is enough."""
-        wide = set(self._larger_than(_SAFE))
+        wide, fp32_anyway = set(self._larger_than(_SAFE)), norm_outputs(self._original)
         for trial in range(_TRIALS):
             # What no large value explains is a small one rounded to zero, somewhere upstream.
             if trial or (broken and broken[0] not in wide):
                 spoilt = set(broken)
                 origins = {name for name in spoilt if spoilt.isdisjoint(self._sources({name}))}
                 wide |= self._ancestors(origins, depth=2**trial)
-            touching = (n for n in self._nodes if not wide.isdisjoint([*n.input, *n.output]))
-            labels = (label(node) for node in touching if node.output[0] not in self._fp32_anyway)
+            touching = (n for n in self._nodes if wide & _names([*n.inputs, *n.outputs]))
+            labels = (label(node) for node in touching if node.outputs[0] not in fp32_anyway)
             exemptions = [each for each in dict.fromkeys(labels) if each not in keep_fp32]
-            attempt = self._original.copy()
-            to_fp16(attempt, [*keep_fp32, *exemptions])
+            attempt = self._original.clone()
+            to_half(attempt, [*keep_fp32, *exemptions], FP16)
             round_every_node(attempt.graph)
             try:
                 broken = self._broken(attempt)
@@ -123,7 +123,7 @@ class OverflowCheck:
 
     def _sources(self, names: set[str]) -> set[str]:
         makers = (self._makers[name] for name in names if name in self._makers)
-        return {name for node in makers for name in node.input if name}
+        return _names(value for node in makers for value in operands(node))
 
     def _ancestors(self, names: set[str], depth: int) -> set[str]:
         for _ in range(depth):
@@ -140,16 +140,20 @@ class OverflowCheck:
 
     def _find_masked(self) -> set[str]:
         """The tensors that carry a mask's stand-in, where a true -inf does no harm."""
-        masked = set(find_masks(self._original))
+        masked = _names(find_masks(self._original))
         for node in self._nodes:
-            if not masked.isdisjoint(node.input):
+            if not masked.isdisjoint(_names(node.inputs)):
                 masked.update(
                     name
-                    for name in node.output
+                    for name in _names(node.outputs)
                     for normal in self._normal
                     if normal.get(name, Extremes()).low < MASK_BELOW / 2
                 )
         return masked
+
+
+def _names(values: Iterable[ir.Value | None]) -> set[str]:
+    return set(map(name_of, values))
 
 
 def _count_nan(tensors: dict[str, Extremes]) -> int:

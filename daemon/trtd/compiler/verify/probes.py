@@ -7,16 +7,23 @@ inside If and Loop, which cannot be made outputs, are measured too.
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import count
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
+import onnx_ir as ir
 
 from trtd.compiler.graph.dataset import Case
-from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.operators import RESHAPING
-from trtd.compiler.graph.session import CannotRunGraph, Session
-from trtd.compiler.graph.traversal import add_constant, bodies, element_types, set_nodes
+from trtd.compiler.graph.session import Session
+from trtd.compiler.graph.structure import (
+    add_constant,
+    bodies,
+    element_type,
+    name_of,
+    new_node,
+    scopes,
+    walk,
+)
 from trtd.runtime.arrays import Array
 
 
@@ -31,57 +38,29 @@ Records = list[tuple[str, Extremes]]
 
 
 class ProbedSession:
-    def __init__(self, model: OnnxModel, tensors: Collection[str], *, sizes: bool) -> None:
+    def __init__(self, model: ir.Model, tensors: Collection[str], *, sizes: bool) -> None:
         """Without `sizes`, the figures tell only whether a tensor is finite."""
-        probed = model.copy()
-        self._outputs = [output.name for output in model.graph.output]
-        self._probes = _Probes(probed.graph, tensors, sizes)
-        self._records = self._probes.attach(probed.graph)
-        self._session = Session(probed, [self._records, *self._outputs])
+        probed, outputs = model.clone(), list(map(name_of, model.graph.outputs))
+        probes = _Probes(probed.graph, tensors, sizes)
+        self._records = name_of(probes.attach(probed.graph))
+        self._names, self._sizes = probes.names, sizes
+        self._session = Session(probed, [self._records, *outputs])
 
     def run(self, case: Case) -> tuple[Records, dict[str, Array]]:
         """Each tensor's extremes in the order computed, once a round in a loop; and the outputs."""
-        outputs, probes = self._session.run(case), self._probes
-        records = []
-        for index, *figures in outputs.pop(self._records).reshape(-1, probes.width).tolist():
-            total, low, high = figures if probes.sizes else figures * 3
+        outputs, records = self._session.run(case), []
+        rows = outputs.pop(self._records).reshape(-1, 4 if self._sizes else 2)
+        for index, *figures in rows.tolist():
+            total, low, high = figures if self._sizes else figures * 3
             extremes = Extremes(min(low, 0), max(high, 0), math.isnan(total))
-            records += [(name, extremes) for name in probes.names[int(index)]]
+            records += [(name, extremes) for name in self._names[int(index)]]
         return records, outputs
 
 
-class MeasuredModel:
-    """Measures its fp32 tensors whenever it is run, so that no case has to be run twice."""
-
-    def __init__(self, model: OnnxModel) -> None:
-        self.model = model
-        types = element_types(model.graph)
-        self.floats = {name for name in types if types[name] == TensorProto.FLOAT}
-        self._measured: list[tuple[Case, dict[str, Extremes]]] = []
-
-    def run(self, case: Case) -> dict[str, Array]:
-        try:
-            records, outputs = self._probed.run(case)
-        except CannotRunGraph:  # It may still run without probes.
-            return self._plain.run(case)
-        self._measured.append((case, overall(records)))
-        return outputs
-
-    def extremes(self, case: Case) -> dict[str, Extremes]:
-        known = (found for each, found in self._measured if each is case)
-        return next(known, None) or overall(self._probed.run(case)[0])
-
-    def free_sessions(self) -> None:
-        for name in ("_probed", "_plain"):
-            vars(self).pop(name, None)
-
-    @cached_property
-    def _probed(self) -> ProbedSession:
-        return ProbedSession(self.model, self.floats, sizes=True)
-
-    @cached_property
-    def _plain(self) -> Session:
-        return Session(self.model)
+def float_tensors(graph: ir.Graph) -> set[str]:
+    values = [value for scope in scopes(graph) for value in scope.inputs]
+    values += (value for node in walk(graph) for value in node.outputs)
+    return {name_of(value) for value in values if element_type(value) == ir.DataType.FLOAT}
 
 
 def overall(records: Iterable[tuple[str, Extremes]]) -> dict[str, Extremes]:
@@ -95,77 +74,78 @@ def overall(records: Iterable[tuple[str, Extremes]]) -> dict[str, Extremes]:
 class _Probes:
     """Each scope yields one vector of records: a tensor's index, its sum, and its min and max."""
 
-    def __init__(self, root: GraphProto, tensors: Collection[str], sizes: bool) -> None:
+    def __init__(self, root: ir.Graph, tensors: Collection[str], sizes: bool) -> None:
         self.names: list[list[str]] = []  # Of each record: the tensor, then its copies.
-        self.sizes = sizes
         # Minimum and maximum may skip a NaN, but a sum cannot.
         self._reductions = ("ReduceSum", "ReduceMin", "ReduceMax") if sizes else ("ReduceSum",)
-        self.width = 1 + len(self._reductions)
         self._root = root
         self._tensors = tensors
-        self._record_of: dict[str, list[str]] = {}
-        self._count = 0
-        self._flat = add_constant(root, self._fresh(), np.array([-1], np.int64))
-        self._nothing = add_constant(root, self._fresh(), np.zeros(0, np.float32))
+        self._record_of: dict[ir.Value | None, list[str]] = {}
+        self._fresh = (f"__trtd_probe_{number}" for number in count(1))
+        self._flat = self._constant(np.array([-1], np.int64))
+        self._nothing = self._constant(np.zeros(0, np.float32))
 
-    def attach(self, graph: GraphProto, earlier: str | None = None) -> str:
-        """Add probes to a scope, and return the name of its records."""
-        nodes: list[NodeProto] = []
-        records = [earlier or self._nothing]
-        for value in graph.input:
-            records += self._measure(nodes, value.name)
-        for node in graph.node:
-            nodes.append(node)
-            if node.op_type in ("If", "Loop"):
-                records.append(self._lead_out(node))
-            for name in node.output:
-                records += self._measure(nodes, name, node)
-        result = self._emit(nodes, "Concat", *records, axis=0)
-        set_nodes(graph, nodes)
-        return result
+    def attach(self, graph: ir.Graph, earlier: ir.Value | None = None) -> ir.Value:
+        """Add probes to a scope, and return its records."""
+        nodes, records = list(graph), [earlier or self._nothing]
+        for value in graph.inputs:
+            records += self._measure(graph, value)
+        for node in nodes:
+            graph.append(node)  # Moves it, so that each probe runs right after its tensor is made.
+            led_out = self._lead_out(node) if node.op_type in ("If", "Loop") else None
+            records += [led_out] if led_out else []
+            for value in node.outputs:
+                records += self._measure(graph, value)
+        return self._emit(graph, "Concat", *records, axis=0)
 
-    def _measure(
-        self, nodes: list[NodeProto], name: str, maker: NodeProto | None = None
-    ) -> list[str]:
-        if name not in self._tensors:
+    def _measure(self, graph: ir.Graph, value: ir.Value) -> list[ir.Value]:
+        if (name := name_of(value)) not in self._tensors:
             return []
-        if maker and maker.op_type in RESHAPING and (names := self._record_of.get(maker.input[0])):
+        maker = value.producer()
+        if maker and maker.op_type in RESHAPING and (names := self._record_of.get(maker.inputs[0])):
             names.append(name)
-            self._record_of[name] = names
+            self._record_of[value] = names
             return []
-        index = add_constant(self._root, self._fresh(), np.array([len(self.names)], np.float32))
-        self.names.append(self._record_of.setdefault(name, [name]))
-        flat = self._emit(nodes, "Reshape", name, self._flat)
-        return [index, *(self._emit(nodes, op, flat) for op in self._reductions)]
+        index = self._constant(np.array([len(self.names)], np.float32))
+        self.names.append(self._record_of.setdefault(value, [name]))
+        flat = self._emit(graph, "Reshape", value, self._flat)
+        return [index, *(self._emit(graph, op, flat) for op in self._reductions)]
 
-    def _lead_out(self, node: NodeProto) -> str:
+    def _lead_out(self, node: ir.Node) -> ir.Value:
         """Make the records of a node's bodies one more of its outputs."""
-        result = self._fresh()
         if node.op_type == "If":
+            place = len(node.outputs)
             for body in bodies(node):
-                body.output.append(_vector(self.attach(body)))
-            node.output.append(result)
-            return result
-        # They grow as a carried value, and those come before a loop's other outputs.
-        (body,) = bodies(node)
-        carried = len(body.input) - 2
-        body.input.append(_vector(self._fresh()))
-        body.output.insert(1 + carried, _vector(self.attach(body, body.input[-1].name)))
-        node.input.extend([""] * (2 - len(node.input)) + [self._nothing])
-        node.output.insert(carried, result)
-        return result
+                body.outputs.append(_as_vector(self.attach(body)))
+        else:
+            # They grow as a carried value, and those come before a loop's other outputs.
+            (body,) = bodies(node)
+            place = len(body.inputs) - 2
+            body.inputs.append(earlier := _as_vector(ir.Value(name=next(self._fresh))))
+            body.outputs.insert(1 + place, _as_vector(self.attach(body, earlier)))
+            node.resize_inputs(3 + place)
+            node.replace_input_with(2 + place, self._nothing)
+        return _as_vector(_insert_output(node, place, next(self._fresh)))
 
-    def _emit(self, nodes: list[NodeProto], op: str, *inputs: str, **settings: int) -> str:
-        result = self._fresh()
-        node = helper.make_node(op, inputs, [result])
-        node.attribute.extend(helper.make_attribute(*each) for each in settings.items())
-        nodes.append(node)
-        return result
+    def _constant(self, content: Array) -> ir.Value:
+        return add_constant(self._root, next(self._fresh), content)
 
-    def _fresh(self) -> str:
-        self._count += 1
-        return f"__trtd_probe_{self._count}"
+    def _emit(self, graph: ir.Graph, op: str, *inputs: ir.Value, **settings: int) -> ir.Value:
+        graph.append(node := new_node(op, inputs, next(self._fresh), **settings))
+        return node.outputs[0]
 
 
-def _vector(name: str) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])
+def _insert_output(node: ir.Node, place: int, name: str) -> ir.Value:
+    """onnx-ir adds outputs only at the end, so each later one hands over to the next."""
+    node.resize_outputs(max(len(node.outputs), place) + 1)
+    for index in reversed(range(place, len(node.outputs) - 1)):
+        old, new = node.outputs[index : index + 2]
+        new.name, new.type, new.shape = old.name, old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    node.outputs[place].name = name
+    return node.outputs[place]
+
+
+def _as_vector(value: ir.Value) -> ir.Value:
+    value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([None])
+    return value

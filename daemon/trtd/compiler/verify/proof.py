@@ -9,36 +9,36 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from onnx import GraphProto, helper
+import onnx_ir as ir
 
-from trtd.compiler.graph.constant_sizes import ConstantTooLarge
-from trtd.compiler.graph.dataset import Case, Dataset, least_batches
-from trtd.compiler.graph.inputs import model_inputs
-from trtd.compiler.graph.model import OnnxModel
-from trtd.compiler.graph.operators import RANDOM
-from trtd.compiler.graph.seeding import seeded_cases, table_rows
+from trtd.compiler.graph.constants import ConstantTooLarge, bind_inputs
+from trtd.compiler.graph.dataset import Case
+from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
-from trtd.compiler.graph.sizing import size_settings
-from trtd.compiler.graph.traversal import walk
-from trtd.compiler.verify.comparison import compare
-from trtd.compiler.verify.gate import unstable_outputs
+from trtd.compiler.graph.storage import read_model
+from trtd.compiler.graph.structure import name_of
+from trtd.compiler.samples.seeds import Bound, InputMaker, Ranges
+from trtd.compiler.verify.comparison import Outputs
+from trtd.compiler.verify.oracle import (
+    CaseSpec,
+    Oracle,
+    Reference,
+    exactly,
+    seed_random_nodes,
+    unstable_outputs,
+)
 from trtd.compiler.verify.verdicts import GateResult, acceptance
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
-from trtd.runtime.protocol import Range
 
-_MOST_MEMORY_AT_MAX = 4 << 30
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
-Ranges = Mapping[str, Range]
-_Bound = Literal["min", "opt", "max"]
-_BOUNDS: tuple[_Bound, ...] = ("opt", "min", "max")
+_BOUNDS: tuple[Bound, ...] = ("opt", "min", "max")
 _REAL_CASES = 4
 _SMALL = 4096  # Elements of input. A profile's max is tried only if it is no larger.
-_SIGNED_SPREAD = 3.0
-_INTEGER_RANGES = (4, 100)  # A case that the original refuses is dropped.
+_MOST_MEMORY_AT_MAX = 4 << 30
 
 
 class CannotProve(Exception):
@@ -59,20 +59,22 @@ def prove(
     traced_batch: int | None = None,
     *,
     is_rounded: bool = False,
+    fixed: Mapping[str, object] = {},
 ) -> GateResult:
     """With `traced_batch`, the original runs only that many samples at a time.
 
     With `is_rounded`, an output of bytes is a quantised value, and need only be close.
     """
-    before, after = _seeded(original), _seeded(repaired)
+    oracle, after = _oracle(original, fixed), _repair(repaired)
+    spec, batched = CaseSpec(data, shapes, values), _batched_inputs(after.graph)
     try:
-        cases = list(proof_cases(before.graph, after.graph, shapes, values, data, traced_batch))
+        cases = list(proof_cases(oracle.model.graph, after.graph, spec, traced_batch))
     except CannotRunGraph as error:
         raise CannotProve(f"No repair can be proved: {error}.") from None
-    ran, expected = _references(before, cases, shapes, batched_inputs(after.graph), traced_batch)
+    with oracle:
+        ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
     try:
-        session = Session(after)
-        actual = [session.run(case) for case in _with_progress(ran, 0.5)]
+        actual = list(map(Session(after).run, _with_progress(ran, 0.5)))
     except CannotRunGraph as error:
         raise CannotProve(f"Its repair does not run where the original does: {error}.") from None
     joined = [_join(parts, like) for parts, like in zip(expected, actual, strict=True)]
@@ -80,7 +82,7 @@ def prove(
     if is_rounded:
         joined, actual = list(map(_bytes_as_floats, joined)), list(map(_bytes_as_floats, actual))
     unstable = replace(unstable_outputs(after.graph), random=())
-    comparison = compare(joined, actual, min_cosine, unstable)
+    comparison = oracle.judge(list(map(Reference, ran, joined)), actual, min_cosine, unstable)
     if comparison.fault:
         cause = f"Its repair differs from the original: {comparison.fault}."
         if advice := acceptance(comparison):
@@ -97,12 +99,29 @@ def prove(
     return GateResult(None, notes, comparison.cosine)
 
 
+def _oracle(path: Path, fixed: Mapping[str, object]) -> Oracle:
+    try:
+        return Oracle.of(path, fixed, ())
+    except Refused:  # ONNX's inference finds fault with some graphs that ONNX Runtime runs.
+        bind_inputs((model := read_model(path)).graph, fixed)
+        return Oracle(model)
+
+
+def _repair(path: Path) -> ir.Model:
+    try:
+        model = load_model(path)
+    except Refused:  # As for the original.
+        model = read_model(path)
+    seed_random_nodes(model.graph)
+    return model
+
+
 def _references(
-    model: OnnxModel, cases: list[Case], shapes: Ranges, batched: set[str], traced_batch: int | None
-) -> tuple[list[Case], list[list[dict[str, Array]]]]:
+    oracle: Oracle, cases: list[Case], shapes: Ranges, batched: set[str], traced_batch: int | None
+) -> tuple[list[Case], list[list[Outputs]]]:
     """The cases that the original runs, and its outputs for each part of their batches."""
     try:
-        session = Session(model)
+        oracle.open()
     except CannotRunGraph as error:
         raise CannotProve(
             f"No repair can be proved: ONNX Runtime cannot load it: {error}."
@@ -117,9 +136,7 @@ def _references(
             continue
         try:
             with parent_link.limited_memory(_MOST_MEMORY_AT_MAX) if is_max else nullcontext():
-                results.append(
-                    (case, [session.run(x) for x in _split(case, batched, traced_batch)])
-                )
+                results.append((case, [oracle.run(x) for x in _split(case, batched, traced_batch)]))
         except parent_link.PastMemoryLimit:
             tries_max = False
         except CannotRunGraph as error:
@@ -148,7 +165,7 @@ def _with_progress(cases: list[Case], start: float) -> Iterator[Case]:
         yield case
 
 
-def _has_nan(outputs: Mapping[str, Array]) -> bool:
+def _has_nan(outputs: Outputs) -> bool:
     return any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
 
 
@@ -166,25 +183,13 @@ def _restore_squeezed(
     return list(squeezed)
 
 
-def _bytes_as_floats(outputs: Mapping[str, Array]) -> dict[str, Array]:
+def _bytes_as_floats(outputs: Outputs) -> dict[str, Array]:
     """Less the middle of their range, which would make any two of them look alike."""
     middles = {"int8": 0, "uint8": 128}
     return {
         name: x.astype(np.float32) - middles[x.dtype.name] if x.dtype.name in middles else x
         for name, x in outputs.items()
     }
-
-
-def _seeded(path: Path) -> OnnxModel:
-    """With one seed, both graphs draw the same numbers."""
-    try:
-        model = OnnxModel.load(path)
-    except Refused:  # ONNX's inference finds fault with some graphs that ONNX Runtime runs.
-        model = OnnxModel.read(path)
-    for node in walk(model.graph.node):
-        if node.op_type in RANDOM and all(each.name != "seed" for each in node.attribute):
-            node.attribute.append(helper.make_attribute("seed", 1.0))
-    return model
 
 
 def _split(case: Case, batched: set[str], step: int | None) -> list[Case]:
@@ -194,7 +199,7 @@ def _split(case: Case, batched: set[str], step: int | None) -> list[Case]:
     return [{n: x[at : at + step] if n in batched else x for n, x in case.items()} for at in starts]
 
 
-def _join(parts: list[dict[str, Array]], like: Mapping[str, Array]) -> dict[str, Array]:
+def _join(parts: list[Outputs], like: Outputs) -> dict[str, Array]:
     """Along the axis in which the whole is larger than a part."""
     joined = dict(parts[0])
     for name, part in parts[0].items():
@@ -206,37 +211,29 @@ def _join(parts: list[dict[str, Array]], like: Mapping[str, Array]) -> dict[str,
 
 
 def proof_cases(
-    original: GraphProto,
-    graph: GraphProto,
-    shapes: Ranges,
-    values: Ranges,
-    data: Path | None,
-    step: int | None,
+    original: ir.Graph, repaired: ir.Graph, spec: CaseSpec, step: int | None
 ) -> Iterator[Case]:
-    """`graph` is the repaired one. With `step`, each batch is a multiple of it."""
-    if data:
-        dataset = Dataset.open(data, model_inputs(graph), "the sample data")
-        batches = dict.fromkeys(batched_inputs(graph), 2 * step) if step else None
-        yield from islice(dataset.cases(batches or least_batches(shapes), shapes), _REAL_CASES)
-    for point in _points(shapes, values, batched_inputs(graph), step):
-        seeded = seeded_cases(graph, *point, count=2, lengthen=False)
-        first, second = (case | _cache_lengths(original, case) for case in islice(seeded, 2))
-        yield first
-        settings = size_settings(graph, second)
-        yield (case := {n: x if n in settings else _signed(n, x) for n, x in second.items()})
-        plain = [name for name in case if _is_plain_integer(graph, name, case[name], values)]
-        for most in _INTEGER_RANGES if plain else ():
-            draw = np.random.default_rng(most).integers
-            yield case | {n: draw(0, most, case[n].shape, case[n].dtype) for n in plain}
+    """Real ones, and made-up ones at several shapes. With `step`, each batch is a multiple of it.
+
+    They are made for the repair, whose batch is free and whose tables are read by plain operators.
+    """
+    maker, batched = InputMaker(repaired), _batched_inputs(repaired)
+    batches = dict.fromkeys(batched, 2 * step) if step else {}
+    yield from islice(spec.samples(maker, batches), _REAL_CASES)
+    for point in _points(spec.shapes, spec.values, batched, step):
+        first, second = islice(maker.seeded(*point), 2)
+        lengths = _cache_lengths(original, first)
+        yield first | lengths
+        yield from maker.wider(second | lengths, left={*spec.values, *lengths})
 
 
-def _cache_lengths(graph: GraphProto, case: Case) -> Case:
+def _cache_lengths(graph: ir.Graph, case: Case) -> Case:
     """GroupQueryAttention runs only if its lengths agree with its tokens and its cache."""
-    node = next((each for each in graph.node if each.op_type == "GroupQueryAttention"), None)
+    node = next((each for each in graph if each.op_type == "GroupQueryAttention"), None)
     tokens = next((array.shape[1] for array in case.values() if array.ndim > 1), None)
-    if not node or not tokens or len(node.input) < 7:
+    if not node or not tokens or len(node.inputs) < 7:
         return {}
-    past, _, last, total = node.input[3:7]
+    past, _, last, total = map(name_of, node.inputs[3:7])
     length = tokens + (case[past].shape[2] if past in case else 0)
     given = {last: length - 1, total: length}
     return {name: np.full_like(case[name], given[name]) for name in given.keys() & case.keys()}
@@ -244,7 +241,7 @@ def _cache_lengths(graph: GraphProto, case: Case) -> Case:
 
 def _points(
     shapes: Ranges, values: Ranges, batched: set[str], step: int | None
-) -> Iterator[tuple[dict[str, Range], dict[str, Range]]]:
+) -> Iterator[tuple[Ranges, Ranges]]:
     """The profile's opt and min, a point with several samples and tokens, and its max if small."""
     several = {
         name: [
@@ -255,7 +252,7 @@ def _points(
         ]
         for name, r in shapes.items()
     }
-    points: list[tuple[dict[str, list[int]], _Bound]] = [(several, "opt")]
+    points: list[tuple[dict[str, list[int]], Bound]] = [(several, "opt")]
     points += [({name: r[at] for name, r in shapes.items()}, at) for at in _BOUNDS]
     seen = []
     for sizes, at in points:
@@ -269,26 +266,9 @@ def _points(
         given = {name: r[at] for name, r in values.items()}
         if (sizes, given) not in seen:
             seen.append((sizes, given))
-            yield _exactly(sizes), _exactly(given)
+            yield exactly(sizes), exactly(given)
 
 
-def _exactly(sizes: Mapping[str, list[int]]) -> dict[str, Range]:
-    return {name: Range(min=each, opt=each, max=each) for name, each in sizes.items()}
-
-
-def _signed(name: str, array: Array) -> Array:
-    """Seeded floats lie between 0 and 1, which never reaches the other side of a comparison."""
-    if array.dtype.kind != "f" or "mask" in name.lower():
-        return array
-    return np.asarray((array - 0.5) * 2 * _SIGNED_SPREAD, array.dtype)
-
-
-def _is_plain_integer(graph: GraphProto, name: str, array: Array, values: Ranges) -> bool:
-    """Nothing says what it means, so it was seeded with 0 and 1."""
-    is_named = any(word in name.lower() for word in ("mask", "len", "position"))
-    return array.dtype.kind == "i" and not (is_named or name in values or table_rows(graph, name))
-
-
-def batched_inputs(graph: GraphProto) -> set[str]:
-    firsts = {x.name: dims[0] for x in graph.input if (dims := x.type.tensor_type.shape.dim)}
-    return {name for name, dim in firsts.items() if dim == next(iter(firsts.values()))}
+def _batched_inputs(graph: ir.Graph) -> set[str]:
+    firsts = {name_of(value): value.shape[0] for value in graph.inputs if value.shape}
+    return {name for name, size in firsts.items() if size == next(iter(firsts.values()))}

@@ -13,28 +13,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtd.compiler.graph.model import OnnxModel
+import onnx_ir as ir
+
+from trtd.base.precisions import PRECISIONS
+from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.session import CannotRunGraph, Session
-from trtd.compiler.passes.formats import FORMATS
-from trtd.compiler.passes.halves import BF16, HALVES
-from trtd.compiler.passes.halving import to_half
-from trtd.compiler.passes.interface import narrow_interface
-from trtd.compiler.passes.opsets import raise_for_bf16
-from trtd.compiler.passes.quantising import Quantisation
-from trtd.compiler.verify.comparison import Comparison, Outputs, compare
-from trtd.compiler.verify.gate import unstable_outputs
-from trtd.compiler.verify.oracle import Reference, compute_references, held_out_references
-from trtd.compiler.verify.rounding import make_runnable
-from trtd.compiler.verify.switches import Part, Switchable, with_layer_switches, with_node_switches
+from trtd.compiler.precision.halves import BF16, HALVES
+from trtd.compiler.precision.halving import raise_for_bf16, to_half
+from trtd.compiler.precision.interface import narrow_interface
+from trtd.compiler.precision.layers import format_of
+from trtd.compiler.precision.quantisation import Quantisation
+from trtd.compiler.samples.seeds import Ranges
+from trtd.compiler.verify.comparison import Comparison, Outputs
+from trtd.compiler.verify.emulation import (
+    Part,
+    Switchable,
+    make_runnable,
+    with_layer_switches,
+    with_node_switches,
+)
+from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference
 from trtd.compiler.verify.verdicts import GateResult, threshold
-from trtd.runtime.protocol import Range
+
+Parts = frozenset[int]
 
 _MOST_WEIGHTS = 0.5
 # The share of the allowed error to aim for. Each is tried if the last fell short when judged.
 _AIMS = (0.99, 0.9, 0.75, 0.6, 0.4, 0.2)
 _WORST_HARM = 2.0  # As far as a cosine can be from 1.
-
-Parts = frozenset[int]
 
 _MOST_GROUPS = 48  # Beyond this, neighbours are ranked together.
 _MOST_THINNINGS = 128
@@ -48,7 +54,7 @@ class _Conversion(NamedTuple):
     higher: str  # The precision that a part is kept in.
     noun: str
     switchable: Switchable
-    apply: Callable[[OnnxModel, list[str]], object]
+    apply: Callable[[ir.Model, list[str]], object]
     kept: Parts = frozenset()  # For another profile of the same plan.
 
 
@@ -59,8 +65,8 @@ def search_graph(
     calibration: Path | None,
     data: Path | None,
     min_cosine: float | None,
-    shapes: Mapping[str, Range],
-    values: Mapping[str, Range],
+    shapes: Ranges,
+    values: Ranges,
     seconds: float,
     engine_runs: bool = True,
 ) -> GateResult:
@@ -69,13 +75,16 @@ def search_graph(
     Time that runs out never shortens the search, so a cure is the same on any host.
     """
     deadline = time.monotonic() + seconds
-    model = OnnxModel.load(original, settings["keep_fp32"])
+    spec = CaseSpec(data, shapes, values)
     try:
-        references = compute_references(model, data, shapes, values, engine_runs)
+        with Oracle.of(original, {}, settings["keep_fp32"]) as oracle:
+            references = oracle.references(spec, engine_runs)
+            held_out = oracle.held_out(spec, references)
         return _Search(
-            model,
+            oracle,
+            model := oracle.model.clone(),
             references.for_graph,
-            held_out_references(model, references, data, shapes, values),
+            held_out,
             _prepare(model, settings, calibration),
             threshold(settings["precision"], min_cosine),
             bool(settings.get("io_precision")),
@@ -90,10 +99,10 @@ def search_graph(
         )
 
 
-def _prepare(model: OnnxModel, settings: Mapping[str, Any], data: Path | None) -> _Conversion:
+def _prepare(model: ir.Model, settings: Mapping[str, Any], data: Path | None) -> _Conversion:
     precision, keep_fp32 = settings["precision"], settings["keep_fp32"]
-    if precision in FORMATS:
-        quantisation = Quantisation(model, FORMATS[precision], settings, data)
+    if PRECISIONS[precision].is_quantised:
+        quantisation = Quantisation(model, format_of(precision), settings, data)
         higher = quantisation.fallback.name if quantisation.fallback else "fp32"
         switchable = with_layer_switches(model, quantisation)
         names = settings.get("kept_in_fallback", ())
@@ -111,16 +120,14 @@ def _prepare(model: OnnxModel, settings: Mapping[str, Any], data: Path | None) -
 
 @dataclass
 class _Search:
-    model: OnnxModel
+    oracle: Oracle
+    model: ir.Model  # The original, at the opset that the conversion needs.
     searched: list[Reference]
     held_out: list[Reference]
     conversion: _Conversion
     min_cosine: float
     has_narrow_interface: bool
     deadline: float
-
-    def __post_init__(self) -> None:
-        self._unstable = unstable_outputs(self.model.graph)
 
     def run(self, inputs: str) -> GateResult:
         parts, (higher, noun) = self.conversion.switchable.parts, self.conversion[:2]
@@ -177,7 +184,7 @@ class _Search:
 
     def _judge(self, names: list[str]) -> tuple[Comparison, Comparison]:
         """On the graph that would be built."""
-        self.conversion.apply(candidate := self.model.copy(), names)
+        self.conversion.apply(candidate := self.model.clone(), names)
         if self.has_narrow_interface:
             narrow_interface(candidate.graph)
         make_runnable(candidate.graph, self.model.graph)
@@ -186,15 +193,14 @@ class _Search:
         return self._compare(run, self.searched, self.min_cosine), others or Comparison()
 
     def _compare(
-        self, run: Callable[[Outputs], Outputs], references: list[Reference], min_cosine: float
+        self, run: Callable[[Case], Outputs], references: list[Reference], min_cosine: float
     ) -> Comparison:
-        actual = []
-        for reference in references:
+        def in_time(case: Case) -> Outputs:
             if time.monotonic() > self.deadline:
                 raise _OutOfTime
-            actual.append(run(reference.inputs))
-        expected = [reference.expected for reference in references]
-        return compare(expected, actual, min_cosine, self._unstable)
+            return run(case)
+
+        return self.oracle.judge(references, in_time, min_cosine)
 
 
 def _names(parts: Sequence[Part], kept: Parts) -> list[str]:
