@@ -9,7 +9,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.production import software
-from trtd.cli.installing import files
+from trtd.cli.installation import files
 
 UNIT = "etc/systemd/system/trtd.service"
 OLD, NEW = Path("/opt/old/bin/trtd"), Path("/opt/new/bin/trtd")

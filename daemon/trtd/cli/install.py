@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from trtd.base.errors import TrtdError
-from trtd.cli.installing import activation, files
-from trtd.cli.installing.program import runnable_program
+from trtd.cli.installation import activation, files
+from trtd.cli.installation.program import runnable_program
 
 
 @click.command()

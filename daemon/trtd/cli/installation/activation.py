@@ -5,7 +5,7 @@ import shlex
 import subprocess
 
 from trtd.base.errors import TrtdError
-from trtd.cli.installing.files import SYSUSERS, TMPFILES
+from trtd.cli.installation.files import SYSUSERS, TMPFILES
 
 Command = tuple[str, ...]
 
