@@ -11,7 +11,7 @@ from tests.units.test_model_info import info_of
 from trtd.base.errors import ModelError
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.session import Session
-from trtd.compiler.repair import preparing
+from trtd.compiler.repair import simplification
 from trtd.models.files import ModelFiles
 from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths
@@ -109,7 +109,7 @@ def test_folding_computes_nothing_that_it_would_not_keep(model):
     graph = ir.from_proto(model)
     tracemalloc.start()
     try:
-        preparing.fold(graph, {"Det", *(node.op_type for node in model.graph.node)})
+        simplification.fold(graph, {"Det", *(node.op_type for node in model.graph.node)})
         assert tracemalloc.get_traced_memory()[1] < 16e6
     finally:
         tracemalloc.stop()

@@ -12,7 +12,7 @@ from tests.repair.building import build_all
 from tests.repair.cases import operators, runtime_forms, structure
 from tests.repair.cases.made_by_tools import TOOLS, made_by_tools
 from tests.repair.graphs import assert_close, run
-from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.rewriter import Rewriter
 
 pytestmark = pytest.mark.xdist_group("repair kinds")
 

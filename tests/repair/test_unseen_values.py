@@ -9,7 +9,7 @@ import pytest
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
 from trtd.compiler.graph.normal_form import normalise
-from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.repair.types import NARROWED
 from trtd.compiler.samples.seeds import InputMaker
 from trtd.compiler.verify.oracle import CaseSpec

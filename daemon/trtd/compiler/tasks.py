@@ -54,7 +54,7 @@ def repair(request: protocol.RepairRequest) -> protocol.RepairResult:
 
 
 def save_graph(request: protocol.SaveRequest) -> None:
-    from trtd.compiler.repair.saving import save
+    from trtd.compiler.graph.session import save
 
     save(Path(request["model"]), _OUT, request["name"])
 

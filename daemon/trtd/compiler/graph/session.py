@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
+import onnx.parser
 import onnx_ir as ir
 from onnx import ModelProto, ValueInfoProto
 
 from trtd.compiler.graph import constants
 from trtd.compiler.graph.constant_sizes import check_constant_sizes
 from trtd.compiler.graph.model import OnnxModel
-from trtd.compiler.graph.storage import stored_tensors, to_proto
+from trtd.compiler.graph.storage import read_model, stored_tensors, to_proto, write_model
 from trtd.compiler.graph.traversal import walk
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
@@ -18,6 +20,7 @@ from trtd.runtime.arrays import Array
 _FATAL_ONLY = 4
 # Exporters stamp the newest IR version they know, and ONNX Runtime refuses one it does not.
 _IR_VERSION = 10
+_EMPTY = '<ir_version: {}, opset_import: ["": 17]> g (float x) => (float y) {{ y = Relu(x) }}'
 
 
 class CannotRunGraph(Exception):
@@ -93,3 +96,22 @@ def _translated_errors() -> Iterator[None]:
         without_code = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
         without_source = re.sub(r"\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\) )?", "", without_code)
         raise CannotRunGraph(without_source[:400].rstrip(". ")) from error
+
+
+def save(source: Path, out: Path, name: str) -> None:
+    """Write a graph with its weights, under a new name, in a form that ONNX Runtime loads."""
+    model = read_model(source)
+    while model.ir_version > _IR_VERSION and not _is_known(model.ir_version):
+        model.ir_version = min(model.ir_version - 1, onnx.IR_VERSION)
+    write_model(model, out, name, f"{name}.data")
+
+
+def _is_known(ir_version: int) -> bool:
+    import onnxruntime
+
+    probe = onnx.parser.parse_model(_EMPTY.format(ir_version)).SerializeToString()
+    try:
+        onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])
+    except Exception:  # ONNX Runtime's errors have no other common base.
+        return False
+    return True

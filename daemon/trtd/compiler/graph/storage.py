@@ -218,7 +218,9 @@ def from_proto(proto: ModelProto) -> ir.Model:
 def to_proto(model: ir.Model, large: Callable[[Tensor], Tensor] = lambda each: each) -> ModelProto:
     """`large` gives what is to be written for each large tensor."""
     with _without_weight_types(model):
-        undo = _replace_tensors(model, lambda each: large(each) if _is_large(each) else each)
+        undo = _replace_tensors(
+            model, lambda each: large(each) if _is_large(each) else _inline(each)
+        )
         try:
             proto = ir.serde.serialize_model(model)
         except ir.serde.SerdeError as error:

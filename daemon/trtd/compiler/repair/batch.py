@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from trtd.compiler.graph.operators import BROADCASTING
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     Outputs,
     Replacement,
@@ -13,7 +14,6 @@ from trtd.compiler.repair.replacement import (
     Unrepairable,
     Value,
     known,
-    operands,
     producer,
 )
 from trtd.runtime.protocol import BATCH_AXIS

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtd.compiler.graph.fixing import with_fixed_inputs
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.repair.replacement import Unrepairable
-from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.repair.task import least_cosine
 from trtd.compiler.verify.proof import CannotProve, prove
 from trtd.runtime.protocol import Range, ShapesRequest, ShapesResult

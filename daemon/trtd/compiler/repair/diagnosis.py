@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-import onnx
 import onnx_ir as ir
 
-from trtd.compiler.graph.operators import COUNTING, HEAVY, MEASURING, sizing_inputs
-from trtd.compiler.repair.preparing import label
-from trtd.compiler.repair.replacement import INT32, INT64, Value, operands
+from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.operators import COUNTING, HEAVY, MEASURING
+from trtd.compiler.graph.structure import operands, sizing_inputs
+from trtd.compiler.repair.replacement import INT32, INT64, Value
 from trtd.runtime.failures import ALSO_AN_INPUT
 from trtd.runtime.protocol import Fault
 
@@ -79,10 +79,7 @@ def _why(node: ir.Node) -> str | None:
 
 def _sizing_data(node: ir.Node) -> list[Value]:
     """The inputs of the model, other than integers, whose values decide the node's output shape."""
-    names = [(value and value.name) or "" for value in node.inputs]
-    outputs = [value.name or "" for value in node.outputs]
-    sizing = sizing_inputs(onnx.NodeProto(op_type=node.op_type, input=names, output=outputs))
-    pending = [value for value in operands(node) if value.name in sizing]
+    pending = sizing_inputs(node)
     seen: dict[Value, None] = {}
     while pending:
         if (value := pending.pop()) not in seen:

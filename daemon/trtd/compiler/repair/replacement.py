@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.runtime.arrays import Array
 
 Value = ir.Value
@@ -165,9 +166,13 @@ def producer(value: Value | None, *operators: str) -> ir.Node | None:
     return node if node is not None and node.op_type in operators else None
 
 
-def operands(node: ir.Node) -> list[Value]:
-    return [value for value in node.inputs if value is not None]
-
-
 def lowest(dtype: ir.DataType) -> Array:
     return np.asarray(dtype.min, dtype.numpy())
+
+
+def ask_runtime(text: str, **inputs: Array) -> Array:
+    """What only ONNX Runtime knows of its operators: `y` of a tiny model in ONNX's text form."""
+    try:
+        return Session(ir.from_onnx_text(text)).run(inputs)["y"]
+    except CannotRunGraph:
+        raise Unrepairable("ONNX Runtime does not run it on this host") from None

@@ -11,6 +11,7 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     INT32,
     INT64,
@@ -19,7 +20,6 @@ from trtd.compiler.repair.replacement import (
     Rule,
     Value,
     known,
-    operands,
     rank_of,
     static_size,
 )

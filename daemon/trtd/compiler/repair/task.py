@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from trtd.base.precisions import PRECISIONS
 from trtd.compiler.graph.constant_sizes import ConstantTooLarge
+from trtd.compiler.graph.labels import is_named, label
 from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.repair import diagnosis
-from trtd.compiler.repair.preparing import is_named, label
 from trtd.compiler.repair.replacement import Unrepairable
-from trtd.compiler.repair.rewriting import Rewriter
+from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.verify.proof import CannotProve, prove
 from trtd.compiler.verify.verdicts import GateResult
 from trtd.runtime import parent_link, protocol

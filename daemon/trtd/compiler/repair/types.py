@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trtd.compiler.repair.replacement import FLOAT, INT32, INT64, Replacement, Value, operands
+from trtd.compiler.graph.structure import operands
+from trtd.compiler.repair.replacement import FLOAT, INT32, INT64, Replacement, Value
 
 _T = ir.DataType
 _WIDER = {

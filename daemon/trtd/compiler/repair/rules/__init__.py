@@ -1,46 +1,22 @@
 """Every rule, by the operator that it replaces. Each has the kind that the manifest shows."""
 
-from trtd.compiler.repair.replacement import Rule
-from trtd.compiler.repair.rules import (
-    arithmetic,
-    attention,
-    axes,
-    blocked_layout,
-    classical,
-    constants,
-    control_flow,
-    dynamic_quantisation,
-    einsum,
-    fused,
-    grouped_attention,
-    integers,
-    masks,
-    matrices,
-    packed_weights,
-    pooling,
-    qlinear,
-    quantisation,
-    recurrent,
-    resize,
-    sampling,
-    scatter,
-    sequences,
-    signal,
-    unsigned,
-)
+import importlib
 
-# Where several have a rule for one operator, the first that applies wins.
+from trtd.compiler.repair.replacement import Rule
+
+# The modules of this package. Where several have a rule for one operator, the first that applies
+# wins.
 _KINDS = {
-    "constants": (constants,),
-    "axes": (axes,),
-    "types": (integers, unsigned),
-    "sequences": (control_flow, sequences),
-    "fused": (attention, blocked_layout, fused, grouped_attention),
-    "quantisation": (dynamic_quantisation, packed_weights, qlinear, quantisation),
-    "masks": (masks,),
+    "constants": ("constants",),
+    "axes": ("axes",),
+    "types": ("integers",),
+    "sequences": ("control_flow", "sequences"),
+    "fused": ("attention", "blocked_layout", "fused", "grouped_attention"),
+    "quantisation": ("dynamic_quantisation", "packed_weights", "qlinear", "quantisation"),
+    "masks": ("masks",),
     "operators": (
-        *(arithmetic, classical, einsum, matrices, pooling),
-        *(recurrent, resize, sampling, scatter, signal),
+        *("arithmetic", "classical", "matrices", "pooling", "recurrent"),
+        *("resize", "sampling", "scatter", "signal"),
     ),
 }
 
@@ -48,7 +24,8 @@ _KINDS = {
 def _gathered(table: str) -> dict[str, list[tuple[str, Rule]]]:
     rules: dict[str, list[tuple[str, Rule]]] = {}
     for kind, modules in _KINDS.items():
-        for module in modules:
+        for name in modules:
+            module = importlib.import_module(f".{name}", __name__)
             for operator, rule in getattr(module, table, {}).items():
                 rules.setdefault(operator, []).append((kind, rule))
     return rules

@@ -16,7 +16,7 @@ from trtd.compiler.repair.replacement import (
     rank_of,
     static_size,
 )
-from trtd.compiler.repair.rules.unsigned import halved
+from trtd.compiler.repair.rules.integers import halved
 
 MOST_TOP_K = 3840
 _LARGEST_LRN = 15

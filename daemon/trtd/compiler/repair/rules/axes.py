@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     Outputs,
     Replacement,
@@ -17,7 +18,6 @@ from trtd.compiler.repair.replacement import (
     Unrepairable,
     Value,
     constant_of,
-    operands,
     producer,
     rank_of,
 )

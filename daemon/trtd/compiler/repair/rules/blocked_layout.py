@@ -4,8 +4,14 @@ import functools
 
 import numpy as np
 
-from trtd.compiler.repair.evaluating import ask_runtime
-from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Value, constant_of
+from trtd.compiler.repair.replacement import (
+    Outputs,
+    Replacement,
+    Rule,
+    Value,
+    ask_runtime,
+    constant_of,
+)
 from trtd.compiler.repair.rules.fused import convolution
 
 _DOMAIN = "com.microsoft.nchwc"

@@ -4,15 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trtd.compiler.repair.replacement import (
-    Outputs,
-    Replacement,
-    Rule,
-    Value,
-    known,
-    operands,
-    producer,
-)
+from trtd.compiler.graph.structure import operands
+from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Value, known, producer
 from trtd.compiler.repair.rules.sequences import items_of, stack
 
 _MOST_UNROLLED = 256

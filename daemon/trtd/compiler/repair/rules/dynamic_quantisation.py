@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     FLOAT,
     INT32,
@@ -11,7 +12,6 @@ from trtd.compiler.repair.replacement import (
     Rule,
     Value,
     known,
-    operands,
     producer,
     rank_of,
 )

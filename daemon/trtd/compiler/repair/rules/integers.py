@@ -1,9 +1,17 @@
-"""Operators that TensorRT has, but not for integers or booleans."""
+"""Operators that TensorRT has, but not for integers or booleans.
+
+Some would take the highest bit of a uint64 for a sign, once it is an int64.
+"""
 
 import onnx_ir as ir
 
-from trtd.compiler.repair.replacement import FLOAT, INT32, Outputs, Replacement, Rule
+from trtd.compiler.graph.structure import operands
+from trtd.compiler.repair.replacement import FLOAT, INT32, INT64, Outputs, Replacement, Rule, Value
 from trtd.compiler.repair.rules.quantisation import selected_from
+
+_UINT64 = ir.DataType.UINT64
+_COMPARING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_SELECTING = ("Clip", "Max", "Min", "TopK")
 
 
 def select(op: Replacement) -> Outputs:
@@ -24,10 +32,10 @@ def select_unless_quantised(op: Replacement) -> Outputs:
     return None if source and source.op_type.startswith(("QLinear", "Quantize")) else select(op)
 
 
-def reduce_flags(op: Replacement) -> Outputs:
+def extreme(op: Replacement) -> Outputs:
     x, axes = op.inputs(2)
     if x.dtype != ir.DataType.BOOL:
-        return None
+        return compare(op)
     y = op.emit(op.node.op_type, 1, op.cast(x, INT32), axes, **op.attributes())[0]
     return op.Greater(y, op.constant(0, INT32))
 
@@ -41,10 +49,59 @@ def scatter_flags(op: Replacement) -> Outputs:
     return op.Greater(y, op.constant(0, INT32))
 
 
+def compare(op: Replacement) -> Outputs:
+    if not _is_unsigned(op):
+        return None
+    inputs = (_flipped(op, x) if x and x.dtype == _UINT64 else x for x in op.node.inputs)
+    y, *indices = op.emit(op.node.op_type, len(op.node.outputs), *inputs, **op.attributes())
+    return (y if op.node.op_type in _COMPARING else op.Cast(_flipped(op, y), to=_UINT64)), *indices
+
+
+def divide(op: Replacement) -> Outputs:
+    """Twice the quotient of half the dividend is at most one short."""
+    if not _is_unsigned(op):
+        return None
+    a, b = (op.cast(x, INT64) for x in op.inputs(2))
+    quotient = op.Where(op.Less(b, 0), 0, op.Mul(op.Div(halved(op, a), b), 2))
+    rest = op.Sub(a, op.Mul(quotient, b))
+    is_short = op.cast(op.GreaterOrEqual(_flipped(op, rest), _flipped(op, b)), INT64)
+    if op.node.op_type == "Div":
+        return op.Cast(op.Add(quotient, is_short), to=_UINT64)
+    return op.Cast(op.Sub(rest, op.Mul(is_short, b)), to=_UINT64)
+
+
+def to_float(op: Replacement) -> Outputs:
+    dtype = ir.DataType(op.attribute("to"))
+    if not _is_unsigned(op) or not dtype.is_floating_point():
+        return None
+    x = op.cast(op.inputs(1)[0], INT64)
+    lost = op.Where(op.Less(x, 0), op.constant(2.0**64, FLOAT), op.constant(0.0, FLOAT))
+    return op.Cast(op.Add(op.cast(x, FLOAT), lost), to=dtype)
+
+
+def halved(op: Replacement, x: Value) -> Value:
+    """The bits of an int64, shifted down by one. The result is never negative."""
+    half = op.Div(op.Sub(x, op.Mod(x, 2)), 2)
+    return op.Sub(half, op.Where(op.Less(x, 0), INT64.min, 0))
+
+
+def _flipped(op: Replacement, x: Value) -> Value:
+    """With the highest bit inverted, signed numbers are in the order of the unsigned ones."""
+    return op.Add(op.cast(x, INT64), INT64.min)
+
+
+def _is_unsigned(op: Replacement) -> bool:
+    return operands(op.node)[0].dtype == _UINT64
+
+
 RULES: dict[str, Rule] = {
+    **dict.fromkeys((*_COMPARING, *_SELECTING), compare),
+    "Cast": to_float,
+    "Div": divide,
+    "Mod": divide,
     "MaxPool": select_unless_quantised,
-    "ReduceMax": reduce_flags,
-    "ReduceMin": reduce_flags,
+    "ReduceMax": extreme,
+    "ReduceMin": extreme,
     "Resize": select_unless_quantised,
     "ScatterElements": scatter_flags,
     "ScatterND": scatter_flags,

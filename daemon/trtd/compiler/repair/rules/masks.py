@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.operators import BROADCASTING
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     INT32,
     Outputs,
@@ -18,7 +19,6 @@ from trtd.compiler.repair.replacement import (
     constant_of,
     dtype_of,
     known,
-    operands,
     producer,
     rank_of,
 )

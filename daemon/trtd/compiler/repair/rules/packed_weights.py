@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.repair.evaluating import ask_runtime
 from trtd.compiler.repair.replacement import (
     Outputs,
     Replacement,
     Rule,
     Value,
+    ask_runtime,
     constant_of,
     dtype_of,
 )

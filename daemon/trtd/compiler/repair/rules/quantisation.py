@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     FLOAT,
     Outputs,
@@ -13,7 +14,6 @@ from trtd.compiler.repair.replacement import (
     Value,
     dtype_of,
     known,
-    operands,
     producer,
     rank_of,
 )

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.structure import operands
 from trtd.compiler.repair.replacement import (
     INT64,
     Outputs,
@@ -11,7 +12,6 @@ from trtd.compiler.repair.replacement import (
     Value,
     constant_of,
     known,
-    operands,
     producer,
     rank_of,
     static_size,

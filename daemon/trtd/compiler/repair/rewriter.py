@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtd.compiler.repair import batch, functions, preparing, selections, types
+from trtd.compiler.graph.labels import is_named, label
+from trtd.compiler.repair import batch, functions, selections, simplification, types
 from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value
 from trtd.compiler.repair.rules import LAST_RULES, RULES
 
@@ -40,11 +41,11 @@ class Rewriter:
         self._may_approximate = may_approximate
         self._names = itertools.count()
         self._written = 0
-        self.operators = preparing.label_nodes(model)
-        self._spared = {n for n in model.graph.all_nodes() if preparing.is_named(n, spared)}
-        self._interface = preparing.Interface(model.graph)
-        if preparing.normalise(model):
+        self.operators = simplification.label_nodes(model)
+        self._interface = simplification.Interface(model.graph)
+        if simplification.normalise(model):
             self.applied["opset"] = Applied()
+        self._spared = {n for n in model.graph.all_nodes() if is_named(n, spared)}
 
     @property
     def is_exact(self) -> bool:
@@ -56,7 +57,7 @@ class Rewriter:
         rules = {name: [("batch", rule)] for name, rule in traced.rules().items()}
         self._fold()
         while self.apply(rules):  # Each round shows where the batch goes next.
-            preparing.infer(self.model)
+            simplification.infer(self.model)
         self.applied.setdefault("batch", Applied())
         self._interface.shapes = traced.output_shapes(self._interface.shapes)
         return traced.size()
@@ -78,7 +79,7 @@ class Rewriter:
         self.finish()
 
     def finish(self) -> None:
-        preparing.finish(self.model)
+        simplification.finish(self.model)
         self._interface.restore(self.model.graph)
 
     def apply(self, rules: Mapping[str, list[tuple[str, Rule]]]) -> bool:
@@ -101,7 +102,7 @@ class Rewriter:
             if (outputs := rule(op)) is not None:
                 _substitute(op, outputs)
         except Unrepairable as obstacle:
-            self.obstacles[preparing.label(node)] = str(obstacle)
+            self.obstacles[label(node)] = str(obstacle)
             outputs = None
         if outputs is None:
             for unused in op.nodes:
@@ -128,7 +129,7 @@ class Rewriter:
             if steps and self._spared.isdisjoint(node for node, _ in steps):
                 for node, rule in steps:
                     if not self.attempt(node, "masks", rule):
-                        raise Unrepairable(self.obstacles[preparing.label(node)])
+                        raise Unrepairable(self.obstacles[label(node)])
                 return True
         return False
 
@@ -139,7 +140,7 @@ class Rewriter:
 
     def _fold(self) -> None:
         before = [node for node in self.model.graph.all_nodes() if node.op_type != "Constant"]
-        preparing.fold(self.model, self.blamed)
+        simplification.fold(self.model, self.blamed)
         for node in before:
             if node.graph is None and node.name in self.operators:
                 self._record("constants", node)
@@ -152,9 +153,8 @@ class Rewriter:
 
     def _record(self, kind: str, node: ir.Node) -> Applied:
         applied = self.applied.setdefault(kind, Applied())
-        label = preparing.label(node)
-        applied.nodes[label] = None
-        applied.operators.add(self.operators.get(label, node.op_type))
+        applied.nodes[label(node)] = None
+        applied.operators.add(self.operators.get(label(node), node.op_type))
         return applied
 
 

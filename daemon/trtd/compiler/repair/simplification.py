@@ -1,7 +1,5 @@
 """The work around the rules: one opset, known shapes, folded constants, an unchanged interface."""
 
-import contextlib
-import logging
 from collections.abc import Collection
 
 import onnx
@@ -13,21 +11,18 @@ from onnx_shape_inference import (
     infer_symbolic_shapes,
     registry,
 )
-from onnxscript import version_converter
 
-from trtd.base.patterns import matches
-from trtd.compiler.passes.folding import fold_constants
-from trtd.compiler.repair.replacement import INT32, INT64, Unrepairable, operands
+from trtd.compiler.graph.constants import fold_constants
+from trtd.compiler.graph.labels import record_label
+from trtd.compiler.graph.normalisation import CannotRaiseOpset, arrange, raise_opset
+from trtd.compiler.graph.structure import operands
+from trtd.compiler.repair.replacement import INT32, INT64, Unrepairable
 
 OPSET = 21  # The rules write this or later. It is the first with blocked quantisation.
 _IR_VERSION = 10
 _DROPPED_MODE = ir.AttrString("coordinate_transformation_mode", "tf_half_pixel_for_nn")
 # Folding these would turn small weights into large ones.
 _NEVER_FOLDED = frozenset({"DequantizeLinear", "QuantizeLinear"})
-
-# The libraries warn of each node that they skip, which would bury the builder's log.
-for _library in ("onnx_ir", "onnx_shape_inference", "onnxscript"):
-    logging.getLogger(_library).setLevel(logging.ERROR)
 
 
 class Interface:
@@ -47,7 +42,7 @@ class Interface:
 def label_nodes(model: ir.Model) -> dict[str, str]:
     """Give each node a name of its own, and return the operator of each name.
 
-    `doc_string` holds what `keep_fp32` may call the node, and passes to all that replaces it.
+    What `keep_fp32` may call the node, its operator too, passes to all that replaces it.
     """
     if model.functions:
         common.InlinePass()(model)
@@ -56,29 +51,17 @@ def label_nodes(model: ir.Model) -> dict[str, str]:
         outputs = [value.name for value in node.outputs if value.name]
         name = next(filter(None, (node.name, *outputs)), node.op_type)
         node.name = f"{name}_{len(operators)}" if name in operators else name
-        node.domain = node.domain.removeprefix("ai.onnx") and node.domain
-        node.doc_string = "\n".join((node.name, name, node.op_type, *outputs))
+        record_label(node, name, node.op_type)
         operators[node.name] = node.op_type
     return operators
 
 
-def label(node: ir.Node) -> str:
-    return (node.doc_string or node.name or "").partition("\n")[0]
-
-
-def is_named(node: ir.Node, patterns: Collection[str]) -> bool:
-    names = (node.doc_string or "").split("\n")
-    return any(matches(name, pattern) for name in names for pattern in patterns)
-
-
 def normalise(model: ir.Model) -> bool:
     """Returns whether the opset was raised."""
-    common.RemoveInitializersFromInputsPass()(model)
-    common.TopologicalSortPass()(model)
+    arrange(model)
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Loop" and not any(node.inputs[1:]):
             _add_condition(node)
-    common.NameFixPass()(model)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     opset = model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OPSET))
     if opset < OPSET:
@@ -96,26 +79,27 @@ def _add_condition(loop: ir.Node) -> None:
 
 
 def _raise_opset(model: ir.Model, opset: int) -> None:
-    # ONNX Runtime puts operators of its own in ONNX's domain, which stops the converter.
+    # ONNX Runtime puts operators of its own in ONNX's domain, and the rules know them by its own.
     foreign = [n for n in model.graph.all_nodes() if not n.domain and not onnx.defs.has(n.op_type)]
     for node in foreign:
         node.domain = "com.microsoft"
         model.opset_imports.setdefault(node.domain, 1)
-    # The converter also stops at this mode, which the rule for Resize replaces.
+    # The converter stops at this mode, which the rule for Resize replaces.
     dropped = [n for n in model.graph.all_nodes() if _DROPPED_MODE.name in n.attributes]
     dropped = [n for n in dropped if n.attributes[_DROPPED_MODE.name].value == _DROPPED_MODE.value]
     for node in dropped:
         del node.attributes[_DROPPED_MODE.name]
     names = {node.name for node in dropped}
     infer(model)
-    with contextlib.suppress(ir.passes.PassError):
-        version_converter.convert_version(model, OPSET, fallback=True)
+    try:
+        raise_opset(model, OPSET)
+    except CannotRaiseOpset as error:
+        raise Unrepairable(f"ONNX cannot convert it from opset {opset} to {OPSET}") from error
+    common.RemoveUnusedNodesPass()(model)
     for node in model.graph.all_nodes():
         node.name = node.name or node.outputs[0].name  # Those that it added have none.
         if node.name in names:
             node.attributes.add(_DROPPED_MODE)
-    if model.opset_imports[""] != OPSET:
-        raise Unrepairable(f"ONNX cannot convert it from opset {opset} to {OPSET}")
 
 
 def _infer_cast(context: ShapeInferenceContext, node: ir.Node) -> None:
