@@ -13,7 +13,7 @@ from trtd.app import single
 from trtd.base.errors import TrtdError
 from trtd.builds.environment import open_environment
 from trtd.builds.job_status import JobStatus
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.builds.saving import save_graphs
 from trtd.config.loader import Origin, load
 from trtd.launcher.errors import JobError, Rejected
@@ -28,6 +28,7 @@ class Outcome:
     error: str = ""
     manifest: Manifest | None = None
     graph: Path | None = None  # What the builder was given, if it was repaired.
+    cure: str | None = None
 
 
 def build_each(
@@ -50,7 +51,7 @@ async def _build_each(config, models):
             try:
                 outcomes[name] = await _build(config, builds, ModelFile(name, f"{name}.onnx"))
             except (Rejected, TrtdError) as error:
-                outcomes[name] = Outcome("failed", str(error))
+                outcomes[name] = Outcome("failed", str(error), cure=getattr(error, "cure", None))
             except JobError as error:
                 outcomes[name] = Outcome("waiting", str(error))
     return outcomes

@@ -1,19 +1,21 @@
 """Runs workers as forks of this process, so that a thousand builds import their libraries once."""
 
-# ruff: noqa: ASYNC222, ASYNC240  (one job runs at a time, so nothing else needs the loop)
+# ruff: noqa: ASYNC222  (one job runs at a time, so nothing else needs the loop)
 
 import contextlib
 import importlib
-import json
 import os
-import traceback
-from pathlib import Path
 from unittest import mock
 
 from trtd.launcher.child import Child
-from trtd.runtime import main, parent_link, protocol
+from trtd.runtime import main
 
-_LIBRARIES = ("onnx.reference", "tensorrt_rtx", "trtd.compiler.repair.task")
+_LIBRARIES = (
+    "onnx.reference",
+    "tensorrt_rtx",
+    "trtd.compiler.repair.task",
+    "trtd.compiler.verify.proof",
+)
 
 
 @contextlib.contextmanager
@@ -27,16 +29,14 @@ def forked_workers():
 @contextlib.asynccontextmanager
 async def _started(child, output):
     if not (pid := os.fork()):
+        code = 1
         try:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
             os.chdir(child.folder)
-            job = json.loads(Path(protocol.REQUEST).read_text())
-            parent_link.write_json(protocol.RESULT, main._attempt(job["task"], job["request"]))
-        except BaseException:
-            os.write(2, traceback.format_exc().encode())
-            os._exit(1)
-        os._exit(0)
+            code = main.do_task()
+        finally:
+            os._exit(code)
     yield pid
 
 

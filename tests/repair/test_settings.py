@@ -1,13 +1,10 @@
 """Repairs beside the other settings, a fixed batch, and what is said when nothing helps."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
-from trtd.builds.refusals import may_be_proved_here
 
 pytestmark = pytest.mark.xdist_group("repair settings")
 
@@ -154,11 +151,5 @@ def test_what_cannot_be_built_fails_for_good_and_says_why(outcomes, name, said, 
     assert [text for text in (*said, *unsaid) if text in outcome.error] == said, outcome.error
 
 
-def test_a_failed_proof_is_left_to_a_host_that_has_its_cure(outcomes):
-    def is_left(name, min_cosine):
-        spec = SimpleNamespace(proof_data=None, min_cosine=min_cosine)
-        return may_be_proved_here(outcomes[name].error, spec)
-
-    assert is_left("differs", 0.5)
-    assert not is_left("differs", None)
-    assert not is_left("light", 0.5)
+def test_a_failed_proof_names_its_cure_for_a_host_that_has_it(outcomes):
+    assert (outcomes["differs"].cure, outcomes["light"].cure) == ("min_cosine", None)

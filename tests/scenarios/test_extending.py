@@ -87,7 +87,7 @@ def test_a_pass_is_one_file_and_one_line_and_its_result_is_shared(site, source, 
 
 
 def test_a_bug_in_a_pass_is_reported_with_its_name(site, source):
-    add_pass(source, PASS.replace("self.notes", "self.nothing"))
+    add_pass(source, PASS.replace("context.notes", "context.nothing"))
     site.drop("a.onnx", with_unused_dropout())
     site.start().until("a", reason=lambda reason: 'the pass "unused" failed' in str(reason))
 

@@ -21,6 +21,7 @@ from trtd.controller.decide import (
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
 from trtd.models.results import BeingWritten, Incomplete
 from trtd.recipes.gates import Gate
+from trtd.recipes.settings import Settings
 from trtd.store import eviction
 from trtd.store.entries import Damaged, Entry, Verdict
 from trtd.store.layout import Slot
@@ -32,7 +33,7 @@ GATE = Gate(1, "fp16")
 
 def spec(backend="tensorrt-rtx", gate=None, partition=None, **problems):
     target = Target("default", TargetConfig(), **problems)
-    recipe = SimpleNamespace(backend=backend, partition=partition)
+    recipe = SimpleNamespace(backend=backend, partition=partition, settings=Settings())
     return BuildSpec(recipe, "key", "a.onnx", None, target, (), None, gate, None, (), ())
 
 

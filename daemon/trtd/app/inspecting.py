@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from trtd.base.errors import ConfigError, ModelError
-from trtd.builds.shape_analysis import ShapeAnalyser
+from trtd.builds.environment import open_environment
 from trtd.config.decoder import decode
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config, Sidecar, TargetConfig, Watch
@@ -18,7 +18,6 @@ from trtd.models.reader import read_model
 from trtd.models.results import BeingWritten, Incomplete, Invalid, ReadResult, SourceModel
 from trtd.shapes.queries import ShapeAnswer, axis_queries, query_for
 from trtd.store.layout import Layout
-from trtd.store.records import Records
 
 
 async def choose_shapes(file: Path) -> ShapeAnswer:
@@ -33,9 +32,8 @@ async def choose_shapes(file: Path) -> ShapeAnswer:
         assert reading.layers
         build = structs.replace(reading.layers.builds["default"], fixed=None)
         query = query_for(model, axis_queries(Profile(), model.info.inputs), {}, build)
-        analyser = ShapeAnalyser(folder, Records(Layout.of(config)), config.workers.timeout)
-        analyser.is_read_only = True
-        answer = await analyser.answered(lambda ask: ask(query, model))
+        async with open_environment(config, Layout.of(config)) as builds:
+            answer = await builds.analyser.answered(lambda ask: ask(query, model))
     assert answer
     return structs.replace(answer, notes=(*notes, *model.hints.notes, *answer.notes))
 

@@ -13,7 +13,7 @@ from trtd.builds.combining import spec_for_slot
 from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.job_status import JobStatus, Phase
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.builds.saving import save_graphs
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
 from trtd.config.layers import Layers

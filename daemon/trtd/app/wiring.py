@@ -12,7 +12,7 @@ from trtd.app.resync import Resync
 from trtd.app.schedule import Schedule
 from trtd.base.concurrency import Wakeup, spawn
 from trtd.builds.environment import BuildEnvironment
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.loader import Origin
 from trtd.config.metrics import Metrics
 from trtd.config.schema import Config
@@ -92,7 +92,7 @@ def wire_daemon(
         return reporter.report()
 
     # Subscribers. None is imported until the configuration needs it.
-    view = (config, PublishedSlots(table, recorder, layout), layout, report_due.set)
+    view = (config, PublishedSlots(table, recorder, builds.runner), layout, report_due.set)
     fleet = _lazily(
         lambda: config().uses_fleet, "trtd.fleet.subscriber:FleetSubscriber",
         config, builds, table, catalogue, report_due.set,
@@ -174,7 +174,14 @@ def wire_daemon(
         group.state_of(slot, entry) if (group := exports.get()) else ExportState()
     )
     reporter.note_sources += [resync.notes, *(subscriber.notes for subscriber in subscribers)]
-    loops = [reconciler.run, queue.run, collector.run, metrics.run, resync.rescan, resync.reprobe]
+    loops = [
+        reconciler.run,
+        builds.runner.run,
+        collector.run,
+        metrics.run,
+        resync.rescan,
+        resync.reprobe,
+    ]
     loops += [catalogue.scan_on_request, catalogue.admit_arrivals, *(s.run for s in subscribers)]
     loops += [lambda: report_due.run_debounced(reporter.save)]
     return Daemon(

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from trtd.builds.pipeline import Pipeline
 from trtd.builds.queue import Queue
+from trtd.builds.runner import Runner
 from trtd.builds.shape_analysis import ShapeAnalyser
 from trtd.config.schema import Config
 from trtd.host.prober import HostProber
@@ -22,23 +23,26 @@ class BuildEnvironment:
         self.entries = Entries(layout)
         self.records = Records(layout)
         self.prober = HostProber(config, layout.jobs, self.records)
-        self.analyser = ShapeAnalyser(layout.jobs, self.records, config.workers.timeout)
         self.queue = Queue(config.workers.jobs, self.prober.read_gpus, on_queue_change)
-        self.pipeline = Pipeline(layout, self.entries, self.queue, config.workers.timeout)
+        self.runner = Runner(
+            layout, self.entries, self.queue, config.workers.timeout, lambda: self.prober.converters
+        )
+        self.analyser = ShapeAnalyser(self.runner, self.records)
+        self.pipeline = Pipeline(self.runner)
 
     def reconfigure(self, config: Config) -> None:
-        self.queue.jobs, self.pipeline.timeout = config.workers.jobs, config.workers.timeout
-        self.analyser.timeout = config.workers.timeout
+        self.queue.jobs, self.runner.timeout = config.workers.jobs, config.workers.timeout
         self.queue.reconsider()
 
 
 @contextlib.asynccontextmanager
 async def open_environment(config: Config, layout: Layout) -> AsyncIterator[BuildEnvironment]:
-    """For a command with no daemon: its folders exist, and its queue runs."""
+    """For a command with no daemon: its folders exist, and its runner runs."""
     layout.prepare()
     environment = BuildEnvironment(config, layout)
-    scheduling = asyncio.create_task(environment.queue.run())
+    running = asyncio.create_task(environment.runner.run())
     try:
         yield environment
     finally:
-        scheduling.cancel()
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)

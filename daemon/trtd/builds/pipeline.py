@@ -4,80 +4,70 @@ import asyncio
 import contextlib
 import functools
 import shutil
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import structs
 
 from trtd.base import runtime_cache
 from trtd.base.concurrency import in_thread
-from trtd.builds import capacity, checked_build, gating, partitioning, repairing, steps
+from trtd.builds import accuracy, capacity, engines, graphs, partitions
 from trtd.builds.capacity import ResourceRequest
-from trtd.builds.context import JobContext
-from trtd.builds.job_status import JobStatus, Phase
-from trtd.builds.queue import Queue
+from trtd.builds.graphs import Graph, Repairs
+from trtd.builds.job_status import Phase
+from trtd.builds.runner import BuildTurn, Job, Runner
 from trtd.builds.spec import BuildSpec
-from trtd.builds.steps import Graph
-from trtd.builds.timing_cache import TimingCache
-from trtd.config.units import format_duration
-from trtd.launcher.errors import Crashed, JobError, Rejected, TryLater
-from trtd.launcher.folders import job_folder
+from trtd.compiler.steps import Save
+from trtd.launcher.errors import Faulted, JobError, Rejected
 from trtd.recipes.gates import Gate
 from trtd.runtime import protocol
-from trtd.store.entries import Entries, Entry, Verdict
-from trtd.store.layout import Layout
+from trtd.store.entries import Entry, Verdict
 from trtd.store.manifest import Manifest
 
 # Checking an engine from another host takes no build turn, so it needs a limit of its own.
 ADOPTIONS_AT_ONCE = 4
-
-
-@dataclass(eq=False)
-class Job:
-    spec: BuildSpec  # Replaced while the job waits, if its model is renamed.
-    status: JobStatus
-    retune: bool = False
-    afresh: bool = False  # A rebuild was asked for, so no engine that exists will do.
+_NO_BUILD = ResourceRequest(is_build=False)
 
 
 class Pipeline:
-    def __init__(self, layout: Layout, entries: Entries, queue: Queue, timeout: float) -> None:
-        self.timeout = timeout
-        self._layout = layout
-        self._entries = entries
-        self._queue = queue
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._entries = runner.entries
         self._adopting = asyncio.Semaphore(ADOPTIONS_AT_ONCE)
-        self._converting: weakref.WeakValueDictionary[str, asyncio.Lock] = (
-            weakref.WeakValueDictionary()
-        )
 
     async def build(self, job: Job, on_start: Callable[[], None] = lambda: None) -> Entry:
         on_start = functools.cache(on_start)  # Called once, though there may be two turns.
         await self._convert_before_gpu(job, on_start)
-        async with self._context(job, _resources_to_build(job.spec)) as context:
+        async with self._runner.turn(job, _resources_to_build(job.spec)) as turn:
             on_start()
-            if context.spec.recipe.partition:
-                return await partitioning.cut(context, self._entries)
-            spec, timings = context.spec, None
-            if spec.backend.times_tactics:
-                compatibility = spec.recipe.settings.hardware_compatibility
-                timings = TimingCache(self._layout.tuning, spec.target, compatibility)
+            spec, began = turn.spec, time.monotonic()
+            if spec.recipe.partition:
+                return await partitions.cut(turn)
 
-            async def compile_engine(graph: Graph) -> Manifest:
-                return await steps.compile_engine(context, graph, timings, job.retune)
+            repairs = Repairs(turn)
+            source = await repairs.first()
+            while True:
+                try:
+                    graph = await graphs.converted(turn, source)
+                    draft, graph = await _compile_cured(turn, graph, job.retune)
+                    break
+                except (Rejected, Faulted) as failure:
+                    source = await repairs.after(failure)
+            if source.repairs:
+                draft = structs.replace(draft, build_seconds=round(time.monotonic() - began, 3))
 
-            checked = functools.partial(checked_build.build, context, self._entries, compile_engine)
-            unrepaired = functools.partial(self._unrepaired, context)
-            draft, graph = await repairing.build(context, unrepaired, checked)
-            draft = await steps.verify(context, draft)
+            draft = await engines.verify(turn, engines.described(turn, draft, graph))
             job.status.report(Phase.STORING, 1.0)
-            entry = await in_thread(self._entries.commit, context.folder / protocol.OUT, draft)
+            entry = await in_thread(self._entries.commit, turn.folder / protocol.OUT, draft)
+
             # In the same turn, or it would queue behind other builds. If it cannot finish, the
             # entry has no verdict and gets a job of its own.
-            with contextlib.suppress(JobError):
-                if spec.gate and (draft.verified != "header" or not spec.runs_here):
-                    verdict = await gating.gate(context, entry, graph)
-                    await self._keep_runtime_cache(context, entry)
+            if spec.gate and (draft.verified != "header" or not spec.runs_here):
+                with contextlib.suppress(JobError):
+                    verdict = await accuracy.gate(turn, entry, graph)
+                    await engines.keep_runtime_cache(turn, entry)
                     await self._save(spec.gate, entry, verdict)
             return entry
 
@@ -86,61 +76,59 @@ class Pipeline:
         backend = job.spec.backend
         if (manifest.kind, manifest.main) != (backend.kind, backend.main):
             raise Rejected(f"it is not the kind of entry that {backend.name} makes")
-        async with self._adopting, self._context(job, ResourceRequest(is_build=False)) as context:
-            out = await in_thread(files.rename, context.folder / protocol.OUT)
-            await steps.verify(context, manifest)
+        async with self._adopting, self._runner.turn(job, _NO_BUILD) as turn:
+            out = await in_thread(files.rename, turn.folder / protocol.OUT)
+            await engines.verify(turn, manifest)
             job.status.report(Phase.STORING, 1.0)
             return await in_thread(self._entries.commit, out, manifest)
 
     async def check(self, job: Job, entry: Entry, rebuild: Callable[[], Awaitable[Entry]]) -> Entry:
         """Returns `entry`, or the one that was built to cure what the check found."""
         await self._convert_before_gpu(job, lambda: None)
-        async with self._context(job, _resources_to_build(job.spec)) as context:
-            verdict = await _run_bounds(context, entry)
-            if not verdict.error:
-                graph = await self._graph_of(context, entry)
-                verdict = await gating.gate_again(context, entry, graph, self._entries)
-                await self._keep_runtime_cache(context, entry)
-        assert context.spec.gate
+        async with self._runner.turn(job, _resources_to_build(job.spec)) as turn:
+            if not (verdict := await _failure_to_run(turn, entry)):
+                graph = await graphs.built_from(turn, entry.manifest)
+                verdict = await accuracy.gate(turn, entry, graph)
+                verdict = await accuracy.with_search(turn, graph, verdict)
+                await engines.keep_runtime_cache(turn, entry)
+        assert turn.spec.gate
         # The failure is saved last, since the slots that see it give up this job.
         better = await rebuild() if verdict.cure else entry
-        await self._save(context.spec.gate, entry, verdict)
+        await self._save(turn.spec.gate, entry, verdict)
         return better
 
     async def save_graph(
         self, job: Job, entry: Entry, name: str, deliver: Callable[[Path], object]
     ) -> None:
         """Call `deliver`, in a thread, with a folder that holds the entry's graph as `name`."""
-        async with self._context(job, ResourceRequest(is_build=False)) as context:
-            graph = await self._graph_of(context, entry)
-            request = protocol.SaveRequest(model=await graph.file(), name=name)
-            out = context.empty_folder(protocol.OUT)
-            await context.own_child().run("save_graph", request, type(None))
+        async with self._runner.turn(job, _NO_BUILD) as turn:
+            graph = await graphs.built_from(turn, entry.manifest)
+            await turn.take(Save(model=graph.path, name=name), out := turn.folder / protocol.OUT)
             await in_thread(deliver, out)
 
     async def load(self, job: Job, entry: Entry) -> Verdict:
         """A verdict with an error means that the engine itself is at fault."""
-        spec = job.spec
+        spec = replace(job.spec, recipe=entry.manifest.recipe)
         resources = ResourceRequest(
             gpus=spec.target.gpu_ids,
             gpu_memory=capacity.gpu_memory(entry.size, workspace=0),
             is_build=False,
             waits_for_memory=False,
         )
-        async with self._context(job, resources) as context:
-            context.spec = replace(context.spec, recipe=entry.manifest.recipe)
-            context.heading("load test")
+        async with self._runner.turn(Job(spec, job.status), resources) as turn:
+            turn.heading("load test")
             if cache := runtime_cache.found(entry.folder, spec.target.gpu_name):
-                await in_thread(shutil.copyfile, cache, context.folder / protocol.RUNTIME_CACHE)
-            engine = await context.copy_in(entry)
+                await in_thread(shutil.copyfile, cache, turn.folder / protocol.RUNTIME_CACHE)
             try:
-                found = await context.run_engine(
-                    engine, "bounds" if spec.backend.compiles_on_load else "nothing"
+                found = await engines.run(
+                    turn,
+                    turn.stored(entry.main),
+                    "bounds" if spec.backend.compiles_on_load else "nothing",
                 )
             except Rejected as refusal:
                 return Verdict(error=str(refusal))
             if not found["had_cache"]:
-                await self._keep_runtime_cache(context, entry)
+                await engines.keep_runtime_cache(turn, entry)
         return Verdict()
 
     async def _convert_before_gpu(self, job: Job, on_start: Callable[[], None]) -> None:
@@ -149,72 +137,53 @@ class Pipeline:
         if job.spec.recipe.settings.dynamic_batch:  # Its passes follow its repair.
             return
         if recipe and resources.gpus and not any(self._entries.good(recipe.key)):
-            async with self._context(job, ResourceRequest(resources.memory)) as context:
+            async with self._runner.turn(job, ResourceRequest(resources.memory)) as turn:
                 on_start()
-                try:
-                    await self._converted(context)
-                except Rejected:  # The build meets it again, and then tries a repair.
-                    if not job.spec.recipe.settings.repair or job.spec.backend.parses_everything:
-                        raise
+                with contextlib.suppress(Rejected):  # The build meets it again, and answers it.
+                    await graphs.converted(turn, graphs.original(turn))
             job.status.report("waiting for the GPU")
-
-    async def _unrepaired(self, context: JobContext) -> Graph:
-        return Graph.of(context, await self._converted(context))
-
-    async def _graph_of(self, context: JobContext, entry: Entry) -> Graph:
-        if entry.manifest.repairs:
-            graph = await repairing.repeat(context, entry.manifest)
-        else:
-            graph = await self._unrepaired(context)
-        kept = entry.manifest.kept_fp32, entry.manifest.kept_in_fallback
-        return await gating.keeping(context, graph, *kept)
-
-    async def _converted(self, context: JobContext) -> Entry | None:
-        if not (recipe := context.spec.recipe.conversion()):
-            return None
-        context.status.report("waiting for the converted graph")
-        async with self._converting.setdefault(recipe.key, asyncio.Lock()):
-            return await steps.convert(context, recipe, self._entries)
-
-    async def _keep_runtime_cache(self, context: JobContext, entry: Entry) -> None:
-        made, gpu = context.folder / protocol.RUNTIME_CACHE, context.spec.target.gpu_name
-        if gpu and made.exists():
-            with contextlib.suppress(OSError):  # Without it, only the first load is slower.
-                await in_thread(self._entries.save_runtime_cache, entry, gpu, made)
 
     async def _save(self, gate: Gate, entry: Entry, verdict: Verdict) -> None:
         await in_thread(self._entries.save_verdict, entry.id, gate.id, verdict)
 
-    @contextlib.asynccontextmanager
-    async def _context(self, job: Job, resources: ResourceRequest) -> AsyncIterator[JobContext]:
-        timeout = self.timeout
-        try:
-            async with self._queue.allocate(job.status, resources) as gpu:
-                timeout = self.timeout  # A reload may have changed it while the job waited.
-                async with job_folder(self._layout.jobs) as folder, asyncio.timeout(timeout) as end:
-                    log = self._layout.log(job.spec.key)
-                    yield JobContext(
-                        job.spec, job.status, folder, log, self._queue, gpu, end, timeout
-                    )
-        except TimeoutError:
-            raise Crashed(
-                f"the worker was stopped after {format_duration(timeout)}. "
-                "Raise workers.timeout if the model needs longer"
-            ) from None
-        except OSError as error:
-            where = f" ({error.filename})" if error.filename else ""
-            raise TryLater(f"cannot write the engine: {error.strerror}{where}") from None
+
+async def _compile_cured(turn: BuildTurn, graph: Graph, retune: bool) -> tuple[Manifest, Graph]:
+    """Compiles the graph, or its cure if the accuracy gate finds that it needs one."""
+    if accuracy.may_need_cure(turn, graph):
+        if draft := await _compile_while_checking(turn, graph, retune):
+            return draft, graph
+        graph = await accuracy.cured(turn, graph)
+    return await engines.compile_graph(turn, graph, retune), graph
 
 
-async def _run_bounds(context: JobContext, entry: Entry) -> Verdict:
+async def _compile_while_checking(turn: BuildTurn, graph: Graph, retune: bool) -> Manifest | None:
+    """Most graphs pass, so a host with room to spare does not wait for the check to say so."""
+    first, *others = graphs.profiles_of(turn.spec.recipe)
+    resources = ResourceRequest(capacity.host_memory(turn.model.size))
+    compiling = None
+    try:
+        with turn.runner.queue.spare_turn(turn.status, resources) as has_turn:
+            if not has_turn or others:
+                return None
+            compiling = asyncio.ensure_future(engines.compile_graph(turn, graph, retune))
+            compiling.add_done_callback(lambda _: turn.status.report("checking accuracy"))
+            found = await accuracy.try_check(turn, graph, first, headroom=True)
+        return None if found.error else await compiling
+    finally:
+        if compiling:
+            compiling.cancel()
+            await asyncio.gather(compiling, return_exceptions=True)
+
+
+async def _failure_to_run(turn: BuildTurn, entry: Entry) -> Verdict | None:
     """A stored engine may have been built on another GPU, or with none."""
-    if context.spec.runs_here:
-        context.heading("load and run")
+    if turn.spec.runs_here:
+        turn.heading("load and run")
         try:
-            await context.run_engine(await context.copy_in(entry), "bounds")
+            await engines.run(turn, turn.stored(entry.main), "bounds")
         except Rejected as refusal:
             return Verdict(error=str(refusal), does_not_run=True)
-    return Verdict()
+    return None
 
 
 def _resources_to_build(spec: BuildSpec) -> ResourceRequest:

@@ -1,32 +1,13 @@
 """Words the failure of a graph that no repair made buildable: the nodes, and the cures. Pure."""
 
-import re
-
-from trtd.builds.spec import BuildSpec
+from trtd.compiler.steps import Rewriting
 from trtd.models.info import ModelInfo
 from trtd.recipes.settings import Settings
 from trtd.runtime.failures import ALSO_AN_INPUT
-from trtd.runtime.protocol import UNSUPPORTED, Fault, GraphRefusal, RepairResult
+from trtd.runtime.protocol import UNSUPPORTED, Fault, GraphRefusal
 
 _MOST_NAMED = 50  # For each cause. The log has what the parser said of the rest.
-# A remembered failure is only its text. This matches release 0.1.0's wording too.
-_OF_THE_GRAPH = re.compile(
-    "TensorRT(?: cannot| could not build| does not support|'s parser)|only ONNX Runtime can run"
-    "|the worker crashed|repair|no plan can have|is also an input"
-)
-_STRING_OUTPUT = re.compile('output ".*" is string')
 _OR_PARTITION = " Or set partition = true under [build], to run that part on ONNX Runtime."
-
-
-def may_be_repaired(message: str) -> bool:
-    """Whether a later revision of the repairs deserves a try at what failed so."""
-    return bool(_OF_THE_GRAPH.search(message))
-
-
-def may_be_proved_here(message: str, spec: BuildSpec) -> bool:
-    """Whether a pool's failure has a cure in `verify`, which this host has and no builder gets."""
-    has_data, has_limit = bool(spec.proof_data), spec.min_cosine is not None
-    return (has_data and "verify = " in message) or (has_limit and "verify.min_cosine" in message)
 
 
 def with_repair_off(refusal: GraphRefusal, info: ModelInfo) -> str:
@@ -45,34 +26,33 @@ def cause_of(refusal: GraphRefusal) -> str:
     return _listing(refusal["faults"]) or f"{refusal['cause']}."
 
 
-def in_original_names(refusal: GraphRefusal, result: RepairResult) -> GraphRefusal:
+def in_original_names(refusal: GraphRefusal, result: Rewriting) -> GraphRefusal:
     faults = []
     for fault in refusal["faults"]:
-        node, operator = result["origins"].get(fault["node"], (fault["node"], fault["operator"]))
+        node, operator = result.origins.get(fault["node"], (fault["node"], fault["operator"]))
         faults.append(Fault(node=node, operator=operator, why=fault["why"]))
     return {**refusal, "faults": faults}
 
 
-def explain(refusal: GraphRefusal | None, result: RepairResult, settings: Settings) -> str:
-    if interface := result["interface_faults"]:
-        gives_strings = all(map(_STRING_OUTPUT.match, interface))
-        helps = gives_strings and _partition_helps(result["faults"], result, settings)
+def explain(refusal: GraphRefusal | None, result: Rewriting, settings: Settings) -> str:
+    if interface := result.interface_faults:
+        helps = result.gives_strings and _partition_helps(result.faults, result, settings)
         return " ".join(interface) + _OR_PARTITION * helps
-    error = result["error"]
+    error = result.error
     if not refusal:
         return error or "there was nothing in it to repair."
     parsers = _with_names(refusal["faults"], result)
     # Where a repair was written but not proved, the parser's list is of nodes that it would cure.
     blamed = [f for f in parsers if not error or not _was_replaced(f, result)]
-    named = {fault["node"] for fault in result["faults"]}
-    faults = [*(f for f in blamed if f["node"] not in named or _lacks_plugin(f)), *result["faults"]]
+    named = {fault["node"] for fault in result.faults}
+    faults = [*(f for f in blamed if f["node"] not in named or _lacks_plugin(f)), *result.faults]
     if not faults:
         cure = error or refusal["hint"]
         cause = cause_of({**refusal, "faults": parsers})
         return f"{cause} {cure}{_or_partition(parsers, result, settings)}"
     cures = []
-    if result["fixable"]:
-        values = ", ".join(f'"{name}" = VALUE' for name in result["fixable"])
+    if result.fixable:
+        values = ", ".join(f'"{name}" = VALUE' for name in result.fixable)
         cures.append(f"make it a constant, with fixed = {{ {values} }} under [build]")
     if _partition_helps(faults, result, settings):
         cures.append("set partition = true under [build] to run that part on ONNX Runtime")
@@ -81,7 +61,7 @@ def explain(refusal: GraphRefusal | None, result: RepairResult, settings: Settin
     cures.append("export the model without that part")
     cure = ", or ".join(cures)
     # A failed proof is beside the point while these nodes remain. A failed rewriting is not.
-    unproved = f" {error}" if error and not result["origins"] else ""
+    unproved = f" {error}" if error and not result.origins else ""
     return f"{_listing(faults)}{unproved} {cure[0].upper()}{cure[1:]}."
 
 
@@ -90,28 +70,28 @@ def _lacks_plugin(fault: Fault) -> bool:
     return fault["why"] == UNSUPPORTED and "Sequence" not in fault["operator"]
 
 
-def _with_names(faults: list[Fault], result: RepairResult) -> list[Fault]:
+def _with_names(faults: list[Fault], result: Rewriting) -> list[Fault]:
     """The parser has no name for some nodes. Their operator may show which they are."""
     named = []
     for fault in faults:
-        alike = {node: None for node, op in result["origins"].values() if op == fault["operator"]}
+        alike = {node: None for node, op in result.origins.values() if op == fault["operator"]}
         is_clear = not fault["node"] and (len(alike) == 1 or fault["why"] == UNSUPPORTED)
         nodes = list(alike) if is_clear and alike else [fault["node"]]
         named += [Fault(node=node, operator=fault["operator"], why=fault["why"]) for node in nodes]
     return named
 
 
-def _was_replaced(fault: Fault, result: RepairResult) -> bool:
-    return bool(result["origins"]) and fault["node"] not in result["origins"]
+def _was_replaced(fault: Fault, result: Rewriting) -> bool:
+    return bool(result.origins) and fault["node"] not in result.origins
 
 
-def _or_partition(faults: list[Fault], result: RepairResult, settings: Settings) -> str:
+def _or_partition(faults: list[Fault], result: Rewriting, settings: Settings) -> str:
     if not faults or not _partition_helps(faults, result, settings):
         return ""
     return _OR_PARTITION
 
 
-def _partition_helps(faults: list[Fault], result: RepairResult, settings: Settings) -> bool:
+def _partition_helps(faults: list[Fault], result: Rewriting, settings: Settings) -> bool:
     """ONNX Runtime must take the nodes at fault, and some real work must be left for an engine."""
     is_allowed = not (
         settings.fixed
@@ -119,8 +99,8 @@ def _partition_helps(faults: list[Fault], result: RepairResult, settings: Settin
         or settings.calibration_method
         or settings.io_precision
     )
-    left = set(result["heavy"]) - {fault["node"] for fault in faults}
-    return is_allowed and result["runs"] and bool(left)
+    left = set(result.heavy) - {fault["node"] for fault in faults}
+    return is_allowed and result.runs and bool(left)
 
 
 def _listing(faults: list[Fault]) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from trtd.base.errors import TrtdError
 from trtd.builds.job_status import JobStatus
-from trtd.builds.pipeline import Job, Pipeline
+from trtd.builds.pipeline import Pipeline
+from trtd.builds.runner import Job
 from trtd.builds.spec import BuildSpec
 from trtd.launcher.errors import JobError
 from trtd.recipes.recipe import fingerprint

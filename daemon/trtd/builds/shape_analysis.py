@@ -5,40 +5,35 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
-from msgspec import structs
+import msgspec
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError, TrtdError
 from trtd.base.logs import log
+from trtd.builds.batch import FreeBatchQuery
 from trtd.builds.job_status import JobStatus
+from trtd.builds.runner import Runner, Turn
+from trtd.compiler.steps import Shapes
 from trtd.config.profiles import Profile
-from trtd.config.units import format_duration
-from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
-from trtd.launcher.folders import job_folder
-from trtd.launcher.time_limits import TimeLimits
-from trtd.models import snapshots
 from trtd.models.results import SourceModel
+from trtd.runtime import protocol
 from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery, axis_queries
 from trtd.store.records import Records
 
 T = TypeVar("T")
 
-# Outside the build queue, since a model's place in that depends on its shapes.
 AT_ONCE = 2
 FIRST_TURN = 5.0  # Seconds. Most take one.
 UNANALYSED = "cannot analyse its shapes"
-_GRAPH, _DATA, _ENCODER = "model", "data", "encoder/encoder.onnx"
 
 
 class ShapeAnalyser:
-    def __init__(self, jobs_dir: Path, records: Records, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, runner: Runner, records: Records) -> None:
         self.is_read_only = False
-        self._jobs_dir = jobs_dir
+        self._runner = runner
         self._records = records
         self._answers: dict[str, ShapeAnswer] = {}
         self._first_turns = asyncio.Semaphore(AT_ONCE)
@@ -84,13 +79,9 @@ class ShapeAnalyser:
     async def analyse(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> None:
         """Afterwards the answer is `known`, unless this raises a JobError."""
         try:
-            answer = await self._in_turn(partial(self._in_time, query, model, status), status)
+            answer = await self._in_turn(partial(self._run, query, model, status), status)
         except Rejected as refusal:  # Of a graph that a builder may still take.
             answer = ShapeAnswer(notes=(f"its shapes were not analysed: {refusal}".rstrip("."),))
-        except snapshots.SourceChanged as changed:
-            raise Superseded(f"{changed} changed") from None
-        except OSError as error:
-            raise TryLater(f"cannot write in {self._jobs_dir}: {error.strerror}") from None
         self._answers[query.id] = answer
         # A refusal is not stored, so that a later trtd may do better.
         if answer.axes and not answer.error and not self.is_read_only:
@@ -116,22 +107,10 @@ class ShapeAnalyser:
             if running:
                 await _stop(running)
 
-    async def _in_time(
-        self, query: ShapeQuery, model: SourceModel, status: JobStatus
-    ) -> ShapeAnswer:
-        timeout = self.timeout
-        limits = TimeLimits.for_analysis(model.size, timeout)
+    async def _run(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> ShapeAnswer:
         status.started_at, status.held_by = time.monotonic(), None
-        status.report("copying the model")
-        try:
-            async with job_folder(self._jobs_dir) as folder, asyncio.timeout(timeout):
-                child = Child(folder, Interpreter(), on_progress=status.report, limits=limits)
-                return await _run(child, query, model)
-        except TimeoutError:
-            raise Crashed(
-                f"the worker was stopped after {format_duration(timeout)}. "
-                "Raise workers.timeout if the model needs longer"
-            ) from None
+        async with self._runner.analysis(model, status) as turn:
+            return msgspec.convert(await turn.run(_step(turn, query)), ShapeAnswer)
 
 
 async def _stop(task: asyncio.Future[T]) -> None:
@@ -139,24 +118,13 @@ async def _stop(task: asyncio.Future[T]) -> None:
     await asyncio.gather(task, return_exceptions=True)
 
 
-async def _run(child: Child, query: ShapeQuery, model: SourceModel) -> ShapeAnswer:
-    folder = child.folder
+def _step(turn: Turn, query: ShapeQuery) -> Shapes:
+    model, encoder = turn.model, None
+    if query.encoder and model.encoder and model.encoder.info:
+        axes = axis_queries(Profile(), model.encoder.info.inputs)
+        encoder = {"model": turn.file(model.encoder, "encoder.onnx"), "axes": axes}
     data = next((file for file in model.data.values() if file.sha256 == query.data), None)
-    encoder = model.encoder if query.encoder else None
-
-    def copy() -> None:
-        snapshots.copy_model(model, folder / _GRAPH)
-        if data:
-            snapshots.copy_samples(data, model.allowed, folder / _DATA)
-        if encoder:
-            snapshots.copy_file(encoder, model.allowed, folder / _ENCODER)
-
-    request = structs.asdict(query) | {
-        "model": f"{_GRAPH}/{snapshots.graph_name(model)}",
-        "data": data and _DATA,
-        "encoder": None,
-    }
-    if encoder and encoder.info:
-        axes = axis_queries(Profile(), encoder.info.inputs)
-        request["encoder"] = {"model": _ENCODER, "axes": axes}
-    return await child.run("choose_shapes", request, ShapeAnswer, meanwhile=lambda: in_thread(copy))
+    paths = {"model": turn.source, "data": turn.samples(data), "encoder": encoder}
+    fields = msgspec.to_builtins(msgspec.structs.asdict(query) | paths)
+    frees_batch = isinstance(query, FreeBatchQuery)
+    return Shapes(request=msgspec.convert(fields, protocol.ShapesRequest), frees_batch=frees_batch)

@@ -19,6 +19,7 @@ from trtd.recipes import partitions, passes
 from trtd.recipes.gates import Gate, gate_for
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import effective
+from trtd.runtime.protocol import Plugin
 from trtd.shapes.axes import Resolved
 from trtd.shapes.fit import Fit, check_keep_fp32
 from trtd.shapes.profiles import fixed_inputs
@@ -57,6 +58,11 @@ class BuildSpec:
     @property
     def runs_here(self) -> bool:
         return runs_on(self.recipe, self.target)
+
+    @property
+    def plugin_files(self) -> list[Plugin]:
+        pairs = zip(self.plugins, self.recipe.plugins, strict=True)
+        return [Plugin(path=str(path), sha256=sha256) for path, sha256 in pairs]
 
     @property
     def is_for_others(self) -> bool:

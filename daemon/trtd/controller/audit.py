@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from trtd.base.concurrency import in_thread
 from trtd.base.logs import log, report_bug
 from trtd.builds.job_status import JobStatus, Priority
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.builds.spec import BuildSpec
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.load_tests import LoadTests

@@ -2,11 +2,12 @@
 
 import time
 
-from trtd.builds.refusals import may_be_repaired
+from trtd.base.concurrency import retry_delay
 from trtd.controller.decide import Failure
-from trtd.launcher.errors import ATTEMPTS, Crashed, JobError, Overran, Rejected, Superseded
+from trtd.launcher.errors import ATTEMPTS, Crashed, JobError, Overran
 from trtd.recipes.passes import REPAIR_REVISION
 from trtd.store.history import History
+from trtd.store.upgrade import may_be_repaired
 
 FIRST_DELAY = 1.0
 LONGEST_DELAY = 600.0
@@ -15,10 +16,10 @@ REREAD_DELAY = 0.25
 
 def after(error: JobError, before: Failure | None, now: float) -> Failure:
     attempts = before.attempts if before else 0
-    if isinstance(error, Superseded):
+    if error.kind == "superseded":
         return Failure(str(error), attempts, now + REREAD_DELAY)
     attempts += 1
-    if isinstance(error, Rejected | Overran):
+    if error.kind == "refused" or isinstance(error, Overran):
         return Failure(str(error), attempts)
     if isinstance(error, Crashed) and error.is_final(attempts):
         hint = (
@@ -26,7 +27,7 @@ def after(error: JobError, before: Failure | None, now: float) -> Failure:
             "or `trtd run --once --retry-failed`."
         )
         return Failure(f"{str(error).rstrip('.')}. {hint}", attempts)
-    delay = min(FIRST_DELAY * 2 ** min(attempts - 1, 16), LONGEST_DELAY)
+    delay = retry_delay(attempts, FIRST_DELAY, LONGEST_DELAY)
     return Failure(str(error), attempts, now + delay, stuck=attempts >= ATTEMPTS)
 
 
@@ -78,8 +79,10 @@ class Failures:
 
     def _retry_if_repairs_are_new(self) -> None:
         """Repairs are in no key, so a graph that an earlier trtd gave up on keeps its step."""
-        if self._history.time_of(name := f"repair revision {REPAIR_REVISION}") is None:
+        marks = [f"repair revision {number}" for number in range(1, REPAIR_REVISION + 1)]
+        seen = [mark for mark in marks if self._history.time_of(mark) is not None]
+        if marks[-1] not in seen:
             for step, failure in list(self.by_step.items()):
-                if may_be_repaired(failure.message):
+                if seen or may_be_repaired(failure.message):
                     self.forget(step)
-            self._history.note_time(name, time.time())
+            self._history.note_time(marks[-1], time.time())

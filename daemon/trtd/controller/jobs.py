@@ -8,8 +8,9 @@ from typing import Any
 
 from trtd.base.logs import report_bug
 from trtd.builds.job_status import JobStatus, Phase, Priority
-from trtd.builds.pipeline import Job, Pipeline
+from trtd.builds.pipeline import Pipeline
 from trtd.builds.queue import Queue
+from trtd.builds.runner import Job
 from trtd.controller.decide import Action, Build, Check, LoadTest
 from trtd.controller.failures import Failures
 from trtd.controller.load_tests import LoadTests

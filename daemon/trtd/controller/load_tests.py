@@ -3,7 +3,8 @@
 import contextlib
 import re
 
-from trtd.builds.pipeline import Job, Pipeline
+from trtd.builds.pipeline import Pipeline
+from trtd.builds.runner import Job
 from trtd.builds.spec import BuildSpec, runs_on
 from trtd.launcher.errors import Killed, TryLater
 from trtd.runtime.protocol import SEE_LOGS

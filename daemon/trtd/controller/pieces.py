@@ -15,7 +15,7 @@ import msgspec
 from trtd.base.concurrency import in_thread
 from trtd.base.disk import Stamp
 from trtd.base.names import piece_name
-from trtd.builds.partitioning import PieceInfos
+from trtd.builds.partitions import PieceInfos
 from trtd.builds.spec import BuildSpec, Unbuildable, make_piece_spec
 from trtd.config.build import BuildConfig
 from trtd.controller.decide import Fail, NoOp, Wait

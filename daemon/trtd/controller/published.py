@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from trtd.builds.runner import Runner
 from trtd.controller.decide import Fail, NoOp
 from trtd.controller.desired import DesiredState, Unread
 from trtd.controller.recorder import EventRecorder, Listener
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.store.entries import Entry
 from trtd.store.events import Event
-from trtd.store.layout import Layout, Slot
+from trtd.store.layout import Slot
 
 
 class Publication(NamedTuple):
@@ -36,10 +37,11 @@ class SlotView:
 
 
 class PublishedSlots:
-    def __init__(self, table: SlotTable, recorder: EventRecorder, layout: Layout) -> None:
+    def __init__(self, table: SlotTable, recorder: EventRecorder, runner: Runner) -> None:
+        self.runner = runner  # For a question about a published engine's model.
         self._table = table
         self._recorder = recorder
-        self._layout = layout
+        self._layout = runner.layout
         self._known = WeakKeyDictionary[SlotState, Publication]()
 
     def all(self) -> list[SlotView]:

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from trtd.backends.tensorrt import TensorRt
 from trtd.base.errors import TrtdError
+from trtd.builds.runner import Runner
 from trtd.config.exports import Export
 from trtd.controller.desired import DesiredState
 from trtd.controller.published import Publication
@@ -74,7 +75,9 @@ class Exporter(ABC, Generic[E]):
     def notes(self, slots: Sequence[Slot]) -> Iterable[str]:
         return ()
 
-    async def examine(self, name: str, publication: Publication, desired: DesiredState) -> bool:
+    async def examine(
+        self, name: str, publication: Publication, desired: DesiredState, runner: Runner
+    ) -> bool:
         """Learn what `place` needs and the manifest lacks. False puts `place` off for now."""
         return True
 

@@ -127,7 +127,9 @@ class ExportLoop(RetryLoop):
             if item not in self._placed and retries.is_due((_PLACE, item)):
                 with retries.attempt((_PLACE, item), f"{self.label}, {publication.slot.label}"):
                     view = self._slots.get(publication.slot)
-                    if view and await exporter.examine(item[0], publication, view.desired):
+                    if view and await exporter.examine(
+                        item[0], publication, view.desired, self._slots.runner
+                    ):
                         delivery = await in_thread(self._place, item, publication)
                         self._placed.add(item)
                         self._note_delivery(publication.slot, delivery)

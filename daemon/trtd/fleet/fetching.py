@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.schema import Config
 from trtd.fleet.errors import FleetUnavailable
 from trtd.fleet.pool.client import PoolClient

@@ -9,7 +9,7 @@ from trtd.backends.readings import Target
 from trtd.base.concurrency import in_thread
 from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.job_status import JobStatus
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.schema import Config
 from trtd.fleet import signatures
 from trtd.fleet.archive import Archive

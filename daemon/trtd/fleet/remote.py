@@ -11,7 +11,7 @@ from trtd.base.concurrency import in_thread
 from trtd.base.errors import ConfigError
 from trtd.base.logs import log
 from trtd.builds.environment import BuildEnvironment
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.fleet import Remote
 from trtd.fleet import signatures
 from trtd.fleet.cache import SharedCache

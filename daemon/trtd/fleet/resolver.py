@@ -7,7 +7,7 @@ from typing import Any
 from trtd.base import disk
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller.jobs import BuildHere
 from trtd.fleet.errors import KEYS, NO_KEYS, POOL, FleetUnavailable, FleetWarnings

@@ -11,7 +11,7 @@ from trtd.base.concurrency import in_thread
 from trtd.base.names import owner_of
 from trtd.base.text import plural
 from trtd.builds.environment import BuildEnvironment
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller import staleness
 from trtd.controller.jobs import BuildHere

@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from trtd.backends.readings import Library, Trial
+from trtd.compiler.steps import WriteSample
 from trtd.config.profiles import Range
 from trtd.config.schema import TargetConfig
 from trtd.host.probes import TIMEOUT
@@ -30,7 +31,7 @@ async def try_gpu(
     try:
         async with job_folder(jobs_dir) as folder, asyncio.timeout(TIMEOUT * len(hosts)):
             (folder / protocol.OUT).mkdir()
-            await Child(folder, Interpreter()).run("write_sample", {}, object)
+            await Child(folder, Interpreter()).perform(WriteSample())
             for host in hosts:
                 try:
                     await _build_and_run(Child(folder, Interpreter.of(config), gpu), library, host)

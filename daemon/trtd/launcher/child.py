@@ -5,9 +5,7 @@ import contextlib
 import errno
 import os
 import shlex
-import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -16,8 +14,9 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from trtd.base.processes import KEPT_BYTES, cause_in, ends_within, inherited_environment, stop
+from trtd.base.processes import KEPT_BYTES, cause_in, stop
 from trtd.base.secrets import HIDDEN, hide, secrets_in
+from trtd.compiler.steps import Step
 from trtd.config.schema import TargetConfig
 from trtd.launcher.errors import (
     Crashed,
@@ -29,6 +28,7 @@ from trtd.launcher.errors import (
     TryLater,
 )
 from trtd.launcher.folders import WORKER
+from trtd.launcher.processes import STOP_GRACE, Resident, start
 from trtd.launcher.time_limits import TimeLimits
 from trtd.runtime import protocol
 
@@ -36,17 +36,10 @@ T = TypeVar("T")
 Copy = Callable[[], Awaitable[object]]
 
 PROGRESS_POLL = 0.1
-# For a container runner to pass on the closed input, before it is killed and cannot.
-STOP_GRACE = 2.0
 
 # What is shown until the worker reports a phase of its own.
 _PHASES = {
     "build": "starting the builder",
-    "choose_shapes": "tracing its shapes",
-    "convert": "converting the graph",
-    "repair": "repairing the graph",
-    "check_graph": "checking accuracy",
-    "check_outputs": "checking accuracy",
     "run_engine": "loading the engine",
     "merge_timings": "saving timings",
 }
@@ -93,23 +86,25 @@ class Child:
     log: Path | None = None
     on_progress: Callable[[str, float | None], None] = lambda phase, fraction: None
     limits: TimeLimits = TimeLimits()  # noqa: RUF009  (frozen)
+    resident: Resident | None = None  # In place of a new process.
 
-    def beside(self) -> "Child":
-        """A child that can run while this one does, in a folder within its folder."""
-        (folder := self.folder / "beside").mkdir(exist_ok=True)
-        shutil.copy(self.folder / WORKER, folder)
-        return Child(folder, self.interpreter, self.gpu, self.log, limits=self.limits)
+    async def perform(self, step: Step[T], meanwhile: Copy | None = None) -> T:
+        """In trtd's own interpreter."""
+        kind = type(step)
+        request = {"step": f"{kind.__module__}:{kind.__qualname__}", "fields": step}
+        return await self._run(step.task, request, step.result_type(), step.phase, meanwhile)
 
     async def run(
         self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None = None
     ) -> T:
         """`meanwhile` copies in what the request names, while the worker loads its library."""
+        phase = _PHASES.get(task, "starting")
         with contextlib.suppress(_ParserCrashed):  # Only a second crash is the graph's fault.
-            return await self._run(task, request, answer, meanwhile)
-        return await self._run(task, request, answer, None)
+            return await self._run(task, request, answer, phase, meanwhile)
+        return await self._run(task, request, answer, phase, None)
 
     async def _run(
-        self, task: protocol.Task, request: object, answer: type[T], meanwhile: Copy | None
+        self, task: str, request: object, answer: type[T], phase: str, meanwhile: Copy | None
     ) -> T:
         for leftover in (protocol.RESULT, protocol.PROGRESS, protocol.PARSING):
             (self.folder / leftover).unlink(missing_ok=True)
@@ -119,12 +114,12 @@ class Child:
             (self.folder / protocol.COPYING).touch()
         with (self.log or self.folder / "output").open("a+b", buffering=0) as output:
             begins_at = output.tell()
-            async with self._started(output) as process:
+            async with self._started(output) as ended:
                 if meanwhile:
                     await meanwhile()
                     (self.folder / protocol.COPYING).unlink()
-                self.on_progress(phase := _PHASES.get(task, "starting"), None)
-                code = await self._follow(process)
+                self.on_progress(phase, None)
+                code = await self._follow(ended)
             result = _read(self.folder / protocol.RESULT, protocol.Result)
             if result is None and code in _FAULTED and (self.folder / protocol.PARSING).exists():
                 cause = f"TensorRT's parser crashed on it ({signal.strsignal(abs(code) % 128)})"
@@ -138,42 +133,36 @@ class Child:
             return msgspec.convert(result["value"], answer)
         if result["outcome"] == "graph_refused":
             raise GraphRejected(msgspec.convert(result["value"], protocol.GraphRefusal))
-        raise (Rejected if result["outcome"] == "refused" else TryLater)(result["value"])
+        if result["outcome"] == "refused":
+            raise Rejected(*result["value"])
+        raise TryLater(result["value"])
 
     @contextlib.asynccontextmanager
-    async def _started(self, output: BinaryIO) -> AsyncIterator[asyncio.subprocess.Process]:
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *self.interpreter.arguments(self.folder, self.gpu),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=self.folder,
-                env=self._environment(),
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise TryLater(
-                f"Cannot start {self.interpreter}: {error.strerror}. "
-                "Correct the target's python or command."
-            ) from None
-        try:
-            yield process
-        finally:
-            await stop(process, STOP_GRACE)
+    async def _started(self, output: BinaryIO) -> AsyncIterator[asyncio.Future[int]]:
+        """The future gives the exit code, or 0 once a resident has answered."""
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                if self.resident:
+                    ended = await stack.enter_async_context(
+                        self.resident.serving(self.folder, output)
+                    )
+                else:
+                    arguments = self.interpreter.arguments(self.folder, self.gpu)
+                    process = await start(arguments, self.folder, output, self.gpu)
+                    stack.push_async_callback(stop, process, STOP_GRACE)
+                    ended = asyncio.ensure_future(process.wait())
+            except OSError as error:
+                raise TryLater(
+                    f"Cannot start {self.interpreter}: {error.strerror}. "
+                    "Correct the target's python or command."
+                ) from None
+            yield ended
 
-    async def _follow(self, process: asyncio.subprocess.Process) -> int:
-        while not await ends_within(process, PROGRESS_POLL):
+    async def _follow(self, ended: asyncio.Future[int]) -> int:
+        while not (await asyncio.wait([ended], timeout=PROGRESS_POLL))[0]:
             if progress := _read(self.folder / protocol.PROGRESS, protocol.ProgressReport):
                 self.on_progress(progress["phase"], progress["fraction"])
-        return await process.wait()
-
-    def _environment(self) -> dict[str, str]:
-        # Weights and activations are large and short-lived, so page faults cost a third of a job.
-        environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **inherited_environment()}
-        if self.gpu is not None:
-            environment["CUDA_VISIBLE_DEVICES"] = self.gpu
-        return environment
+        return ended.result()
 
 
 def _read(path: Path, kind: type[T]) -> T | None:

@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
 
 from trtd.config.profiles import Range
 from trtd.recipes.settings import Settings
+from trtd.runtime import protocol
 
 CONVERTER = "converter"
 
@@ -74,9 +74,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
             library="",
         )
 
-    def with_defaults(self) -> dict[str, Any]:
+    def with_defaults(self) -> protocol.Recipe:
         fields = structs.asdict(self) | {"settings": structs.asdict(self.settings)}
-        spelt: dict[str, Any] = msgspec.to_builtins(fields)
+        spelt: protocol.Recipe = msgspec.to_builtins(fields)
         return spelt
 
 

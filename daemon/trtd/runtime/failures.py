@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trtd.runtime.protocol import Fault, GraphRefusal
+from trtd.runtime.protocol import Cure, Fault, GraphRefusal
 
 ALSO_AN_INPUT = (
     'output "{}" is also an input, and a plan\'s tensors need names of their own. '
@@ -12,6 +12,10 @@ ALSO_AN_INPUT = (
 
 class Refused(Exception):
     """The model or a setting is at fault, so trying again would give the same answer."""
+
+    def __init__(self, message: str, cure: Cure | None = None) -> None:
+        super().__init__(message)
+        self.cure = cure
 
 
 class Unavailable(Exception):

@@ -1,13 +1,13 @@
-"""Runs the one task in the job folder, and leaves its result there."""
+"""A worker: does the task in a folder, and leaves its result there."""
 
 from __future__ import annotations
 
 import errno
 import faulthandler
 import gc
-import importlib
 import json
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -19,6 +19,7 @@ from trtd.runtime.selection import select_gpu
 
 # Brief, and every start and audit waits for them.
 _PROBES = ("read_library", "read_gpus")
+_STEPS = "trtd.compiler.steps:perform"  # Only trtd's own interpreter can import it.
 # Imports and graphs are many small objects that live to the end, so collecting often is waste.
 _YOUNG_OBJECTS = 20_000
 
@@ -31,31 +32,50 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.chdir(Path(sys.argv[0]).parent)
     parent_link.attach()
-    job = json.loads(Path(protocol.REQUEST).read_text(encoding="utf-8"))
-    select_gpu(job["gpu"])
-    parent_link.keep_to(job["limits"])
-    if job["task"] not in _PROBES:
-        priority.lower_priority()
-    code = 0
-    try:
-        parent_link.write_json(protocol.RESULT, _attempt(job["task"], job["request"]))
-    except Exception as error:
-        traceback.print_exc()
-        code = errno.ENOSPC if _is_full(error) else 1
-    sys.stdout.flush()
-    sys.stderr.flush()
+    code = _serve(int(sys.argv[1])) if sys.argv[1:] else do_task()
     # TensorRT's objects can crash when freed in the order that Python chooses.
     os._exit(code)
 
 
-def _attempt(task: protocol.Task, request: object) -> protocol.Result:
-    owner = tasks if hasattr(tasks, task) else importlib.import_module("trtd.compiler.tasks")
+def _serve(socket: int) -> int:
+    """Each line names a task's folder and its log. A line in return says that it is done."""
+    for line in open(socket, "rb"):  # noqa: SIM115  (it lasts as long as the process)
+        folder, log = json.loads(line)
+        os.chdir(folder)
+        with open(log, "ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        if code := do_task():
+            return code
+        os.write(socket, b"\n")
+    return 0
+
+
+def do_task() -> int:
+    job = json.loads(Path(protocol.REQUEST).read_text(encoding="utf-8"))
+    select_gpu(job["gpu"])
+    if job["task"] not in _PROBES:
+        priority.lower_priority()
     try:
-        return {"outcome": "done", "value": getattr(owner, task)(request)}
+        with parent_link.task(job["limits"]):
+            parent_link.write_json(protocol.RESULT, _attempt(job["task"], job["request"]))
+    except Exception as error:
+        traceback.print_exc()
+        return errno.ENOSPC if _is_full(error) else 1
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    return 0
+
+
+def _attempt(task: str, request: dict[str, object]) -> protocol.Result:
+    work = pkgutil.resolve_name(_STEPS) if "step" in request else getattr(tasks, task)
+    try:
+        return {"outcome": "done", "value": work(request)}
     except GraphRefused as error:
         return {"outcome": "graph_refused", "value": error.refusal}
     except Refused as refusal:
-        return {"outcome": "refused", "value": str(refusal)}
+        return {"outcome": "refused", "value": [str(refusal), refusal.cure]}
     except Unavailable as error:
         return {"outcome": "unavailable", "value": str(error)}
     except MemoryError:

@@ -40,12 +40,18 @@ def attach() -> None:
     threading.Thread(target=_watch, daemon=True).start()
 
 
-def keep_to(limits: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def task(limits: dict[str, Any]) -> Iterator[None]:
     """The kernel's timers end the process even in native code, and nothing can catch that."""
     _limits.update(limits)
     for number in (signal.SIGVTALRM, signal.SIGPROF):
         signal.signal(number, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_VIRTUAL, min(limits["step"], _LONGEST))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        _latest.clear()
 
 
 @contextlib.contextmanager
@@ -106,7 +112,7 @@ def _watch() -> None:
     while not select.select([0], [], [], _TICK)[0]:
         if _latest != written:
             written = _latest[:]
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, IndexError):
                 write_json(protocol.PROGRESS, written[0])
     os.write(2, _LAST_WORDS)
     os._exit(1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ NICENESS = 10
 _RATE_LIMIT = 0.1
 
 
+@functools.cache  # Once, however many tasks a worker does.
 def lower_priority() -> None:
     with contextlib.suppress(OSError):
         os.nice(NICENESS)

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
-from trtd.base.precisions import Precision
-
 REQUEST = "request.json"
 PROGRESS = "progress.json"
 RESULT = "result.json"
@@ -34,24 +32,15 @@ SEE_LOGS = "See `trtd logs` for the rest."  # The cure in a refusal, where none 
 # What may cure a failure: a repair of the graph, `verify.data`, or `verify.min_cosine`.
 Cure = Literal["repair", "samples", "min_cosine"]
 
+# Of a target's interpreter. Those of trtd's own are in `compiler/steps.py`.
 Task = Literal[
     "read_library",
     "read_gpus",
-    "choose_shapes",
-    "convert",
-    "repair",
-    "save_graph",
-    "partition",
     "parse",
     "build",
     "merge_timings",
-    "prove_batch",
-    "write_sample",
     "run_session",
     "run_engine",
-    "check_graph",
-    "check_outputs",
-    "search_graph",
 ]
 
 
@@ -93,11 +82,6 @@ class LibraryRequest(TypedDict):
 class GpuMemory(TypedDict):
     workspace: int | None  # A limit for a recipe that has none, since others hold the rest.
     most: int  # What the GPU could give if it were idle.
-
-
-class BatchRequest(TypedDict):
-    recipe: Recipe
-    model: str
 
 
 class SessionRequest(TypedDict):
@@ -158,41 +142,6 @@ class ShapesResult(TypedDict):
     switches: list[str]  # Inputs that choose a branch, and that `fixed` could name.
 
 
-class ConvertRequest(TypedDict):
-    recipe: Recipe
-    passes: list[str]
-    model: str
-    calibration: str | None
-    kept_in_fallback: list[str]  # Layers not to quantise.
-
-
-class SearchRequest(TypedDict):
-    recipe: Recipe
-    passes: list[str]  # Those before the precision's that `model` has yet to have.
-    model: str
-    calibration: str | None
-    data: str | None
-    min_cosine: float | None
-    kept_in_fallback: list[str]  # Already.
-    seconds: float
-    engine_runs: bool
-
-
-class RepairRequest(TypedDict):
-    recipe: Recipe
-    model: str
-    original: str  # Before the passes, if `model` has had any.
-    refused: list[str]  # The operators that TensorRT refuses even in a repaired graph.
-    suspected: list[str]  # Those that it refused in the original.
-    data: str | None
-    min_cosine: float | None
-
-
-class SaveRequest(TypedDict):
-    model: str
-    name: str  # Of the file to write in `OUT`.
-
-
 class Fault(TypedDict):
     node: str
     operator: str
@@ -206,30 +155,6 @@ class Repair(TypedDict):
     nodes: list[str]
     count: int
     exact: bool
-    cosine: float | None
-
-
-class RepairResult(TypedDict):
-    """If there are `repairs`, the proved graph is in `OUT`. The rest serves to word a failure."""
-
-    repairs: list[Repair]
-    notes: list[str]
-    keep_fp32: list[str]  # As it applies to the repaired graph.
-    origins: dict[str, tuple[str, str]]  # For each of its nodes, the original's name and operator.
-    error: str | None  # Why there is no repair to trust.
-    faults: list[Fault]  # The nodes that no rule could replace.
-    interface_faults: list[str]
-    fixable: list[str]  # The inputs that, as constants, would leave no shape to the data.
-    heavy: list[str]  # The nodes that are worth an engine.
-    runs: bool  # On ONNX Runtime.
-    refused: list[str]  # As a request's, these give the same graph again.
-
-
-class PartitionRequest(TypedDict):
-    recipe: Recipe
-    model: str
-    data: str | None
-    unparsable: list[str]
 
 
 class Piece(TypedDict):
@@ -252,18 +177,6 @@ class ParseRequest(TypedDict):
     recipe: Recipe
     models: list[str]
     plugins: list[Plugin]
-
-
-class GateRequest(TypedDict):
-    recipe: Recipe
-    folder: str  # The job's, which paths start from. The check may run in another.
-    model: str
-    converted: str | None
-    data: str | None
-    min_cosine: float | None
-    precision: Precision  # The lowest in the graph, whoever put it there.
-    headroom: bool
-    engine_runs: bool
 
 
 class MergeRequest(TypedDict):
@@ -313,4 +226,4 @@ class GraphRefusal(TypedDict):
 
 class Result(TypedDict):
     outcome: Literal["done", "refused", "graph_refused", "unavailable"]
-    value: Any  # The task's answer, a `GraphRefusal`, or the message.
+    value: Any  # The task's answer, a `GraphRefusal`, a message with its cure, or a message.

@@ -1,9 +1,11 @@
 """`manifest.json`. Consumers read it, so fields may be added but never changed."""
 
+import time
 from typing import Literal
 
 from msgspec import Struct, structs
 
+from trtd.base.text import timestamp
 from trtd.config.profiles import Range
 from trtd.recipes.passes import REPAIR_REVISION
 from trtd.recipes.recipe import Recipe
@@ -126,3 +128,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def has_outdated_repairs(self) -> bool:
         return any(repair.revision < REPAIR_REVISION for repair in self.repairs)
+
+
+def draft_of(recipe: Recipe, kind: str, main: str, began: float) -> Manifest:
+    """`began` is on the monotonic clock."""
+    return Manifest(
+        key=recipe.key,
+        recipe=recipe,
+        kind=kind,
+        main=main,
+        built_at=timestamp(),
+        build_seconds=round(time.monotonic() - began, 3),
+    )

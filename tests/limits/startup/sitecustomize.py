@@ -6,11 +6,18 @@ import signal
 import sys
 from pathlib import Path
 
-if sys.orig_argv[-1].endswith("worker.pyz"):
-    task = json.loads(Path(sys.orig_argv[-1]).with_name("request.json").read_text())["task"]
-    if crash := next(Path(os.environ["CRASHES"]).glob(f"{task}.*"), None):
-        crash.unlink()
-        os._exit(70)
+
+def crash_if_asked(event, arguments):
+    """As a worker opens its task."""
+    if event == "open" and str(arguments[0]) == "request.json":
+        task = json.loads(Path("request.json").absolute().read_text())["task"]
+        if crash := next(Path(os.environ["CRASHES"]).glob(f"{task}.*"), None):
+            crash.unlink()
+            os._exit(70)
+
+
+if any(argument.endswith("worker.pyz") for argument in sys.orig_argv):
+    sys.addaudithook(crash_if_asked)
     # Processor time passes this many times as fast, for one of the two timers.
     timer, speed = map(int, os.environ.get("FAST_TIMER", "0 1").split())
     real = signal.setitimer

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,17 +14,16 @@ from trtd.backends.readings import Target
 from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.base.precisions import PRECISIONS, Precision
+from trtd.builds import engines
 from trtd.builds.capacity import ResourceRequest
-from trtd.builds.context import JobContext
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import BuildTurn, Job, TargetStep
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable, make_spec
 from trtd.builds.timing_cache import TimingCache
 from trtd.compiler.verify.comparison import UnstableOutputs, compare
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.schema import Config
-from trtd.launcher.folders import job_folder
 from trtd.models.discovery import ModelFile
 from trtd.models.reader import read_model
 from trtd.models.results import SourceModel
@@ -90,26 +89,19 @@ class Actions:
         job = Job(_Unchecked(**vars(replace(spec, gate=None))), JobStatus())
         return await _unless_held(self.builds.pipeline.build(job), job.status)
 
-    @contextlib.asynccontextmanager
-    async def context(self, spec: BuildSpec) -> AsyncIterator[JobContext]:
-        layout, queue, status = self.builds.layout, self.builds.queue, JobStatus()
+    def turn(self, spec: BuildSpec) -> contextlib.AbstractAsyncContextManager[BuildTurn]:
         resources = ResourceRequest(gpus=spec.target.gpu_ids, is_build=False)
-        async with (
-            asyncio.timeout(timeout := self.config.workers.timeout) as end,
-            queue.allocate(status, resources) as gpu,
-            job_folder(layout.jobs) as folder,
-        ):
-            yield JobContext(spec, status, folder, layout.log(spec.key), queue, gpu, end, timeout)
+        return self.builds.runner.turn(Job(spec, JobStatus()), resources)
 
     async def load(self, spec: BuildSpec, entry: Entry) -> None:
-        async with self.context(spec) as context:
-            await context.run_engine(await context.copy_in(entry), "nothing")
+        async with self.turn(spec) as turn:
+            await engines.run(turn, turn.stored(entry.main), "nothing")
 
     async def run(self, spec: BuildSpec, entry: Entry, bound: str) -> str:
-        async with self.context(spec) as context:
-            self._offer(context, bound)
-            await context.run_engine(await context.copy_in(entry), "samples")
-            return self._compared(context, bound)
+        async with self.turn(spec) as turn:
+            self._offer(turn, bound)
+            await engines.run(turn, turn.stored(entry.main), "samples")
+            return self._compared(turn, bound)
 
     async def reuse_timings(self, spec: BuildSpec) -> int:
         """The size of the saved timings, once the library has read them back and merged them."""
@@ -119,31 +111,31 @@ class Actions:
             raise TrtdError("TensorRT refused the timings that an earlier build had saved")
         if not (saved := await cache.read()):
             raise TrtdError("the builds saved no timings")
-        async with self.context(spec) as context:
-            await cache.merge(context.target_child(), saved)
+        async with self.turn(spec) as turn:
+            await cache.merge(turn.target_child(), saved)
         return len(saved)
 
     async def run_session(self, spec: BuildSpec, entry: Entry, bound: str) -> str:
         """A container sees only the job's folder, so the client and its engine go there."""
-        async with self.context(spec) as context:
-            layout = Layout(context.folder / "engines", context.folder / "state")
+        async with self.turn(spec) as turn:
+            layout = Layout(turn.folder / "engines", turn.folder / "state")
             layout.prepare()
             disk.make_folder((layout.entries / entry.id).parent)
             disk.copy_folder(entry.folder, layout.entries / entry.id)
             slots.publish(layout, Slot(spec.target.name, _SAMPLE.name, "default"), entry.id)
-            self._offer(context, bound)
+            self._offer(turn, bound)
             request = protocol.SessionRequest(engines="engines", model=_SAMPLE.name)
-            await context.target_child().run("run_session", request, object)
-            return self._compared(context, bound)
+            await turn.run_in_target(TargetStep("run_session", request, object))
+            return self._compared(turn, bound)
 
-    def _offer(self, context: JobContext, bound: str) -> None:
+    def _offer(self, turn: BuildTurn, bound: str) -> None:
         inputs = self.config.models_dir / f"{bound}.inputs.npz"
-        shutil.copy(inputs, context.empty_folder(protocol.SAMPLES))
+        shutil.copy(inputs, turn.empty_folder(protocol.SAMPLES))
 
-    def _compared(self, context: JobContext, bound: str) -> str:
+    def _compared(self, turn: BuildTurn, bound: str) -> str:
         expected = load_arrays(self.config.models_dir / f"{bound}.expected.npz")
-        actual = load_arrays(context.folder / protocol.SAMPLES / f"{bound}.actual.npz")
-        least = PRECISIONS[context.spec.recipe.settings.precision].min_cosine
+        actual = load_arrays(turn.folder / protocol.SAMPLES / f"{bound}.actual.npz")
+        least = PRECISIONS[turn.spec.recipe.settings.precision].min_cosine
         found = compare([expected], [actual], least, UnstableOutputs())
         if found.fault:
             raise TrtdError(f"it differs from ONNX Runtime: {found.fault}")

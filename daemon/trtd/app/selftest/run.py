@@ -14,6 +14,7 @@ from trtd.app.selftest.report import Report, Step
 from trtd.app.selftest.steps import TargetSteps
 from trtd.base.errors import TrtdError
 from trtd.builds.environment import open_environment
+from trtd.compiler.steps import WriteSample
 from trtd.config.build import BuildConfig
 from trtd.config.profiles import Profile, Span
 from trtd.config.schema import Config, Workers
@@ -72,7 +73,7 @@ async def _write_sample(jobs_dir: Path, models_dir: Path) -> None:
     async with job_folder(jobs_dir) as folder:
         (folder / protocol.OUT).mkdir()
         try:
-            await Child(folder, Interpreter()).run("write_sample", {}, object)
+            await Child(folder, Interpreter()).perform(WriteSample())
         except JobError as error:
             raise TrtdError(f"Cannot make the sample model: {error}. Reinstall trtd.") from None
         shutil.move(folder / protocol.OUT, models_dir)

@@ -12,7 +12,7 @@ from trtd.backends.readings import Target
 from trtd.base.errors import TrtdError
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.builds.spec import BuildSpec
-from trtd.config.units import format_duration, format_size
+from trtd.config.units import format_size
 from trtd.launcher.errors import JobError
 from trtd.runtime import protocol
 from trtd.runtime.selftest import BATCHES
@@ -78,9 +78,6 @@ class TargetSteps:
             return "skipped", str(why)
         except (JobError, TrtdError) as error:
             return "failed", str(error).replace(protocol.SEE_LOGS, "").strip()
-        except TimeoutError:
-            limit = format_duration(self.actions.config.workers.timeout)
-            return "failed", f"it was stopped after {limit}"
         except Exception as error:  # The report is wanted most when trtd itself is at fault.
             return "failed", f"{type(error).__name__}: {error}"
 

@@ -1,23 +1,22 @@
-"""Rewrites a model, proves the result, and reports both."""
+"""Rewrites a model, and reports what was changed and what is still wrong with it."""
 
 import glob
 import traceback
 from pathlib import Path
 
 import onnx_ir as ir
+from msgspec import structs
 
 from trtd.base.precisions import PRECISIONS
 from trtd.compiler.graph.constant_sizes import ConstantTooLarge
 from trtd.compiler.graph.labels import is_named, label
-from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.storage import read_model, write_model
 from trtd.compiler.repair import diagnosis
 from trtd.compiler.repair.replacement import Unrepairable
 from trtd.compiler.repair.rewriter import Rewriter
-from trtd.compiler.verify.proof import CannotProve, prove
-from trtd.compiler.verify.verdicts import GateResult
-from trtd.runtime import parent_link, protocol
-from trtd.runtime.profiles import profiles_of
+from trtd.compiler.steps import Rewrite, Rewriting, Tolerance
+from trtd.runtime import protocol
 
 _SUMMARIES = {
     "opset": "converted the graph to a later opset",
@@ -36,113 +35,61 @@ _NAMED_NODES = 32  # Of each kind, in the manifest.
 _EXACT, _EXACT_IN_FP16 = 0.99999, 0.999  # The least cosine, for the same sums in another order.
 
 
-def repair(request: protocol.RepairRequest, out: Path) -> protocol.RepairResult:
-    """Prefers a repair that is close and fast. If that is not close enough, tries an exact one."""
-    result, is_exact = _attempt(request, out, may_approximate=True)
-    if result["error"] and not is_exact:
-        exact, _ = _attempt(request, out, may_approximate=False)
-        return exact if exact["repairs"] else result
-    return result
-
-
-def _attempt(
-    request: protocol.RepairRequest, out: Path, *, may_approximate: bool
-) -> tuple[protocol.RepairResult, bool]:
-    source, recipe = Path(request["model"]), request["recipe"]
-    model = ir.load(source, "protobuf")
-    result: protocol.RepairResult = {
-        "repairs": [],
-        "notes": [],
-        "error": None,
-        "faults": [],
-        "interface_faults": diagnosis.interface_faults(model.graph),
-        "fixable": [],
-        "heavy": [],
-        "runs": _loads(source),
-        "origins": {},
-        "keep_fp32": [],
-        "refused": request["refused"],
-    }
-    parent_link.report("repairing the graph")
+def rewrite(step: Rewrite, out: Path) -> Rewriting:
+    source = Path(step.model)
+    model = read_model(source)
+    graph, is_partitioned = model.graph, step.cpu_nodes is not None
+    faults = diagnosis.interface_faults(graph)
+    strings = sum(each.dtype == ir.DataType.STRING for each in graph.outputs)
+    result = Rewriting(_loads(source), faults, strings == len(faults), step.refused)
+    # The pieces of a partitioned model are matched against these, by the original's names.
+    spared = [*(step.cpu_nodes or ()), *step.keep_fp32] if is_partitioned else []
     try:
-        rewriter = Rewriter(model, _spared(recipe), may_approximate=may_approximate)
-        traced = rewriter.free_batch() if recipe["settings"]["dynamic_batch"] else None
-        rewriter.run(request["refused"], request["suspected"])
+        rewriter = Rewriter(model, spared, may_approximate=step.may_approximate)
+        traced = rewriter.free_batch() if step.frees_batch else None
+        rewriter.run(step.refused, step.suspected)
     except (MemoryError, OSError):
         raise
     except Exception as error:  # The libraries raise anything on a malformed graph.
         traceback.print_exc()
         cause = error if isinstance(error, Unrepairable) else protocol.SEE_LOGS
-        result["error"] = f"It could not be repaired: {str(cause).rstrip('.')}."
-        return result, True
+        return structs.replace(result, error=f"It could not be repaired: {str(cause).rstrip('.')}.")
     graph = model.graph
-    result["refused"] = sorted(rewriter.blamed)
-    result["faults"] = diagnosis.node_faults(graph, rewriter.operators, rewriter.obstacles)
-    result["fixable"] = diagnosis.fixable_inputs(graph)
-    result["heavy"] = diagnosis.heavy_nodes(graph)
-    result["keep_fp32"] = _exempt(graph, recipe["settings"]["keep_fp32"])
-    result["origins"] = {
-        node.name or "": (label(node), rewriter.operators.get(label(node), node.op_type))
-        for node in graph.all_nodes()
-    }
-    if not rewriter.applied or (result["interface_faults"] and not recipe["partition"]):
-        return result, True
-    OnnxModel(ir.to_proto(model), source.parent).save(out)
-    parent_link.report("proving the repair")
-    try:
-        proofs = [
-            prove(
-                Path(request["original"]),
-                out / "model.onnx",
-                profile["shapes"],
-                profile["values"],
-                Path(request["data"]) if request["data"] else None,
-                least_cosine(rewriter) if request["min_cosine"] is None else request["min_cosine"],
-                traced,
-                is_rounded=_is_rounded(rewriter),
-                fixed=recipe["settings"]["fixed"],
-            )
-            for profile in profiles_of(recipe)
-        ]
-    except CannotProve as error:
-        result["error"] = str(error)
-    else:
-        worst = min(proofs, key=lambda proof: 1 if proof.cosine is None else proof.cosine)
-        result["repairs"], result["notes"] = _report(rewriter, worst)
-    return result, rewriter.is_exact
-
-
-def _report(rewriter: Rewriter, proof: GateResult) -> tuple[list[protocol.Repair], list[str]]:
-    repairs, notes = [], list(proof.notes)
-    for kind, summary in _SUMMARIES.items():
-        if applied := rewriter.applied.get(kind):
-            notes += sorted(applied.notes)
-            repairs.append(
-                protocol.Repair(
-                    name=kind,
-                    summary=summary,
-                    operators=sorted(applied.operators),
-                    nodes=list(applied.nodes)[:_NAMED_NODES],
-                    count=len(applied.nodes),
-                    exact=applied.is_exact,
-                    cosine=proof.cosine,
-                )
-            )
-    if not rewriter.is_exact or (proof.cosine or 1) < _EXACT_IN_FP16:
-        cosine = f", with cosine {proof.cosine:.4f}" if proof.cosine is not None else ""
-        notes.append(f"the repaired graph is close to the original, not exact{cosine}")
-    return repairs, notes
-
-
-def _spared(recipe: protocol.Recipe) -> list[str]:
-    """The pieces of a partitioned model are matched against these, by the original's names."""
-    partition = recipe["partition"]
-    return [*partition["cpu_nodes"], *recipe["settings"]["keep_fp32"]] if partition else []
+    result = structs.replace(
+        result,
+        refused=sorted(rewriter.blamed),
+        faults=diagnosis.node_faults(graph, rewriter.operators, rewriter.obstacles),
+        fixable=diagnosis.fixable_inputs(graph),
+        heavy=diagnosis.heavy_nodes(graph),
+        keep_fp32=_exempt(graph, list(step.keep_fp32)),
+        origins={
+            node.name or "": (label(node), rewriter.operators.get(label(node), node.op_type))
+            for node in graph.all_nodes()
+        },
+    )
+    if not rewriter.applied or (faults and not is_partitioned):
+        return result
+    tolerance = Tolerance(least_cosine(rewriter), _is_rounded(rewriter), traced)
+    write_model(model, out)
+    applied = {kind: rewriter.applied[kind] for kind in _SUMMARIES if kind in rewriter.applied}
+    repairs = [
+        protocol.Repair(
+            name=kind,
+            summary=_SUMMARIES[kind],
+            operators=sorted(each.operators),
+            nodes=list(each.nodes)[:_NAMED_NODES],
+            count=len(each.nodes),
+            exact=each.is_exact,
+        )
+        for kind, each in applied.items()
+    ]
+    notes = [note for each in applied.values() for note in sorted(each.notes)]
+    return structs.replace(result, repairs=repairs, notes=notes, tolerance=tolerance)
 
 
 def _loads(source: Path) -> bool:
     try:
-        Session(OnnxModel.read(source))
+        Session(read_model(source))
     except (CannotRunGraph, ConstantTooLarge):
         return False
     return True

@@ -1,36 +1,31 @@
 """Whether Triton may batch an engine. Where its manifest does not say, its model is examined."""
 
-import asyncio
 import contextlib
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
+from trtd.builds.job_status import JobStatus
+from trtd.builds.runner import Runner
 from trtd.builds.spec import BuildSpec, ChoosingShapes
-from trtd.config.schema import Workers
+from trtd.compiler.steps import ProveBatch
 from trtd.controller.desired import DesiredState, Unread
 from trtd.exports.triton import pbtxt, profiles
-from trtd.launcher.child import Child, Interpreter
-from trtd.launcher.errors import Crashed, Rejected, TryLater
-from trtd.launcher.folders import job_folder
-from trtd.launcher.time_limits import TimeLimits
-from trtd.models import snapshots
+from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
 from trtd.models.results import SourceModel
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.layout import Layout
 
-TIMEOUT = 600.0
-_CHECK, _FOLDER = "batch", "model"
+_CHECK = "batch"
 _UNPROVED = "its outputs' first axis is not proved to be the batch"
 _NO_MODEL = "its engine's model has since changed or gone, so its batch cannot be proved"
 
 
 class BatchProofs:
     def __init__(self, layout: Layout) -> None:
-        self._jobs_dir = layout.jobs
         self._entries = Entries(layout)
         self._rejected: dict[str, Verdict] = {}  # Not stored, so that a restart tries again.
 
-    async def verdict(self, entry: Entry, desired: DesiredState) -> Verdict | None:
+    async def verdict(self, entry: Entry, desired: DesiredState, runner: Runner) -> Verdict | None:
         """With an error if the engine's shapes allow batching, and it must not be batched.
 
         None while the model is yet to be read.
@@ -51,23 +46,17 @@ class BatchProofs:
             return None
         if not isinstance(desired, BuildSpec) or desired.recipe.model != manifest.recipe.model:
             return Verdict(error=_NO_MODEL)
-        return await self._prove(entry, desired.model)
+        return await self._prove(entry, desired.model, runner)
 
-    async def _prove(self, entry: Entry, model: SourceModel) -> Verdict | None:
-        request = {
-            "recipe": entry.manifest.recipe.with_defaults(),
-            "model": f"{_FOLDER}/{snapshots.graph_name(model)}",
-        }
+    async def _prove(self, entry: Entry, model: SourceModel, runner: Runner) -> Verdict | None:
         try:
-            async with job_folder(self._jobs_dir) as folder, asyncio.timeout(TIMEOUT):
-                await in_thread(snapshots.copy_model, model, folder / _FOLDER)
-                limits = TimeLimits.for_analysis(model.size, Workers().timeout)
-                child = Child(folder, Interpreter(), limits=limits)
-                is_proved = await child.run("prove_batch", request, bool)
-        except snapshots.SourceChanged:
+            async with runner.analysis(model, JobStatus()) as turn:
+                recipe = entry.manifest.recipe.with_defaults()
+                is_proved = await turn.run(ProveBatch(model=turn.source, recipe=recipe))
+        except Superseded:
             return None
-        except (TryLater, Crashed, TimeoutError) as error:
-            why = str(error).rstrip(".") or "it took too long"
+        except (TryLater, Crashed) as error:
+            why = str(error).rstrip(".")
             raise TrtdError(f"its batch cannot be examined now: {why}.") from None
         except Rejected as error:
             why = f"its batch could not be examined: {str(error).rstrip('.')}"

@@ -12,6 +12,7 @@ from trtd.base.errors import TrtdError
 from trtd.base.logs import log
 from trtd.base.names import suggest_model
 from trtd.base.scratch import claimed_folder
+from trtd.builds.runner import Runner
 from trtd.config import text_format
 from trtd.config.exports import TritonExport, matches_slot
 from trtd.controller.desired import DesiredState
@@ -91,11 +92,13 @@ class TritonExporter(Exporter[TritonExport]):
                 hint = suggest_model(key, {slot.model for slot in slots})
                 yield f'"{key}" in config matches no model, and has no effect.{hint}'
 
-    async def examine(self, name: str, publication: Publication, desired: DesiredState) -> bool:
+    async def examine(
+        self, name: str, publication: Publication, desired: DesiredState, runner: Runner
+    ) -> bool:
         contents = await in_thread(read_contents, self._folder(name).path)
         if contents.has_users_config or "max_batch_size" in self._extra(name, publication.slot):
             self._unbatched.pop(publication.slot, None)
-        elif verdict := await self._proofs.verdict(publication.entry, desired):
+        elif verdict := await self._proofs.verdict(publication.entry, desired, runner):
             self._unbatched[publication.slot] = verdict.error
             self._proved[name] = None if verdict.error else publication.entry.id
         else:

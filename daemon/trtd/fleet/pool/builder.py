@@ -15,7 +15,7 @@ from trtd.base.logs import log
 from trtd.base.scratch import claimed_folder
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus, Phase
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.fleet import signatures, validation
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.errors import FleetUnavailable, Unusable

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import TYPE_CHECKING
 
 from trtd.base.concurrency import in_thread
-from trtd.builds.pipeline import Job
+from trtd.builds.runner import Job
 from trtd.builds.spec import BuildSpec
 from trtd.config.schema import Config
 from trtd.config.units import format_duration

@@ -5,20 +5,21 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError
-from trtd.base.text import timestamp
-from trtd.builds import repairing
-from trtd.builds.context import JobContext
+from trtd.builds import graphs
+from trtd.builds.graphs import Source
 from trtd.builds.job_status import Phase
-from trtd.builds.steps import Graph
+from trtd.builds.runner import BuildTurn, TargetStep
+from trtd.compiler.steps import Cut
 from trtd.launcher.errors import Rejected
 from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.recipes.recipe import Recipe
 from trtd.runtime import protocol
-from trtd.store.entries import Entries, Entry
-from trtd.store.manifest import PARTITIONED, Binding, BuiltWith, Manifest, Piece
+from trtd.store.entries import Entry
+from trtd.store.manifest import PARTITIONED, Binding, BuiltWith, Piece, draft_of
 
 PIECES_FILE = "pieces.json"
 # A parser stops at a node that it refuses, so each cut may reveal more. A piece that is still
@@ -33,65 +34,63 @@ class PieceInfos(msgspec.Struct, frozen=True):
     format: int = 1
 
 
-async def cut(context: JobContext, entries: Entries) -> Entry:
-    spec, recipe, began = context.spec, context.spec.recipe, time.monotonic()
-    (made, graph), out = await _cut_with_repairs(context), context.folder / protocol.OUT
+async def cut(turn: BuildTurn) -> Entry:
+    spec, recipe, began = turn.spec, turn.spec.recipe, time.monotonic()
+    (made, source), out = await _cut_with_repairs(turn), turn.folder / protocol.OUT
     infos = await in_thread(_write_infos, out, made, frozenset(recipe.settings.keep_fp32))
     weights = sum(piece["weight_bytes"] for piece in made)
     info = spec.model.info
-    draft = Manifest(
-        key=recipe.key,
-        recipe=recipe,
-        kind=PARTITIONED,
-        main=PIECES_FILE,
+    draft = structs.replace(
+        draft_of(recipe, PARTITIONED, PIECES_FILE, began),
         inputs=tuple(_binding(tensor, recipe) for tensor in info.inputs),
         outputs=tuple(_binding(tensor, None) for tensor in info.outputs),
         metadata=info.metadata,
-        built_at=timestamp(),
-        build_seconds=round(time.monotonic() - began, 3),
         built_with=BuiltWith(spec.target.driver, spec.target.gpu_name),
-        notes=(*spec.engine_notes, *graph.notes),
-        repairs=graph.repairs,
+        notes=spec.engine_notes,
+        repairs=source.repairs,
         pieces=tuple(_piece(piece, infos[piece["file"]], weights) for piece in made),
     )
-    context.status.report(Phase.STORING)
-    return await in_thread(entries.commit, out, draft)
+    turn.status.report(Phase.STORING)
+    return await in_thread(turn.runner.entries.commit, out, draft)
 
 
-async def _cut_with_repairs(context: JobContext) -> tuple[list[protocol.Piece], Graph]:
+async def _cut_with_repairs(turn: BuildTurn) -> tuple[list[protocol.Piece], Source]:
     """What the parser refuses is left to ONNX Runtime only if no repair gives it to an engine."""
-    original = Graph(await context.snapshot())
-    made, refused = await _cut_until_parsed(context, original.path)
-    if not refused or not context.spec.recipe.settings.repair:
-        return made, original
-    kept = context.keep_output("unrepaired")
-    if graph := await repairing.before_cutting(context):
+    original = graphs.original(turn)
+    made, refused = await _cut_until_parsed(turn, original, protocol.OUT)
+    if refused and turn.spec.recipe.settings.repair:
         with contextlib.suppress(Rejected):
-            again, still_refused = await _cut_until_parsed(context, graph.path)
-            if len(still_refused) < len(refused):
-                return again, graph
-    (context.folder / kept).replace(context.empty_folder(protocol.OUT))
+            if graphs.replaces_nodes(source := await graphs.repaired(turn)):
+                again, still_refused = await _cut_until_parsed(turn, source, "repaired")
+                if len(still_refused) < len(refused):
+                    (turn.folder / "repaired").replace(turn.empty_folder(protocol.OUT))
+                    return again, source
     return made, original
 
 
 async def _cut_until_parsed(
-    context: JobContext, model: str
+    turn: BuildTurn, source: Source, folder: str
 ) -> tuple[list[protocol.Piece], set[str]]:
-    """Also returns the names of the nodes that the parser refused."""
-    spec = context.spec
-    recipe, unparsable = spec.recipe.with_defaults(), set[str]()
-    data = await context.snapshot_data(spec.trace_data)
+    """Leaves the pieces in that folder of the job's. Also returns the nodes that were refused."""
+    spec, recipe, unparsable = turn.spec, turn.spec.recipe, set[str]()
+    assert recipe.partition
     for _ in range(MOST_CUTS):
-        context.empty_folder(protocol.OUT)
-        context.heading("cut into pieces")
-        cutting = {"recipe": recipe, "model": model, "data": data, "unparsable": sorted(unparsable)}
-        made = await context.own_child().run("partition", cutting, list[protocol.Piece])
-        graphs = [f"{protocol.OUT}/{piece['file']}" for piece in made if piece["engine"]]
-        if not graphs or spec.backend.parses_everything:
+        step = Cut(
+            model=source.path,
+            cpu_nodes=recipe.partition.cpu_nodes,
+            unparsable=sorted(unparsable),
+            profile=graphs.profiles_of(recipe)[0],
+            data=turn.samples(spec.trace_data),
+        )
+        made = await turn.take(step, turn.folder / folder)
+        models = [f"{folder}/{piece['file']}" for piece in made if piece["engine"]]
+        if not models or spec.backend.parses_everything:
             break
-        context.heading(f"parse the pieces with {spec.recipe.backend}")
-        parsing = {"recipe": recipe, "models": graphs, "plugins": context.plugins()}
-        refused = await context.target_child().run("parse", parsing, set[str])
+        request = protocol.ParseRequest(
+            recipe=recipe.with_defaults(), models=models, plugins=spec.plugin_files
+        )
+        heading = f"parse the pieces with {recipe.backend}"
+        refused = await turn.run_in_target(TargetStep("parse", request, set[str], heading))
         if refused <= unparsable:
             break
         unparsable |= refused

@@ -1,0 +1,137 @@
+"""A folder for each version of a model, which all of its profiles and targets share.
+
+It has one private copy of the model, whatever steps have made from that, and the workers that have
+it loaded. It stays for a moment after its last job, since the next is often about to begin.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+from trtd.base.concurrency import Wakeup
+from trtd.launcher.folders import job_folder
+from trtd.launcher.processes import Resident
+from trtd.models.results import SourceModel
+
+LINGER = 2.0  # Seconds, for an unused workspace and for an idle worker.
+MOST_UNUSED = 2
+# Waiting this long for a busy worker is likely to cost less than starting another.
+PATIENCE = 3.0
+# A larger model's worker is not kept: it would hold its memory while TensorRT needs that.
+LARGEST_KEPT = 256 << 20
+_TICK = 0.25
+
+
+class Workspace:
+    def __init__(self, jobs_dir: Path, model_size: int) -> None:
+        self.outcomes: dict[str, object] = {}  # By key. The runner's.
+        self.users = 0
+        self.left_at = math.inf
+        self._jobs_dir = jobs_dir
+        self._keeps_workers = model_size <= LARGEST_KEPT
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._done: set[str] = set()
+        self._idle: dict[Resident, float] = {}  # And since when.
+        self._busy = 0
+        self._freed = asyncio.Condition()
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def open(self) -> None:
+        async def make() -> None:
+            self.folder = await self._cleanup.enter_async_context(job_folder(self._jobs_dir))
+
+        await self.once("", make)
+
+    def lock(self, name: str) -> asyncio.Lock:
+        return self._locks[name]
+
+    async def once(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
+        """If the first caller fails or is cancelled, the next does the work."""
+        async with self.lock(name):
+            if name not in self._done:
+                await work()
+                self._done.add(name)
+
+    @contextlib.asynccontextmanager
+    async def worker(self) -> AsyncIterator[Resident]:
+        if self._keeps_workers:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE), self._freed:
+                    await self._freed.wait_for(lambda: self._idle or not self._busy)
+        worker = self._idle.popitem()[0] if self._idle else Resident(self.folder)
+        self._busy += 1
+        try:
+            yield worker
+        finally:
+            self._busy -= 1
+            if self._keeps_workers and worker.is_alive:
+                self._idle[worker] = time.monotonic()
+            else:
+                await worker.close()
+            async with self._freed:
+                self._freed.notify_all()
+
+    async def dismiss_workers(self, idle_before: float) -> None:
+        idle = [worker for worker, since in self._idle.items() if since < idle_before]
+        for worker in idle:
+            del self._idle[worker]
+        await asyncio.gather(*(worker.close() for worker in idle))
+
+    async def close(self) -> None:
+        async with self._cleanup:
+            await self.dismiss_workers(math.inf)
+
+
+class Workspaces:
+    def __init__(self, jobs_dir: Path) -> None:
+        self._jobs_dir = jobs_dir
+        self._open: dict[object, Workspace] = {}
+        self._may_linger = False
+        self._wakeup = Wakeup()
+
+    @contextlib.asynccontextmanager
+    async def of(self, model: SourceModel) -> AsyncIterator[Workspace]:
+        external = sorted((location, file.sha256) for location, file in model.external.items())
+        if (version := (model.graph.sha256, *external)) not in self._open:
+            self._open[version] = Workspace(self._jobs_dir, model.size)
+        workspace, has_ended_well = self._open[version], False
+        workspace.users, workspace.left_at = workspace.users + 1, math.inf
+        try:
+            await workspace.open()
+            yield workspace
+            has_ended_well = True
+        finally:
+            workspace.users -= 1
+            if not workspace.users and has_ended_well and self._may_linger:
+                workspace.left_at = time.monotonic()
+            elif not workspace.users:  # Its files may be what fills the disk, or be gone.
+                await self._open.pop(version).close()
+            self._wakeup.set()
+
+    async def run(self) -> None:
+        """Unless this runs, a workspace ends with its last job."""
+        self._may_linger = True
+        try:
+            while True:
+                await self._wakeup.wait(_TICK if self._open else None)
+                await self._tidy(time.monotonic() - LINGER)
+        finally:
+            self._may_linger = False
+            await self._tidy(math.inf)
+
+    async def _tidy(self, before: float) -> None:
+        unused = [version for version, each in self._open.items() if not each.users]
+        unused.sort(key=lambda version: -self._open[version].left_at)
+        ended = [
+            self._open.pop(version)
+            for rank, version in enumerate(unused)
+            if rank >= MOST_UNUSED or self._open[version].left_at < before
+        ]
+        await asyncio.gather(
+            *(each.close() for each in ended),
+            *(each.dismiss_workers(before) for each in self._open.values()),
+        )
