@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.hosts.readings import L4
 from trtd.backends.readings import Target
 from trtd.builds.spec import BuildSpec, Unbuildable
 from trtd.config.schema import Storage, TargetConfig
@@ -56,9 +57,11 @@ def spec(backend="tensorrt-rtx", gate=None, partition=None, **problems):
         (spec(gate=GATE), {"candidate": NEW}, Check),
         (spec(gate=GATE), {"candidate": NEW, "verdict": Verdict()}, Publish),
         (spec(gate=GATE), {"candidate": NEW, "verdict": Verdict("wrong")}, Fail),
-        (spec(gpu_problem="lost"), {}, Build),
+        (spec(gpu_problem="lost"), {}, Wait),
+        (spec(gpu_problem="lost"), {"candidate": NEW}, Wait),
+        (spec(gpu=L4, incompatibility="old"), {"candidate": NEW, "published": NEW}, Wait),
         (spec("tensorrt", gpu_problem="lost"), {}, Wait),
-        (spec("tensorrt", gpu_problem="lost"), {"candidate": NEW}, Publish),
+        (spec("tensorrt", gpu=L4, gpu_problem="lost"), {"candidate": NEW}, Publish),
         (spec(library_problem="gone"), {"candidate": NEW}, Wait),
         (spec(library_problem="gone"), {"candidate": NEW, "published": NEW}, NoOp),
         (spec(), {"pin": OLD, "published": NEW, "settles_at": NOW + 1}, Publish),

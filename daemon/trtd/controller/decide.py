@@ -159,7 +159,8 @@ def _for_spec(spec: BuildSpec, observed: Observation) -> Action:
     if observed.cancelled and (isinstance(step, Build | Check) or spec.recipe.partition):
         label = observed.slot.owner if observed.slot.is_piece else observed.slot.label
         return Fail(f"cancelled. Run `trtd rebuild {label}` to build it.")
-    needs_gpu = isinstance(step, Build | Check) or not spec.runs_here
+    # On a GPU that has never been read, no stored engine has been run.
+    needs_gpu = isinstance(step, Build | Check) or not spec.target.gpu
     if problem := spec.target.library_problem or (needs_gpu and spec.gpu_problem):
         return NoOp() if isinstance(step, LoadTest) else Wait(problem, stuck=True)
     if isinstance(step, Build) and observed.window:
