@@ -9,7 +9,7 @@ from onnx import helper
 from tests.exports.repository import tensors
 from tests.harness.models import INT64, model_of, scale_model, tensor
 from tests.standins.host import A100, L4, Host, compile_driver
-from trtd.compiler.shapes.batch_proof import prove_batch
+from trtd.compiler.shapes.batching import prove_batch
 
 
 def model(nodes, inputs, output, **weights):

@@ -92,6 +92,13 @@ def test_axes_share_a_name_only_if_they_must_be_equal(cutter):
     assert axes["other"][0] is None
 
 
+def test_axes_that_broadcast_are_not_taken_to_be_equal(cutter):
+    middle = f"""{PICK} bent = Sin(h) wide = Add(bent, picked)
+        a = MatMul(bent, w3) b = MatMul(wide, w3) m = Concat<axis = 0>(a, b)"""
+    cut = cutter.cut(sandwich(middle, w3=normal(64, 64)), cpu_nodes=["Sin"], shapes=ONE_ROW)
+    assert (cut.axes(2)["bent"], cut.axes(2)["wide"]) == (["batch", 64], [None, 64])
+
+
 def test_an_axis_that_the_model_leaves_unnamed_is_still_known_to_be_shared(cutter):
     model = sandwich("a = Sin(h) b = MatMul(a, w3) m = Add(b, x)", w3=normal(64, 64))
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1

@@ -6,7 +6,7 @@ import pytest
 from tests.partition.cutter import BATCHES
 from tests.partition.graphs import COUNT, PICK, nonzero_input, nonzero_model, sandwich
 from tests.precision.graphs import normal, text_model
-from trtd.compiler.graph import model as storage
+from trtd.compiler.graph import storage
 from trtd.runtime.failures import Refused
 
 AROUND = [True, False, True]

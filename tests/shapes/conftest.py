@@ -1,5 +1,8 @@
 """Analyses a graph in this process, and runs the result on ONNX Runtime."""
 
+from pathlib import Path
+from tempfile import mkdtemp
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,7 +10,7 @@ import pytest
 from msgspec import to_builtins
 from onnx import helper
 
-from trtd.compiler.shapes.task import choose_shapes
+from trtd.compiler.shapes.analysis import choose_shapes
 from trtd.config.profiles import Profile, Span
 from trtd.models.info import read_info
 from trtd.models.opening import AllowedPaths
@@ -19,7 +22,8 @@ VALUES = {"ids": 5, "b": 1, "lengths": 1}  # Those that 0 would not put to the t
 @pytest.fixture
 def analyse(tmp_path):
     def saved(model, name, profile):
-        onnx.save(model, path := tmp_path / name)
+        # A worker keeps what it has loaded, and is never given two models at one path.
+        onnx.save(model, path := Path(mkdtemp(dir=tmp_path), name))
         with AllowedPaths((tmp_path,)).open(path) as opened:
             axes = axis_queries(profile, read_info(opened).inputs)
         return {"model": str(path), "axes": to_builtins(axes)}

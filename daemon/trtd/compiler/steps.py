@@ -54,7 +54,7 @@ class Shapes(Step[protocol.ShapesResult], frozen=True):
     frees_batch: bool
 
     def work(self, out: Path) -> protocol.ShapesResult:
-        from trtd.compiler.shapes.task import choose_shapes
+        from trtd.compiler.shapes.analysis import choose_shapes
 
         if not self.frees_batch:
             return choose_shapes(self.request)
@@ -69,7 +69,7 @@ class ProveBatch(Step[bool], frozen=True):
     recipe: protocol.Recipe
 
     def work(self, out: Path) -> bool:
-        from trtd.compiler.shapes.batch_proof import prove_batch
+        from trtd.compiler.shapes.batching import prove_batch
 
         return prove_batch(Path(self.model), self.recipe)
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from onnx import GraphProto, TypeProto, helper
+import onnx_ir as ir
 
-from trtd.compiler.graph.index import GraphIndex
-from trtd.compiler.graph.traversal import downstream
+from trtd.compiler.graph.inference import declared
+from trtd.compiler.graph.structure import downstream, name_of
 from trtd.compiler.partition.dependence import Dependence
 from trtd.compiler.partition.placement import Part
+from trtd.compiler.partition.subgraphs import in_order, made_by, upstream
 from trtd.compiler.partition.traces import Sizes, Traces
 from trtd.runtime.failures import Refused
 
@@ -21,91 +22,73 @@ class Axis:
 
 @dataclass(frozen=True)
 class Boundaries:
-    types: dict[str, TypeProto]  # an axis is static or named here only if inference proves it
     traced: dict[str, list[Axis]] = field(default_factory=dict)  # tensors with a dynamic axis
     from_shapes: frozenset[Sizes] = frozenset()  # the axes that do not follow data
     counts: frozenset[Sizes] = frozenset()  # the axes that surely do
 
 
 def find_boundaries(
-    graph: GraphProto,
-    graph_index: GraphIndex,
+    graph: ir.Graph,
     dependence: Dependence,
     parts: Sequence[Part],
-    trace: Callable[[Sequence[str]], Traces],
+    trace: Callable[[Sequence[ir.Value]], Traces],
 ) -> Boundaries:
-    """Runs the model only if inference leaves something open."""
-    types = _inferred(graph)
-    inner = [name for part in parts for name in part.inputs if name in graph_index.makers]
-    for_engines = {name for part in parts if part.engine for name in part.inputs}
-    unsized = [name for name in inner if name in for_engines and _is_dynamic(types[name])]
-    untyped = [name for name in inner if not types[name].WhichOneof("value")]
+    """Runs the model only if inference leaves something open, and records the types it shows."""
+    inner = [value for part in parts for value in part.inputs if not value.is_graph_input()]
+    for_engines = {value for part in parts if part.engine for value in part.inputs}
+    unsized = [value for value in inner if value in for_engines and declared(value).sizes is None]
+    untyped = [value for value in inner if value.type is None]
     if not unsized and not untyped:
-        return Boundaries(types)
+        return Boundaries()
 
-    earlier = graph_index.upstream(unsized)
+    earlier = upstream(unsized)
     origins = dependence.sized_by_data & earlier
-    counts = [name for name in graph_index.made_by(origins) if _dynamic_axes(types[name]) == 1]
+    counts = [value for value in made_by(in_order(graph, origins)) if _dynamic_axes(value) == 1]
     # These show which sizes were already there before the cut.
-    witnesses = [name for name in inner if graph_index.makers[name] in earlier]
+    witnesses = [value for value in inner if value.producer() in earlier]
     traces = trace(list(dict.fromkeys([*witnesses, *untyped, *counts])))
-    for name in (*unsized, *untyped):
-        types[name] = _completed(name, types[name], traces, needs_rank=name in unsized)
+    for value in (*unsized, *untyped):
+        _complete(value, traces, needs_rank=value in unsized)
 
-    origin_names = {graph_index.nodes[at].name for at in origins}
-    reached = downstream(graph, lambda node: node.name in origin_names)
+    reached = downstream(graph, lambda node: node in origins)
     traced = {
-        name: _axes(name, types[name], traces, after_origin=name in reached)
-        for name in (*graph_index.inputs, *witnesses, *counts)
-        if _dynamic_axes(types[name]) and traces.sizes(name)
+        name_of(value): _axes(value, traces, after_origin=value in reached)
+        for value in (*graph.inputs, *witnesses, *counts)
+        if _dynamic_axes(value) and traces.sizes(value)
     }
     return Boundaries(
-        types,
         traced,
         frozenset(a.sizes for axes in traced.values() for a in axes if not a.may_follow_data),
-        frozenset(a.sizes for name in counts for a in traced[name] if a.may_follow_data),
+        frozenset(a.sizes for v in counts for a in traced[name_of(v)] if a.may_follow_data),
     )
 
 
-def _axes(name: str, declared: TypeProto, traces: Traces, *, after_origin: bool) -> list[Axis]:
+def _axes(value: ir.Value, traces: Traces, *, after_origin: bool) -> list[Axis]:
     """`after_origin`: whether the tensor derives from a node whose output data sizes."""
     axes = []
-    for dim, sizes in zip(declared.tensor_type.shape.dim, traces.sizes(name) or (), strict=True):
+    for proved, sizes in zip(declared(value).shape or (), traces.sizes(value) or (), strict=True):
         in_doubt = after_origin or not traces.follows_shapes(sizes)
-        axes.append(Axis(sizes, may_follow_data=in_doubt and not dim.HasField("dim_value")))
+        axes.append(Axis(sizes, may_follow_data=in_doubt and proved is None))
     return axes
 
 
-def _inferred(graph: GraphProto) -> dict[str, TypeProto]:
-    types = {name: TypeProto() for node in graph.node for name in node.output}
-    types |= {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
-    for tensor in graph.initializer:
-        types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-    return types
+def _dynamic_axes(value: ir.Value) -> int:
+    return (declared(value).shape or ()).count(None)
 
 
-def _dynamic_axes(declared: TypeProto) -> int:
-    return sum(not dim.HasField("dim_value") for dim in declared.tensor_type.shape.dim)
-
-
-def _is_dynamic(declared: TypeProto) -> bool:
-    return not declared.tensor_type.HasField("shape") or _dynamic_axes(declared) > 0
-
-
-def _completed(name: str, inferred: TypeProto, traces: Traces, *, needs_rank: bool) -> TypeProto:
+def _complete(value: ir.Value, traces: Traces, *, needs_rank: bool) -> None:
     """A run shows the element type and the rank, but proves nothing of the sizes."""
-    seen = traces.samples[0].types[name].tensor_type
-    if not seen.elem_type:
+    name = name_of(value)
+    if not (seen := traces.samples[0].seen[name]).dtype:
         raise Refused(
             f'"{name}" would pass between pieces, but is not a tensor and has no known type. '
             "Add its maker, its readers and the nodes between them to `cpu_nodes`."
         )
-    if needs_rank and traces.sizes(name) is None:
+    if needs_rank and traces.sizes(value) is None:
         raise Refused(
             f'the rank of tensor "{name}" changes with the input, and an engine needs one rank. '
             "Add the nodes that read it to `cpu_nodes`."
         )
-    if inferred.tensor_type.HasField("shape"):
-        return inferred
-    axes = [None] * len(seen.shape.dim) if needs_rank else None
-    return helper.make_tensor_type_proto(seen.elem_type, axes)
+    if declared(value).shape is None:
+        value.type = ir.TensorType(ir.DataType(seen.dtype))
+        value.shape = ir.Shape([None] * len(seen.shape or ())) if needs_rank else None

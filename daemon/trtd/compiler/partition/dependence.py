@@ -4,21 +4,23 @@ A tensor is data if its values depend on the values of an input. The others foll
 and shapes alone, so any piece can compute them for itself, and TensorRT can size tensors by them.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto
+import onnx_ir as ir
 
-from trtd.compiler.graph.exemptions import is_exempt
-from trtd.compiler.graph.operators import (
-    COUNTING,
-    MEASURING,
-    RANDOM,
+from trtd.compiler.graph.labels import is_exempt
+from trtd.compiler.graph.operators import COUNTING, MEASURING, RANDOM
+from trtd.compiler.graph.structure import (
+    bodies,
+    element_type,
+    operands,
+    results,
     sizing_inputs,
-    stacks_iterations,
+    walk,
 )
-from trtd.compiler.graph.traversal import bodies, constants, element_types, scopes, walk
+from trtd.compiler.partition.inference import axes_of
 
 
 class Reason(Enum):
@@ -40,105 +42,81 @@ _ONLY_IF_CUT_ANYWAY = frozenset({Reason.RANDOM, Reason.FLOAT64})
 
 @dataclass(frozen=True)
 class Dependence:
-    barred: dict[int, Reason]  # by position in the graph
-    data: frozenset[str]
-    sized_by_data: frozenset[int]  # whatever other reason there is to bar them
+    barred: dict[ir.Node, Reason]
+    data: frozenset[ir.Value]
+    sized_by_data: frozenset[ir.Node]  # whatever other reason there is to bar them
 
 
 def analyse(
-    model: ModelProto, cpu_nodes: Sequence[str], unparsable: Collection[str], bounded: Iterable[str]
+    model: ir.Model, cpu_nodes: Sequence[str], unparsable: Collection[str], bounded: Collection[str]
 ) -> Dependence:
     """`bounded` names the inputs whose values the profile covers, which count as shapes."""
-    graph = model.graph
-    data = {value.name for scope in scopes(graph) for value in scope.input} - set(bounded)
-    exotic = _not_numeric(model)
-    calls = {(function.domain, function.name) for function in model.functions}
+    data = {v for scope in model.graphs() for v in scope.inputs if v.name not in bounded}
 
-    def reasons(node: NodeProto) -> set[Reason]:
+    def reasons(node: ir.Node) -> set[Reason]:
         applies = {
             Reason.ASKED: is_exempt(node, cpu_nodes),
             Reason.REFUSED: node.name in unparsable,
             Reason.SIZED_BY_DATA: _is_sized_by_data(node, data),
-            Reason.NOT_NUMERIC: not exotic.isdisjoint((*node.input, *node.output)),
-            Reason.CALL: (node.domain, node.op_type) in calls,
+            Reason.NOT_NUMERIC: not all(map(_may_be_numeric, (*operands(node), *node.outputs))),
+            Reason.CALL: node.op_identifier() in model.functions,
             Reason.RANDOM: node.op_type in RANDOM,
         }
         return {reason for reason in applies if applies[reason] and node.op_type != "Constant"}
 
-    found: dict[int, set[Reason]] = {}
-    for at, outer in enumerate(graph.node):
+    found: dict[ir.Node, set[Reason]] = {}
+    for outer in model.graph:
         for node in walk([outer]):
             if own := reasons(node):
-                found.setdefault(at, set()).update(own)
+                found.setdefault(outer, set()).update(own)
             # An engine would get a barred node's output as an input, and cannot size by that.
-            if own or (node is outer and at in found) or not data.isdisjoint(_sources(node)):
-                data.update(filter(None, node.output))
+            if own or node in found or not data.isdisjoint(_sources(node)):
+                data.update(results(node))
 
-    types = element_types(graph)
-    for at, outer in enumerate(graph.node):
-        if any(types.get(name) == TensorProto.DOUBLE for name in data.intersection(outer.output)):
-            found.setdefault(at, set()).add(Reason.FLOAT64)
+    for outer in model.graph:
+        if ir.DataType.DOUBLE in map(element_type, data.intersection(outer.outputs)):
+            found.setdefault(outer, set()).add(Reason.FLOAT64)
 
     if all(each <= _ONLY_IF_CUT_ANYWAY for each in found.values()):
         found = {}
-    barred = {at: min(each, key=list(Reason).index) for at, each in found.items()}
-    sized = frozenset(at for at in found if Reason.SIZED_BY_DATA in found[at])
+    barred = {node: min(each, key=list(Reason).index) for node, each in found.items()}
+    sized = frozenset(node for node in found if Reason.SIZED_BY_DATA in found[node])
     return Dependence(barred, frozenset(data), sized)
 
 
-def shape_tensors(nodes: Iterable[NodeProto]) -> set[str]:
-    """The tensors whose values these nodes turn into shapes."""
-    found: set[str] = set()
-    for node in reversed(list(walk(nodes))):
-        found.update(sizing_inputs(node))
-        if not found.isdisjoint(node.output):
-            found.update(_sources(node))
-    return found
-
-
-def _sources(node: NodeProto) -> list[str]:
+def _sources(node: ir.Node) -> list[ir.Value]:
     """The tensors whose values reach the node's outputs."""
     if node.op_type in MEASURING:
         return []
-    results = [value.name for body in bodies(node) for value in body.output]
-    return [*filter(None, node.input), *results]
+    return [*operands(node), *(value for body in bodies(node) for value in body.outputs)]
 
 
-def _is_sized_by_data(node: NodeProto, data: set[str]) -> bool:
+def _is_sized_by_data(node: ir.Node, data: set[ir.Value]) -> bool:
     if node.op_type in COUNTING or not data.isdisjoint(sizing_inputs(node)):
         return True
     if node.op_type == "If":
-        return node.input[0] in data and not _branches_agree(node)
-    return node.op_type == "Loop" and stacks_iterations(node) and _may_break(node, data)
+        return node.inputs[0] in data and not _branches_agree(node)
+    # Outputs beyond those of the carried values have a row for each iteration.
+    stacks_rows = node.op_type == "Loop" and len(node.outputs) > len(node.inputs[2:])
+    return stacks_rows and _may_break(node, data)
 
 
-def _branches_agree(node: NodeProto) -> bool:
+def _branches_agree(node: ir.Node) -> bool:
     """Inference gives each axis that it cannot work out a name of its own, so those differ."""
-    first, second = ([value.type for value in body.output] for body in bodies(node))
-    return first == second and all(each.tensor_type.HasField("shape") for each in first)
+    first, second = ([(v.type, axes_of(v)) for v in body.outputs] for body in bodies(node))
+    return first == second and all(axes is not None for _, axes in first)
 
 
-def _may_break(loop: NodeProto, data: set[str]) -> bool:
+def _may_break(loop: ir.Node, data: set[ir.Value]) -> bool:
     (body,) = bodies(loop)
-    unchanged = {body.input[1].name}
-    for node in body.node:
-        if node.op_type == "Identity" and node.input[0] in unchanged:
-            unchanged.update(node.output)
-    return body.output[0].name in data - unchanged
+    unchanged = {body.inputs[1]}
+    for node in body:
+        if node.op_type == "Identity" and node.inputs[0] in unchanged:
+            unchanged.update(node.outputs)
+    return body.outputs[0] in data - unchanged
 
 
-def _not_numeric(model: ModelProto) -> set[str]:
-    """Sequences, maps, optionals and strings, which no engine takes or gives."""
-    graph = model.graph
-    values = (
-        v for scope in scopes(graph) for v in (*scope.input, *scope.value_info, *scope.output)
-    )
-    texts = {
-        name for name, each in constants(graph).items() if each.data_type == TensorProto.STRING
-    }
-    return texts | {value.name for value in values if not _may_be_numeric(value.type)}
-
-
-def _may_be_numeric(declared: TypeProto) -> bool:
-    is_tensor = declared.WhichOneof("value") in (None, "tensor_type")
-    return is_tensor and declared.tensor_type.elem_type != TensorProto.STRING
+def _may_be_numeric(value: ir.Value) -> bool:
+    """No engine takes or gives a sequence, a map, an optional or a string."""
+    is_tensor = isinstance(value.type, ir.TensorType | None)
+    return is_tensor and element_type(value) != ir.DataType.STRING

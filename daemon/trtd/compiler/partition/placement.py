@@ -5,18 +5,16 @@ the first stage of their kind that their inputs allow, which gives the fewest st
 stays with its inputs, so the bookkeeping after a cut is done before the next engine starts.
 """
 
-import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
 
-from onnx import GraphProto
+import onnx_ir as ir
 
-from trtd.compiler.graph.index import GraphIndex
-from trtd.compiler.graph.model import byte_size
 from trtd.compiler.graph.operators import HEAVY
-from trtd.compiler.graph.traversal import stored_tensors, walk
+from trtd.compiler.graph.structure import walk
 from trtd.compiler.partition.dependence import Dependence, Reason
+from trtd.compiler.partition.subgraphs import in_order, made_by, needed_by, upstream, weight_bytes
 
 # An engine costs a build, and two copies on each call. Weights stand for the work that it saves.
 _WORTHY_BYTES = 2**20
@@ -29,117 +27,96 @@ _ANY_STAGE = -1
 class Part:
     """A piece before it is a graph."""
 
-    nodes: tuple[int, ...]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
     engine: bool
     why: str
 
 
-def place(graph_index: GraphIndex, dependence: Dependence) -> list[Part]:
-    results = [name for name in graph_index.outputs if name not in graph_index.inputs]
-    everything = set(range(len(graph_index.nodes)))
+def place(graph: ir.Graph, dependence: Dependence) -> list[Part]:
+    declared = list(dict.fromkeys(graph.outputs))
+    results = [value for value in declared if not value.is_graph_input()]
     if not results:
-        return [Part((), graph_index.outputs, graph_index.outputs, False, "nothing to compute")]
+        return [Part([], declared, declared, False, "nothing to compute")]
     if not dependence.barred:
-        return [_part(graph_index, everything, results, engine=True, why="nothing to cut")]
+        return [_part(list(graph), results, engine=True, why="nothing to cut")]
 
     # Constants and arithmetic on shapes never cross a cut: each piece gets a copy of what it uses.
-    copied = {at for at in everything if dependence.data.isdisjoint(graph_index.nodes[at].output)}
-    groups = _groups(graph_index, dependence, copied)
-    owned = set(graph_index.made_by(everything - copied))
+    copied = {node for node in graph if dependence.data.isdisjoint(node.outputs)}
     wanted = set(results)
     parts: list[Part] = []
-    for engine, own in reversed(groups):
-        outputs = [name for name in graph_index.made_by(own) if name in wanted]
+    for engine, own in reversed(_groups(graph, dependence, copied)):
+        outputs = [value for value in made_by(in_order(graph, own)) if value in wanted]
         if not parts:
-            outputs += [name for name in results if name not in owned]
-        nodes = graph_index.upstream(outputs, within=own | copied)
-        parts.append(_part(graph_index, nodes, outputs, engine, _why(graph_index, dependence, own)))
+            outputs += [value for value in results if value not in dependence.data]
+        nodes = in_order(graph, upstream(outputs, within=own | copied))
+        parts.append(_part(nodes, outputs, engine, _why(dependence, own)))
         wanted.update(parts[-1].inputs)
     return parts[::-1]
 
 
 def _groups(
-    graph_index: GraphIndex, dependence: Dependence, copied: set[int]
-) -> list[tuple[bool, set[int]]]:
+    graph: ir.Graph, dependence: Dependence, copied: set[ir.Node]
+) -> list[tuple[bool, set[ir.Node]]]:
     """Each piece's own nodes, and whether it is an engine. Neighbours of one kind are merged."""
-    members: dict[int, set[int]] = {}
-    for at, stage in enumerate(_stages(graph_index, dependence, copied)):
-        if at not in copied:
-            members.setdefault(stage, set()).add(at)
-    enough = min(
-        _WORTHY_BYTES, _WORTHY_SHARE * _weight_bytes(graph_index, range(len(graph_index.nodes)))
-    )
+    members: dict[int, set[ir.Node]] = {}
+    for node, stage in _stages(graph, dependence, copied).items():
+        if node not in copied:
+            members.setdefault(stage, set()).add(node)
+    enough = min(_WORTHY_BYTES, _WORTHY_SHARE * weight_bytes(graph))
 
     def is_engine(stage: int) -> bool:
-        nodes = members[stage] | graph_index.upstream(
-            graph_index.needed_by(members[stage]), within=copied
-        )
-        return stage % 2 == 1 and _weight_bytes(graph_index, nodes) >= enough
+        nodes = members[stage] | upstream(needed_by(members[stage]), within=copied)
+        return stage % 2 == 1 and weight_bytes(nodes) >= enough
 
     return [
-        (engine, {at for stage in stages for at in members[stage]})
+        (engine, {node for stage in stages for node in members[stage]})
         for engine, stages in groupby(sorted(members), is_engine)
     ]
 
 
-def _stages(graph_index: GraphIndex, dependence: Dependence, copied: set[int]) -> list[int]:
-    feeders = [
-        [graph_index.makers[n] for n in needs if n in graph_index.makers]
-        for needs in graph_index.needs
-    ]
-    stages: list[int] = []
-    for at, earlier in enumerate(feeders):
+def _stages(graph: ir.Graph, dependence: Dependence, copied: set[ir.Node]) -> dict[ir.Node, int]:
+    feeders = {
+        node: [maker for value in needed_by([node]) if (maker := value.producer()) is not None]
+        for node in graph
+    }
+    stages: dict[ir.Node, int] = {}
+    for node, earlier in feeders.items():
         stage = max((stages[feeder] for feeder in earlier), default=_ANY_STAGE)
-        if at in dependence.barred:
+        if node in dependence.barred:
             stage += stage % 2
-        elif at not in copied and _is_heavy(graph_index, at):
+        elif node not in copied and _is_heavy(node):
             stage = max(stage, 0) | 1
-        stages.append(stage)
+        stages[node] = stage
 
     # Light work on the model's inputs has nothing to stay with, so it joins its first reader.
-    first_read = [max(stages)] * len(stages)
-    for at in reversed(range(len(stages))):
-        if stages[at] == _ANY_STAGE:
-            stages[at] = first_read[at]
-        for feeder in feeders[at]:
-            first_read[feeder] = min(first_read[feeder], stages[at])
+    first_read = dict.fromkeys(stages, max(stages.values()))
+    for node in reversed(graph):
+        if stages[node] == _ANY_STAGE:
+            stages[node] = first_read[node]
+        for feeder in feeders[node]:
+            first_read[feeder] = min(first_read[feeder], stages[node])
     return stages
 
 
-def _is_heavy(graph_index: GraphIndex, at: int) -> bool:
-    weights = (
-        graph_index.weights[name] for name in graph_index.needs[at] if name in graph_index.weights
-    )
-    return any(node.op_type in HEAVY for node in walk([graph_index.nodes[at]])) or any(
-        math.prod(weight.dims) > _TABLE_ELEMENTS for weight in weights
+def _is_heavy(node: ir.Node) -> bool:
+    weights = (value.const_value for value in needed_by([node]))
+    return any(inner.op_type in HEAVY for inner in walk([node])) or any(
+        weight.size > _TABLE_ELEMENTS for weight in weights if weight is not None
     )
 
 
-def _weight_bytes(graph_index: GraphIndex, nodes: Iterable[int]) -> int:
-    nodes = list(nodes)
-    named = [
-        graph_index.weights[name]
-        for name in graph_index.needed_by(nodes)
-        if name in graph_index.weights
-    ]
-    inline = stored_tensors(GraphProto(node=[graph_index.nodes[at] for at in nodes]))
-    return sum(map(byte_size, (*named, *inline)))
+def _part(nodes: list[ir.Node], outputs: list[ir.Value], engine: bool, why: str) -> Part:
+    inside = set(made_by(nodes))
+    inputs = [v for v in needed_by(nodes) if v not in inside and not v.is_initializer()]
+    return Part(nodes, inputs, outputs, engine, why)
 
 
-def _part(
-    graph_index: GraphIndex, nodes: set[int], outputs: list[str], engine: bool, why: str
-) -> Part:
-    inside = {*graph_index.made_by(nodes), *graph_index.weights}
-    inputs = tuple(name for name in graph_index.needed_by(nodes) if name not in inside)
-    return Part(tuple(sorted(nodes)), inputs, tuple(outputs), engine, why)
-
-
-def _why(graph_index: GraphIndex, dependence: Dependence, nodes: set[int]) -> str:
+def _why(dependence: Dependence, nodes: Collection[ir.Node]) -> str:
     phrases = []
     for reason in Reason:
-        barred = (graph_index.nodes[at] for at in nodes if dependence.barred.get(at) is reason)
+        barred = (node for node in nodes if dependence.barred.get(node) is reason)
         if operators := sorted({node.op_type for node in barred}):
             more = f" and {len(operators) - 3} more" if len(operators) > 3 else ""
             phrases.append(f"{', '.join(operators[:3])}{more}: {reason.value}")

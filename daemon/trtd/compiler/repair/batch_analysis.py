@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtd.compiler.graph.fixing import with_fixed_inputs
-from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.constants import bind_inputs
+from trtd.compiler.graph.storage import read_model, write_model
 from trtd.compiler.repair.replacement import Unrepairable
 from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.repair.task import least_cosine
@@ -18,19 +18,24 @@ def with_free_batch(
     request: ShapesRequest, analyse: Callable[[ShapesRequest], ShapesResult], out: Path
 ) -> ShapesResult:
     """A graph can run at any batch and still mix its samples, so the range also needs a proof."""
-    source, freed = with_fixed_inputs(Path(request["model"]), request["fixed"]), out / "model.onnx"
+    source, fixed = Path(request["model"]), request["fixed"]
+    model = read_model(source)
+    bind_inputs(model.graph, fixed)
     try:
-        rewriter = Rewriter(ir.load(source, "protobuf"))
+        rewriter = Rewriter(model)
         traced = rewriter.free_batch()
         rewriter.finish()
-        OnnxModel(ir.to_proto(rewriter.model), source.parent).save(out)
+        freed = write_model(model, out)
         result = analyse({**request, "model": str(freed), "fixed": {}})
-        shapes = {} if result["error"] else _ranges(rewriter.model.graph, result)
+        shapes = {} if result["error"] else _ranges(model.graph, result)
         # A batch of one mixes nothing, and it may be one because a sample takes gigabytes.
         if any(each["max"][0] > 1 for each in shapes.values()):
-            prove(source, freed, shapes, request["values"], None, least_cosine(rewriter), traced)
-    except (Unrepairable, CannotProve) as cause:
-        error = f"its batch cannot be freed. {str(cause).partition(' To accept')[0]}"
+            least = least_cosine(rewriter)
+            prove(source, freed, shapes, request["values"], None, least, traced, fixed=fixed)
+    except (Unrepairable, CannotProve) as failure:
+        # This proof reads no `verify` setting, so none is a cure.
+        cause = failure.cause if isinstance(failure, CannotProve) else failure
+        error = f"its batch cannot be freed. {cause}"
         return {"axes": [], "notes": [], "error": error, "switches": []}
     return result
 

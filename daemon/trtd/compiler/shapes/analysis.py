@@ -1,23 +1,79 @@
-"""The task: choose the ranges that are not written, and check those that are."""
+"""The task: gather the evidence, choose the ranges that are not written, and check the rest."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from trtd.compiler.graph.model import OnnxModel
-from trtd.compiler.shapes.anchor import find_anchor, first_sizes
-from trtd.compiler.shapes.choosing import Choice, Chooser, prove_corner
-from trtd.compiler.shapes.evidence import Evidence
-from trtd.compiler.shapes.limits import explore
+import onnx_ir as ir
+
+from trtd.compiler.graph.dataset import Dataset
+from trtd.compiler.graph.inputs import model_inputs
+from trtd.compiler.graph.session import CannotRunGraph
+from trtd.compiler.graph.structure import element_type, name_of
+from trtd.compiler.shapes.chooser import Choice, Chooser, prove_corner
+from trtd.compiler.shapes.evidence import DEFAULT_BATCH, Evidence, Wanted
+from trtd.compiler.shapes.limits import explore, find_anchor, first_sizes
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
+from trtd.compiler.shapes.roles import Role
 from trtd.compiler.shapes.space import Space, Variable
-from trtd.compiler.shapes.tracing import Fault
-from trtd.runtime.protocol import AxisRequest, ChosenAxis, Range, ShapesResult
+from trtd.compiler.shapes.tracer import Fault, load_for_tracing
+from trtd.runtime.failures import Refused
+from trtd.runtime.protocol import AxisRequest, ChosenAxis, Range, ShapesRequest, ShapesResult
 
 _BOUNDS = ("min", "opt", "max")
 
 
+def choose_shapes(request: ShapesRequest) -> ShapesResult:
+    evidence = Evidence(request["facts"], encoded=_encoded(request))
+    model = load_for_tracing(Path(request["model"]), request["fixed"])
+    if data := request["data"]:
+        evidence.samples = _sample_shapes(Path(data), model.graph)
+    try:
+        result = Analysis(model, evidence, request["values"]).of(request["axes"])
+    except CannotRunGraph as error:
+        raise Refused(str(error)) from None
+    return {**result, "switches": _switches(model.graph)}
+
+
+def _sample_shapes(path: Path, graph: ir.Graph) -> list[dict[str, tuple[int, ...]]]:
+    try:
+        return Dataset.open(path, model_inputs(graph), "the sample data").shapes()
+    except (Refused, CannotRunGraph):  # The step that needs the samples reports this.
+        return []
+
+
+def _encoded(request: ShapesRequest) -> dict[Role, Wanted]:
+    """What the encoder beside a decoder gives, across the range that it gets itself."""
+    if not (encoder := request["encoder"]):
+        return {}
+    try:
+        model = load_for_tracing(Path(encoder["model"]), {})
+        analysis = Analysis(model, Evidence(request["facts"]), {})
+        chooser, fault = analysis.choose(encoder["axes"])
+    except (Refused, CannotRunGraph):  # Its own slot reports this.
+        return {}
+    if fault:
+        return {}
+    traces = (analysis.prover.trace(chooser.space.shapes(chooser.corner(n))) for n in range(3))
+    outputs = (trace.of(model.graph.outputs[0]) for trace in traces)
+    shapes = [each.sizes for each in outputs if each.sizes and len(each.sizes) == 3]
+    if len(shapes) < 3:
+        return {}
+    batch, length, _ = zip(*shapes, strict=True)
+    reason = "that is what the encoder beside it gives"
+    smaller = {Role.BATCH: Wanted(batch, reason)} if batch[2] < DEFAULT_BATCH[2] else {}
+    return {Role.ENCODED: Wanted(length, reason), **smaller}
+
+
+def _switches(graph: ir.Graph) -> list[str]:
+    """The inputs that do nothing but choose a branch of an If."""
+    conditions = {node.inputs[0] for node in graph if node.op_type == "If"}
+    flags = (each for each in graph.inputs if element_type(each) == ir.DataType.BOOL)
+    return [name_of(each) for each in flags if each in conditions]
+
+
 @dataclass
 class Analysis:
-    model: OnnxModel
+    model: ir.Model
     evidence: Evidence
     values: dict[str, Range]
 
@@ -26,7 +82,7 @@ class Analysis:
 
     def of(self, axes: list[AxisRequest]) -> ShapesResult:
         if all(axis["span"] for axis in axes):
-            self.prover.feeder.guesses_positions = False
+            self.prover.maker.guesses_positions = False
             space = Space(axes, self.model.graph, guess_masks=False)
             if not (found := self._check(space)):
                 return self._result(space, _as_wanted(space, self.evidence))

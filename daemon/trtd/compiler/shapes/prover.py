@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
-from trtd.compiler.graph.constant_sizes import ConstantTooLarge
+from trtd.compiler.graph.constants import ConstantTooLarge
 from trtd.compiler.graph.inference import MOST_ELEMENTS, Value
-from trtd.compiler.graph.inputs import Input, model_inputs
-from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.inputs import Input
+from trtd.compiler.graph.normalisation import infer_shapes
 from trtd.compiler.graph.session import CannotRunGraph, Session
-from trtd.compiler.shapes.feeding import Feeder, Shapes
-from trtd.compiler.shapes.tracing import Fault, Trace, Tracer
+from trtd.compiler.graph.structure import name_of, shape_sources
+from trtd.compiler.samples.seeds import InputMaker, Role, Shapes
+from trtd.compiler.shapes.tracer import Fault, Trace, Tracer
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -29,15 +30,16 @@ _INPUTS_SHOWN = 2
 
 
 class Prover:
-    def __init__(self, model: OnnxModel, values: Mapping[str, list[int]]) -> None:
+    def __init__(self, model: ir.Model, values: Mapping[str, list[int]]) -> None:
         """`values` are those of shape tensors."""
         self.model = model
-        self.inputs = model_inputs(model.graph)
+        self.maker = InputMaker(model.graph)
+        self.inputs = self.maker.inputs
         self.tracer = Tracer(model)
         self.values = values
         self.uses_runtime = False  # Whether `fault` runs what a trace leaves open.
         self.unproved: str | None = None  # Why a run that was needed did not happen.
-        self.feeder = Feeder(model.graph, self.inputs)
+        self._sizing = set(map(name_of, shape_sources(model.graph)))
         self._too_large: list[Shapes] = []  # Where a run has needed more than its trace showed.
 
     @property
@@ -96,17 +98,15 @@ class Prover:
     def memory(self, shapes: Shapes) -> int:
         """Roughly what one run needs, besides the weights."""
         values = self.trace(shapes).values
-        names = [*shapes, *(output.name for output in self.model.graph.output)]
-        ends = [values[name] for name in names if name in values]
+        graph = self.model.graph
+        ends = [values[each] for each in (*graph.inputs, *graph.outputs) if each in values]
         inner = (v for v in set(values.values()).difference(ends) if not v.is_weight)
         largest = max((value.byte_size for value in inner), default=0)
         return _LIVE_COPIES * largest + sum(value.byte_size for value in ends)
 
     def _can_run(self, shapes: Shapes) -> bool:
         sizes = ((each, shapes[each.name]) for each in self.inputs)
-        lengths = (
-            max(shapes[name], default=0) for name, rows in self.feeder.tables.items() if rows
-        )
+        lengths = (max(shapes[name], default=0) for name, rows in self.maker.tables.items() if rows)
         return (
             sum(math.prod(shape) * each.dtype.itemsize for each, shape in sizes)
             <= _MOST_BYTES_TO_RUN
@@ -125,6 +125,7 @@ class Prover:
     @cached_property
     def _session(self) -> Session | str:
         """Or why there is none."""
+        infer_shapes(self.model)  # The check of its constants' sizes reads the static shapes.
         try:
             return Session(self.model)
         except CannotRunGraph as error:
@@ -134,21 +135,20 @@ class Prover:
 
     def _is_open(self, wanted: Input) -> bool:
         """Its values decide shapes, so made-up ones prove nothing. Those of tokens and masks do."""
-        is_modelled = self.feeder.tables.get(wanted.name) or "mask" in wanted.name.lower()
-        return (
-            wanted.name in self.tracer.sizing and wanted.name not in self.values and not is_modelled
-        )
+        name = wanted.name
+        is_modelled = self.maker.tables.get(name) or self.maker.roles[name] is Role.MASK
+        return name in self._sizing and name not in self.values and not is_modelled
 
     def _traced(self, wanted: Input, shapes: Shapes) -> Value:
         shape = shapes[wanted.name]
         if wanted.dtype.kind == "f" or self._is_open(wanted) or math.prod(shape) > MOST_ELEMENTS:
-            return Value(helper.np_dtype_to_tensor_dtype(wanted.dtype), shape)
+            return Value(ir.DataType.from_numpy(wanted.dtype), shape)
         return Value.of(self._made_up(wanted, shapes))
 
     def _made_up(self, wanted: Input, shapes: Shapes) -> Array:
         if wanted.name in self.values:
             return np.array(self.values[wanted.name], wanted.dtype).reshape(shapes[wanted.name])
-        return self.feeder.made_up(wanted, shapes)
+        return self.maker.plain(wanted, shapes)
 
 
 def _failure(message: str) -> str:

@@ -3,10 +3,10 @@
 import re
 from enum import Enum
 
-from onnx import GraphProto, TensorProto
+import onnx_ir as ir
 
-from trtd.base.patterns import NOT_A_BATCH
-from trtd.compiler.graph.traversal import walk
+from trtd.base.patterns import NOT_A_BATCH, is_mask
+from trtd.compiler.graph.structure import walk
 from trtd.runtime.protocol import AxisRequest
 
 
@@ -33,47 +33,49 @@ _IMAGE, _SOUND = "pixel|image|img", "input_values|audio|wav|speech|signal|sample
 _STATE = r"past|cache|^(h|c|state)_?\d*$"
 _SAME_LAYOUT = frozenset({"Add", "Cast", "Dropout", "Gather", "Identity", "MatMul", "Mul", "Relu"})
 SIDES = (Role.HEIGHT, Role.WIDTH)
-FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
 
 def is_meaningful(name: str | None) -> bool:
     return bool(name) and not _MADE_UP.fullmatch(name or "")
 
 
-def roles_of(axes: list[AxisRequest], graph: GraphProto, runs_one_item: bool) -> list[Role]:
+def roles_of(axes: list[AxisRequest], graph: ir.Graph, runs_one_item: bool) -> list[Role]:
     """If only first axes are dynamic they are the batch, unless the graph cannot run one item."""
     if runs_one_item and all(axis["position"] == 0 for axis in axes):
         return [Role.BATCH] * len(axes)
     time_first = _time_first(graph)
-    declared = {value.name: value.type.tensor_type for value in graph.input}
+    declared = {value.name: value for value in graph.inputs}
     appended_to = {
-        (node.input[0], node.attribute[0].i)
-        for node in walk(graph.node)
-        if node.op_type == "Concat" and node.input and node.attribute
+        (node.inputs[0], node.attributes.get_int("axis"))
+        for node in walk(graph)
+        if node.op_type == "Concat" and node.inputs
     }
     roles = []
     for axis in axes:
         tensor, position = declared[axis["input"]], axis["position"]
-        shape = [dim.dim_param.lower() or dim.dim_value for dim in tensor.shape.dim]
-        places = {(axis["input"], position), (axis["input"], position - len(shape))}
+        shape = [
+            n if isinstance(n, int) else (n.value or "").lower() or 0 for n in tensor.shape or ()
+        ]
+        places = {(tensor, position), (tensor, position - len(shape))}
         # A cache of keys is [batch, heads, past, size], and new keys are appended to it.
         is_cache = len(shape) > 3 and position == len(shape) - 2 and bool(places & appended_to)
-        if _is_batch(axis, shape, axes, axis["input"] in time_first):
+        if _is_batch(axis, shape, axes, tensor in time_first):
             roles.append(Role.BATCH)
         else:
-            roles.append(_role(axis, shape, tensor.elem_type in FLOATS, is_cache))
+            roles.append(_role(axis, shape, tensor.dtype in FLOATS, is_cache))
     return roles
 
 
-def _time_first(graph: GraphProto) -> set[str]:
+def _time_first(graph: ir.Graph) -> set[ir.Value | None]:
     """The tensors that reach a recurrent layer as [time, batch, ...] with no change of layout."""
-    found = set()
-    for node in reversed(list(walk(graph.node))):
+    found: set[ir.Value | None] = set()
+    for node in reversed(list(walk(graph))):
         if node.op_type in ("GRU", "LSTM", "RNN"):
-            if not any(each.name == "layout" and each.i for each in node.attribute):
-                found.add(node.input[0])
-        elif node.op_type in _SAME_LAYOUT and node.output[0] in found:
-            found.update(node.input[1:] if node.op_type == "Gather" else node.input)
+            if not node.attributes.get_int("layout"):
+                found.update(node.inputs[:1])
+        elif node.op_type in _SAME_LAYOUT and not found.isdisjoint(node.outputs[:1]):
+            found.update(node.inputs[1:] if node.op_type == "Gather" else node.inputs)
     return found
 
 
@@ -107,7 +109,7 @@ def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: b
         return Role.HEIGHT if name == "height" else Role.WIDTH
     if "encoder" in tensor or "cross" in tensor:
         return Role.ENCODED
-    if is_cache or (is_float and re.search("past|cache", words) and "mask" not in tensor):
+    if is_cache or (is_float and re.search("past|cache", words) and not is_mask(tensor)):
         return Role.PAST
     if "channel" in name:
         return Role.CHANNELS
@@ -123,7 +125,7 @@ def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: b
     is_image = rank >= 4 or (rank == 3 and re.search(_IMAGE, tensor))
     if is_image and not re.search("seq|time|token|frame|head", name):
         return _image_role(axis["position"], shape, tensor)
-    if not is_float or "mask" in tensor:
+    if not is_float or is_mask(tensor):
         return Role.TOKENS
     is_flat = rank <= 2 or shape[1] in (1, 2) or shape[2:] in ([1], [2])
     if is_flat and re.search(_SOUND, words):
@@ -138,7 +140,7 @@ def _image_role(position: int, shape: list[str | int], tensor: str) -> Role:
     if _is_static(shape[-1]) and not any(map(_is_static, shape[-3:-1])):
         channels_last |= not str(shape[-3]).startswith("c")
     last = [Role.HEIGHT, Role.WIDTH]
-    if "mask" not in tensor or len(shape) > 3:
+    if not is_mask(tensor) or len(shape) > 3:
         last = [*last, Role.CHANNELS] if channels_last else [Role.CHANNELS, *last]
     from_end = len(shape) - position
     if len(shape) == 5 and from_end == 3 and isinstance(shape[1], int):  # Depth, after channels.

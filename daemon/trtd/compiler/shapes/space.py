@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnx import GraphProto
+import onnx_ir as ir
 
+from trtd.base.patterns import is_mask
+from trtd.compiler.graph.structure import name_of
 from trtd.compiler.shapes.roles import Role, is_meaningful, roles_of
 from trtd.runtime.protocol import AxisRequest
 
@@ -32,14 +34,14 @@ class Space:
     def __init__(
         self,
         axes: list[AxisRequest],
-        graph: GraphProto,
+        graph: ir.Graph,
         guess_masks: bool,
         runs_one_item: bool = True,
     ) -> None:
         self.variables: dict[str, Variable] = {}
         self._declared = {
-            value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-            for value in graph.input
+            name_of(value): [size if isinstance(size, int) else 0 for size in value.shape or ()]
+            for value in graph.inputs
         }
         pairs = list(zip(axes, roles_of(axes, graph, runs_one_item), strict=True))
         order, keys = list(Role), dict[object, str]()
@@ -108,7 +110,7 @@ class Space:
         """A decoder's mask spans the past and the new tokens, whatever its axis is called."""
         pasts = [v for v in self.free if v.role is Role.PAST]
         tokens = [v for v in self.variables.values() if v.role is Role.TOKENS]
-        masks = [v for v in tokens if all("mask" in name.lower() for name, _ in v.places)]
+        masks = [v for v in tokens if all(is_mask(name) for name, _ in v.places)]
         new = [v for v in tokens if v not in masks and not v.terms]
         for mask in masks if len(pasts) == 1 else ():
             if not mask.written and not any(self._depends(v.name, mask.name) for v in pasts):

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from trtd.base.patterns import NOT_A_BATCH
+from trtd.compiler.shapes.batching import items_taken
 from trtd.compiler.shapes.evidence import Evidence, Wanted
 from trtd.compiler.shapes.limits import Limits
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
 from trtd.compiler.shapes.roles import SIDES, Role
 from trtd.compiler.shapes.space import Sizes, Space, Span, Variable
-from trtd.compiler.shapes.tracing import Fault
-from trtd.compiler.shapes.unrolling import items_taken
+from trtd.compiler.shapes.tracer import Fault
 
 MOST_MEMORY = 2 << 30  # The same on every host, so that the choice is.
 _FAR = 1 << 17  # Past any table of positions.
@@ -136,8 +136,8 @@ class Chooser:
         """An input may be read only by the branch that a fixed input has turned off."""
         doubled = self.anchor | {variable.name: 2 * self.anchor[variable.name] + 1}
         one, other = (self.prover.trace(self.space.shapes(each)) for each in (self.anchor, doubled))
-        inner = one.values.keys() - {each.name for each in self.prover.inputs}
-        changed = (one.values[name].shape != other.values[name].shape for name in inner)
+        inner = one.values.keys() - set(self.prover.model.graph.inputs)
+        changed = (one.of(tensor).shape != other.of(tensor).shape for tensor in inner)
         return bool(other.fault) or not one.is_complete or any(changed)
 
     def _fit_memory(self) -> None:

@@ -1,0 +1,232 @@
+"""Follows given input shapes through a graph, without its weights and without computing it."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtd.compiler.graph.constants import bind_inputs
+from trtd.compiler.graph.constraints import UNCHECKED, Violation, sliced_rows, starts_on_last_row
+from trtd.compiler.graph.inference import (
+    ABSENT,
+    MOST_ELEMENTS,
+    UNKNOWN,
+    NodeInference,
+    Value,
+    known_prefix,
+    literal,
+)
+from trtd.compiler.graph.labels import label, record_label
+from trtd.compiler.graph.normalisation import arrange, inline_functions
+from trtd.compiler.graph.operators import BROADCASTING, MEASURING
+from trtd.compiler.graph.storage import array, read_model
+from trtd.compiler.graph.structure import (
+    bodies,
+    constants,
+    downstream,
+    name_of,
+    opset_of,
+    shape_sources,
+    sizing_inputs,
+    walk,
+)
+from trtd.compiler.samples.seeds import INDEXING
+
+_Inference = Callable[[Sequence[Value]], list[Value] | Violation]
+_GATHERS = ("Gather", "GatherElements", "GatherND")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a graph does not run at some shapes."""
+
+    message: str
+    step: int = 0  # How far the graph got.
+    sizes: tuple[int, ...] = ()  # Those that the failing node met, as clues to one that works.
+    rows: int | None = None  # Of the table that an index has passed.
+    operands: tuple[ir.Value | None, ...] = ()  # Of the failing node, if it broadcasts them.
+    is_silent: bool = False  # A run would not fail, but give a wrong result.
+
+    @property
+    def reason(self) -> str:
+        return f"the position table has {self.rows} rows" if self.rows else self.message
+
+
+@dataclass
+class Trace:
+    values: dict[ir.Value | None, Value]
+    fault: Fault | None = None
+    is_complete: bool = True  # Every node was checked, so no real run is needed.
+    sliced_rows: set[int] = field(default_factory=set)
+
+    def of(self, tensor: ir.Value | None) -> Value:
+        return self.values.get(tensor, UNKNOWN)
+
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    node: ir.Node
+    inputs: tuple[ir.Value | None, ...]
+    outputs: tuple[ir.Value | None, ...]  # None for one that is left out.
+    infer: _Inference
+    branches: dict[str, "_Scope"]
+
+
+@dataclass(frozen=True)
+class _Scope:
+    steps: list[_Step]
+    outputs: list[ir.Value]
+
+
+def load_for_tracing(path: Path, fixed: Mapping[str, object]) -> ir.Model:
+    """The normal form less its inference, which a trace does not read.
+
+    A model's profiles share the result, so do not change what it computes.
+    """
+    return _loaded(path.resolve(), json.dumps(fixed, sort_keys=True))
+
+
+@lru_cache(maxsize=3)  # Both branches of a merged decoder, and its encoder.
+def _loaded(path: Path, fixed: str) -> ir.Model:
+    model = read_model(path)
+    bind_inputs(model.graph, json.loads(fixed))
+    for node in walk(model.graph):
+        record_label(node)
+    inline_functions(model, ())
+    arrange(model)
+    return model
+
+
+class Tracer:
+    def __init__(self, model: ir.Model) -> None:
+        graph = model.graph
+        self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
+        self._inputs = list(graph.inputs)
+        self._needed = shape_sources(graph, ("If", *INDEXING))
+        self._lookups = _position_lookups(graph)
+        self._slices = _moving_slices(graph)
+        self._opset = opset_of(model)
+        self._shared: dict[object, NodeInference] = {}
+        self._count = 0
+        self._constants: dict[ir.Value | None, Value] = {None: ABSENT}
+        for value, tensor in constants(graph).items():
+            data = array(tensor) if value in self._needed and tensor.size <= MOST_ELEMENTS else None
+            self._constants[value] = Value(
+                int(tensor.dtype), tuple(tensor.shape.numpy()), data, True
+            )
+        self._main = self._scope(graph)
+
+    def trace(self, inputs: Mapping[str, Value]) -> Trace:
+        trace = Trace(dict(self._constants))
+        for tensor in self._inputs:
+            given = inputs.get(name_of(tensor), UNKNOWN)
+            is_followed = tensor in self._needed
+            trace.values[tensor] = given if is_followed else Value(given.dtype, given.shape)
+        self._follow(self._main, trace)
+        return trace
+
+    def _scope(self, graph: ir.Graph) -> _Scope:
+        steps = []
+        for node in graph:
+            if value := literal(node):
+                self._constants[node.outputs[0]] = value
+            if node.outputs and node.outputs[0] in self._constants:
+                continue
+            branches = node.attributes.values() if node.op_type == "If" else ()
+            scopes = {each.name: self._scope(each.as_graph()) for each in branches}
+            self._count += 1
+            tensors = tuple(node.inputs), tuple(v if v.name else None for v in node.outputs)
+            steps.append(_Step(self._count, node, *tensors, self._inference(node), scopes))
+        return _Scope(steps, list(graph.outputs))
+
+    def _inference(self, node: ir.Node) -> _Inference:
+        if bodies(node):  # Nothing is inferred of what a body gives.
+            return lambda _: [UNKNOWN] * len(node.outputs)
+        is_needed = not self._needed.isdisjoint(node.outputs)
+        given = map(ir.serde.serialize_attribute, node.attributes.values())
+        attributes = tuple(each.SerializeToString() for each in given)
+        present = [tuple(bool(name_of(v)) for v in side) for side in (node.inputs, node.outputs)]
+        key = (node.domain, node.op_type, attributes, *present, is_needed)
+        if key not in self._shared:
+            self._shared[key] = NodeInference(node, self._opset, is_needed)
+        return self._shared[key]
+
+    def _follow(self, scope: _Scope, trace: Trace) -> None:
+        values = trace.values
+        for step in scope.steps:
+            inputs = [values.get(tensor, UNKNOWN) for tensor in step.inputs]
+            if step.branches and (condition := inputs[0].data) is not None:
+                branch = step.branches["then_branch" if condition.all() else "else_branch"]
+                self._follow(branch, trace)
+                if trace.fault:
+                    return
+                outputs = list(map(trace.of, branch.outputs))
+            elif not isinstance(result := step.infer(inputs), Violation):
+                outputs = result
+            elif step.number in self.distrusted:
+                outputs = [UNKNOWN] * len(step.outputs)
+            else:
+                trace.fault = _fault(step, inputs, result, trace.sliced_rows)
+                return
+            if inputs[2:] and (rows := sliced_rows(step.node, known_prefix(inputs))):
+                trace.sliced_rows.add(rows)
+                # What is left of the table broadcasts, so no later node would fail.
+                if step.node in self._slices and starts_on_last_row(inputs[1].data, rows):
+                    message = f'Slice node "{label(step.node)}" reads past its {rows} rows'
+                    trace.fault = Fault(message, step.number, (rows,), rows, is_silent=True)
+                    return
+            if step.node in self._lookups:  # Too many positions are not followed.
+                trace.is_complete &= inputs[1].data is not None
+            trace.is_complete &= step.node.op_type not in UNCHECKED
+            for tensor, value in zip(step.outputs, outputs, strict=False):
+                if tensor:
+                    values[tensor] = value
+                    trace.is_complete &= value.sizes is not None
+
+
+def _fault(step: _Step, inputs: list[Value], found: Violation, sliced: set[int]) -> Fault:
+    sizes = [size for value in inputs for size in value.shape or () if size]
+    for value in inputs:
+        if value.data is not None and value.data.dtype.kind == "i" and value.data.size <= 8:
+            sizes += [int(size) for size in value.data.flat if size > 0]
+    message = f'{step.node.op_type} node "{label(step.node)}" {found.cause}'
+    rows = found.rows or min(sliced.intersection(sizes), default=None)
+    operands = step.inputs if step.node.op_type in BROADCASTING else ()
+    return Fault(message, step.number, tuple(dict.fromkeys(sizes)), rows, operands)
+
+
+def _position_lookups(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that index, by counted positions, a table that no input fills."""
+    nodes = list(walk(graph))
+    counters = [node.outputs[0] for node in nodes if node.op_type in ("CumSum", "Range")]
+    named = [value for value in graph.inputs if "position" in name_of(value).lower()]
+    positions, given = _made_of(nodes, [*counters, *named]), _made_of(nodes, graph.inputs)
+    return {
+        node
+        for node in nodes
+        if node.op_type in _GATHERS
+        and not positions.isdisjoint(node.inputs[1:2])
+        and node.inputs[0] not in given
+    }
+
+
+def _moving_slices(graph: ir.Graph) -> set[ir.Node]:
+    """The Slice nodes whose end depends on the inputs."""
+    inputs = set(graph.inputs)
+    moving = inputs | downstream(graph, lambda node: not inputs.isdisjoint(node.inputs))
+    slices = (node for node in walk(graph) if node.op_type == "Slice")
+    return {node for node in slices if not moving.isdisjoint(node.inputs[2:3])}
+
+
+def _made_of(nodes: list[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The tensors that take values, and not only a shape, from the sources."""
+    found = set(sources)
+    for node in nodes:
+        read = found.intersection(node.inputs)
+        if read and node.op_type not in MEASURING and read.difference(sizing_inputs(node)):
+            found.update(node.outputs)
+    return found
