@@ -122,16 +122,18 @@ def test_a_node_that_lacks_a_part_is_refused_by_name(conversion, operator, outpu
         conversion.put(model).convert("fp16")
 
 
-@pytest.mark.parametrize(("module", "heavy"), [("precisions", []), ("accuracy.samples", ["numpy"])])
+@pytest.mark.parametrize(
+    ("module", "heavy"), [("base.precisions", []), ("compiler.verify.verdicts", ["numpy"])]
+)
 def test_light_modules_import_nothing_heavy(module, heavy):
     script = (
-        f"import sys, trtd.compiler.{module};"
+        f"import sys, trtd.{module};"
         "print(*(name for name in ('numpy', 'onnx', 'onnxruntime') if name in sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == heavy
 
 
-@pytest.mark.parametrize("module", ["passes.int8", "accuracy.gate"])
+@pytest.mark.parametrize("module", ["passes.int8", "verify.gate"])
 def test_onnx_runtime_leaves_no_telemetry_in_the_home_folder(tmp_path, module):
     command = [sys.executable, "-c", f"import trtd.compiler.{module}"]
     subprocess.run(command, env={"HOME": str(tmp_path)}, check=True)

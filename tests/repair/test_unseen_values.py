@@ -8,7 +8,7 @@ import pytest
 
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
-from trtd.compiler.graph.normal_form import normalise
+from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.repair.types import NARROWED
 from trtd.compiler.samples.seeds import InputMaker
@@ -189,7 +189,8 @@ def test_narrowing_float64_gets_a_note():
 def test_a_graph_that_onnxs_inference_fails_on_is_left_untyped():
     model = loop_without_condition().model
     del model.graph.node[0].input[1]
-    assert [node.op_type for node in normalise(model, ()).graph.node] == ["Loop"]
+    normalise(loaded := ir.from_proto(model))
+    assert [node.op_type for node in loaded.graph] == ["Loop"]
 
 
 @pytest.fixture(scope="module")

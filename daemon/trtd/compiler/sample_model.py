@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trtd.compiler.graph.model import OnnxModel
 from trtd.compiler.graph.session import Session
+from trtd.compiler.graph.storage import read_model
 from trtd.runtime.arrays import Array, save_arrays
 from trtd.runtime.selftest import BATCHES, CALIBRATION, IMAGE, INPUT, MODEL
 
@@ -19,10 +19,9 @@ def write_sample(folder: Path) -> None:
     def images(count: int) -> Array:
         return random.random((count, *IMAGE), np.float32)
 
-    model = _model(random)
-    (folder / MODEL).write_bytes(model.SerializeToString())
+    (folder / MODEL).write_bytes(_model(random).SerializeToString())
     np.savez(folder / CALIBRATION, x=images(32))
-    session = Session(OnnxModel(model, folder))
+    session = Session(read_model(folder / MODEL))
     for bound, batch in BATCHES.items():
         inputs = {INPUT: images(batch)}
         save_arrays(folder / f"{bound}.inputs.npz", inputs)

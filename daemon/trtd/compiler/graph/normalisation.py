@@ -14,7 +14,15 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from trtd.compiler.graph.labels import is_exempt, label, record_label
 from trtd.compiler.graph.storage import hide_maps, read_model, rewrite_with, skeleton
-from trtd.compiler.graph.structure import bodies, name_of, new_node, opset_of, results, walk
+from trtd.compiler.graph.structure import (
+    bodies,
+    declare_like,
+    name_of,
+    new_node,
+    opset_of,
+    results,
+    walk,
+)
 from trtd.runtime.failures import Refused
 
 _INITIALIZERS_APART_FROM_INPUTS = 4  # the first IR version that allows it
@@ -33,13 +41,14 @@ def load_model(path: Path, keep_fp32: Collection[str] = ()) -> ir.Model:
     return model
 
 
-def normalise(model: ir.Model, keep_fp32: Collection[str] = ()) -> None:
+def normalise(model: ir.Model, keep_fp32: Collection[str] = (), *, infers: bool = True) -> None:
     """Calls that `keep_fp32` names are not inlined. `model.graph` may be a new one afterwards."""
     for node in walk(model.graph):
         record_label(node)
     inline_functions(model, keep_fp32)
     arrange(model)
-    infer_shapes(model)
+    if infers:
+        infer_shapes(model)
 
 
 def arrange(model: ir.Model) -> None:
@@ -114,7 +123,7 @@ def _make_names_unique(graph: ir.Graph, outer: dict[str, ir.Value], taken: set[s
         is_made = value.producer() or value.is_graph_input() or value.is_initializer()
         if not is_made and (source := outer.get(name := name_of(value))):
             graph.append(copy := new_node("Identity", [source], f"{name}.{len(taken)}.passed"))
-            copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+            declare_like(copy.outputs[0], value)
             graph.outputs[index] = copy.outputs[0]
             taken.add(name_of(copy.outputs[0]))
     for node in graph:

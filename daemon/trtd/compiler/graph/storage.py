@@ -17,6 +17,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, TypeProto, helper
 
+from trtd.compiler.graph.structure import scopes
 from trtd.compiler.graph.wire import Field, fields_of, header
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
@@ -193,7 +194,11 @@ def _inserted(
 
 def from_proto(proto: ModelProto) -> ir.Model:
     """Mutates `proto`. Sparse tensors and maps, which onnx-ir lacks, get forms that it has."""
-    for graph in proto_scopes(proto.graph):
+    for graph in _proto_scopes(proto.graph):
+        inputs = {each.name: each for each in graph.input}
+        for output in graph.output:  # onnx-ir would let its declaration replace the input's.
+            if output.name in inputs:
+                output.CopyFrom(inputs[output.name])
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         for node in graph.node:
             for given in node.attribute if node.op_type == "Constant" else ():
@@ -263,9 +268,11 @@ def _without_weight_types(model: ir.Model) -> Iterator[None]:
     """onnx-ir would write each weight's type and shape a second time."""
     weights = [
         (value, value.type, value.shape)
-        for graph in model.graphs()
+        for graph in scopes(model.graph)
         for value in graph.initializers.values()
-        if not value.is_graph_input() and not value.is_graph_output()
+        if not (value.is_graph_input() or value.is_graph_output())
+        # It writes an entry for these in any case, and inference would believe a blank one.
+        if not (value.metadata_props or value.doc_string)
     ]
     for value, _, _ in weights:
         value.type = value.shape = None
@@ -333,7 +340,7 @@ def _reference(
     )
 
 
-def proto_scopes(graph: GraphProto) -> list[GraphProto]:
+def _proto_scopes(graph: GraphProto) -> list[GraphProto]:
     """The graph and every body inside it."""
     found = [graph]
     for scope in found:
@@ -367,7 +374,7 @@ def hide_maps(proto: ModelProto) -> None:
 def _map_candidates(proto: ModelProto) -> Iterator[TypeProto]:
     """The types of values, or of their elements. Only the classical operators take maps."""
     if any(each.domain == "ai.onnx.ml" for each in proto.opset_import):
-        for graph in proto_scopes(proto.graph):
+        for graph in _proto_scopes(proto.graph):
             for value in (*graph.input, *graph.output, *graph.value_info):
                 is_sequence = value.type.HasField("sequence_type")
                 yield value.type.sequence_type.elem_type if is_sequence else value.type

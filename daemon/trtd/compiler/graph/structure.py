@@ -169,4 +169,11 @@ def forget_types(graph: ir.Graph) -> None:
     for node in walk(graph):
         for value in node.outputs:
             if not value.is_graph_output():
-                value.type = value.shape = None
+                value.type = value.shape = value.doc_string = None
+                value.metadata_props.clear()
+
+
+def declare_like(value: ir.Value, other: ir.Value) -> None:
+    """For a value that takes the place of `other` among a graph's outputs."""
+    value.type, value.shape, value.doc_string = other.type, other.shape, other.doc_string
+    value.metadata_props.update(other.metadata_props)

@@ -20,6 +20,7 @@ from trtd.compiler.graph.structure import (
     add_constant,
     bodies,
     constants,
+    declare_like,
     drop_unused_constants,
     forget_types,
     name_of,
@@ -93,8 +94,8 @@ class _Rewrite:
         self._reached.pop(graph, None)
         for index, value in enumerate(graph.outputs):
             if value in self.halved:
-                wide = graph.outputs[index] = self._converted(value)
-                wide.type, wide.shape, wide.doc_string = value.type, value.shape, value.doc_string
+                graph.outputs[index] = self._converted(value)
+                declare_like(graph.outputs[index], value)
 
     def _plan(self, node: ir.Node) -> HalvedPositions:
         if not self._exempt.isdisjoint(node.outputs):

@@ -4,7 +4,13 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from trtd.compiler.graph.structure import element_type, forget_types, name_of, new_node
+from trtd.compiler.graph.structure import (
+    declare_like,
+    element_type,
+    forget_types,
+    name_of,
+    new_node,
+)
 from trtd.compiler.precision.halves import FP16
 
 _WIDE = "__trtd_wide"
@@ -53,8 +59,8 @@ def _narrowed(graph: ir.Graph, value: ir.Value) -> list[ir.Node]:
     name, maker = name_of(value), value.producer()
     value.name = name + _WIDE
     graph.append(cast := new_node("Cast", [value], name, to=FP16.element_type))
-    narrow = cast.outputs[0]
-    narrow.type, narrow.shape = ir.TensorType(FP16.element_type), value.shape
+    declare_like(narrow := cast.outputs[0], value)
+    narrow.type = ir.TensorType(FP16.element_type)
     graph.outputs[:] = [narrow if each is value else each for each in graph.outputs]
     if maker and maker.op_type == "Cast" and name_of(maker.inputs[0]) == name + FP16.suffix:
         return [maker]

@@ -1,15 +1,24 @@
-"""An .npz file: one array per input, with samples along the first axis."""
+"""An .npz file: one array per input, with samples along the first axis.
 
+It is read a row at a time, where `numpy.load` would hold whole arrays in memory.
+"""
+
+import math
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from trtd.base.patterns import NOT_A_BATCH
 from trtd.compiler.graph.inputs import Input
-from trtd.compiler.samples.npz import NotNpz, StoredArray, list_arrays
 from trtd.compiler.samples.source import Case, Fitting, Shapes
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
@@ -17,10 +26,70 @@ from trtd.runtime.failures import Refused
 _HOW = "Write it with numpy.savez: one array per input, with samples along the first axis."
 
 
+class _NotNpz(Exception):
+    """The file is not an .npz archive, or is damaged."""
+
+
+@dataclass(frozen=True)
+class _StoredArray:
+    path: Path
+    member: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self) -> Array:
+        with _archive(self.path) as archive, archive.open(self.member) as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    def rows(self) -> Iterator[Array]:
+        """The slices along the first axis. Raw bytes only: nothing is ever unpickled."""
+        with _archive(self.path) as archive, archive.open(self.member) as file:
+            _, column_major, _ = _read_header(file)
+            if column_major:  # its rows are spread over the whole file
+                yield from np.frombuffer(file.read(), self.dtype).reshape(self.shape, order="F")
+                return
+            size = math.prod(self.shape[1:]) * self.dtype.itemsize
+            for _ in range(self.shape[0]):
+                yield np.frombuffer(file.read(size), self.dtype).reshape(self.shape[1:])
+
+
+def _list_arrays(path: Path) -> dict[str, _StoredArray]:
+    arrays = {}
+    with _archive(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                shape, _, dtype = _read_header(file)
+            arrays[member.removesuffix(".npy")] = _StoredArray(path, member, shape, dtype)
+    return arrays
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    major, _ = npy.read_magic(file)
+    return npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(member.header_offset < 0 for member in archive.infolist()):
+                raise _NotNpz  # its start is missing, which zipfile would report as an OSError
+            yield archive
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,  # encrypted, or compressed in an unknown way
+        ValueError,
+        tokenize.TokenError,  # from parsing a damaged header
+    ) as error:
+        raise _NotNpz from error
+
+
 @dataclass(frozen=True)
 class _Column:
     input: Input
-    array: StoredArray
+    array: _StoredArray
     batched: bool  # samples are rows of the input, rather than each a whole value of it
     is_one_sample: bool = False  # the array is the input's value as it is
 
@@ -52,8 +121,8 @@ class ArrayFile:
     ) -> "ArrayFile":
         """A file in a folder may also hold one sample with no batch axis."""
         try:
-            arrays = list_arrays(path)
-        except NotNpz as error:
+            arrays = _list_arrays(path)
+        except _NotNpz as error:
             raise _not_npz(title) from error
         _check_names(list(arrays), [each.name for each in inputs], title)
         for each in inputs:
@@ -108,7 +177,7 @@ class ArrayFile:
                         "Save the values that the model is really given."
                     )
                 yield sample
-        except NotNpz as error:
+        except _NotNpz as error:
             raise _not_npz(self.title) from error
 
 
@@ -120,7 +189,7 @@ def _check_names(found: list[str], wanted: list[str], title: str) -> None:
         raise Refused(f"{title} has {' and '.join(faults)}. Save one array for each of: {names}.")
 
 
-def _is_one_feed(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+def _is_one_feed(inputs: Sequence[Input], arrays: Mapping[str, _StoredArray]) -> bool:
     """Whether the arrays fit the inputs as they are, and cannot be cut into samples."""
     if not all(each.accepts(arrays[each.name].shape) for each in inputs):
         return False
@@ -129,26 +198,26 @@ def _is_one_feed(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> 
     return (len(counts) > 1 or () in counts) and len(named) == len(dict(named))
 
 
-def _has_no_batch(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+def _has_no_batch(inputs: Sequence[Input], arrays: Mapping[str, _StoredArray]) -> bool:
     fits = all(each.accepts(arrays[each.name].shape) for each in inputs)
     first_axes = (each.first_axis.lower() for each in inputs)
     return fits and any(NOT_A_BATCH.search(name) and "batch" not in name for name in first_axes)
 
 
-def _lacks_batch_axis(inputs: Sequence[Input], arrays: Mapping[str, StoredArray]) -> bool:
+def _lacks_batch_axis(inputs: Sequence[Input], arrays: Mapping[str, _StoredArray]) -> bool:
     return all(
         each.dims and each.accepts((each.dims[0] or 1, *arrays[each.name].shape)) for each in inputs
     )
 
 
-def _check_type(wanted: Input, array: StoredArray, title: str) -> None:
+def _check_type(wanted: Input, array: _StoredArray, title: str) -> None:
     subject = f'array "{wanted.name}" in {title}'
     if array.dtype.kind not in "biuf":
         held = "Python objects, which are never unpickled" if array.dtype.hasobject else array.dtype
         raise Refused(f"{subject} holds {held}. Save it as {wanted.dtype}, all samples one shape.")
 
 
-def _column(wanted: Input, array: StoredArray, title: str) -> _Column:
+def _column(wanted: Input, array: _StoredArray, title: str) -> _Column:
     subject = f'array "{wanted.name}" in {title}'
     if array.shape:
         batch = wanted.dims[0] if wanted.dims else None
