@@ -37,7 +37,7 @@ def give_away(path, stack):
 def test_a_file_that_its_worker_could_still_change_is_copied(tmp_path, meddle, is_moved):
     source, destination = tmp_path / "made", tmp_path / "stored"
     source.write_bytes(b"engine")
-    source.chmod(0o600)
+    source.chmod(0o644)
     inode = source.stat().st_ino
     with contextlib.ExitStack() as stack:
         meddle(source, stack)
@@ -45,7 +45,7 @@ def test_a_file_that_its_worker_could_still_change_is_copied(tmp_path, meddle, i
 
     found = destination.stat()
     assert (found.st_ino == inode, destination.read_bytes()) == (is_moved, b"engine")
-    assert (found.st_uid, found.st_mode & 0o777) == (os.geteuid(), 0o644)
+    assert (found.st_uid, found.st_mode & 0o777) == (os.geteuid(), 0o600)
 
 
 def test_a_link_that_a_worker_left_is_not_followed(tmp_path):

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from trtd.base.audience import EVERYONE, Audience, create
+
 CHUNK = 1 << 20
 
 # File times are coarse, so a file this young can change again and keep its stamp.
@@ -113,12 +115,18 @@ def make_folder(folder: Path, mode: int = 0o755) -> None:
     sync_folder(folder.parent)
 
 
-def replace_file(path: Path, content: bytes, scratch: Path, *, durable: bool = True) -> None:
+def replace_file(
+    path: Path,
+    content: bytes,
+    scratch: Path,
+    audience: Audience = EVERYONE,
+    *,
+    durable: bool = True,
+) -> None:
     """Readers see the old content or the new. `scratch` is a folder on the same file system."""
     temporary = scratch / f".{path.name}.{os.urandom(6).hex()}"
     try:
-        with temporary.open("xb") as file:
-            os.fchmod(file.fileno(), 0o644)
+        with create(temporary, audience) as file:
             file.write(content)
             file.flush()
             if durable:

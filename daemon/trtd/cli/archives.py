@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from trtd.base import logs
+from trtd.base import audience, logs
 from trtd.base.errors import NoDaemon, TrtdError
 from trtd.base.names import owner_of
 from trtd.base.text import escape_controls, plural
@@ -24,6 +24,7 @@ from trtd.fleet.archive import open_archive, write_archive
 from trtd.fleet.imports import import_archive
 from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import why_unshared
+from trtd.models.opening import audience_outside
 from trtd.status.location import located
 from trtd.status.report import Report
 from trtd.status.selection import named_by_config, select
@@ -63,7 +64,9 @@ def export(
         found = [_shareable(entries, slot, published[slot], keyring) for slot in chosen]
         # Each host cuts a partitioned model for itself, and needs only the pieces' engines.
         by_key = {e.manifest.key: e for e in found if not e.manifest.recipe.partition}
-        write_archive(output, by_key.values(), keyring)
+        readers = audience.narrowest(audience.of(entry.folder) for entry in found)
+        readers &= audience_outside(config, output.resolve().parent)
+        write_archive(output, by_key.values(), keyring, readers)
     except OSError as error:
         raise TrtdError(f"Cannot export to {output}: {error.strerror}. Check its folder.") from None
     size = format_size(sum(entry.size for entry in by_key.values()))
@@ -87,7 +90,10 @@ def _with_pieces(
 
 
 def _shareable(entries: Entries, slot: Slot, id: str, keyring: Keyring) -> Entry:
-    found = entries.open(id)
+    try:
+        found = entries.open(id)
+    except PermissionError:
+        raise TrtdError(audience.not_allowed(slot)) from None
     if isinstance(found, Entry):
         found = entries.verify_digests(found)
     if isinstance(found, Damaged):

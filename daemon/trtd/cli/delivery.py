@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trtd.base import disk
+from trtd.base import audience, disk
+from trtd.base.audience import Audience
 from trtd.base.errors import ConfigError, TrtdError
+from trtd.base.names import spellings
 from trtd.exports.formats import FORMATS
 from trtd.exports.formats.base import ADD_BELOW, ExportFile, Format
 from trtd.exports.formats.writing import write_content
@@ -53,8 +55,9 @@ class Delivery(NamedTuple):
             self._check(folder / file.name, file, is_alone=len(files) == 1)
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            readers = audience.for_copy(self._model_files(entry.manifest.recipe), folder)
             for file in files:
-                _write(file, entry, folder / file.name)
+                _write(file, entry, folder / file.name, readers)
         except OSError as error:
             raise TrtdError(
                 f"Cannot write {folder / files[-1].name}: {error.strerror}. The engine is cached."
@@ -68,6 +71,12 @@ class Delivery(NamedTuple):
         if format.goes_by_suffix and main.suffix != format.suffix:
             yield f"{format.consumer} knows it only by a name that ends in {format.suffix}."
         yield from (f"{self.source.name}: {text}" for text in format.warnings(manifest))
+
+    def _model_files(self, recipe: Recipe) -> Iterator[Path]:
+        yield self.source
+        for location in recipe.external:
+            paths = [self.source.parent / spelling for spelling in spellings(location)]
+            yield next(filter(Path.exists, paths), paths[0])
 
     def _placed(
         self, manifest: Manifest, stem: str, is_one_of_several: bool
@@ -102,11 +111,15 @@ class Delivery(NamedTuple):
             raise ConfigError(f"{path} is not trtd's. Move it away, or choose another --output.")
 
 
-def _write(file: ExportFile, entry: Entry, path: Path) -> None:
+def _write(file: ExportFile, entry: Entry, path: Path, readers: Audience) -> None:
     is_special = path.exists() and not path.is_file()  # Such as /dev/null, or a pipe.
     partial = path if is_special else path.with_name(f".trtd.{os.urandom(6).hex()}")
     try:
-        with partial.open("wb") as sink:
+        with (
+            path.open("wb")
+            if is_special
+            else audience.create(partial, readers, heeds_umask=True) as sink
+        ):
             if entry.manifest.kind == "plan":
                 write_content(file, entry, sink, path)
             else:

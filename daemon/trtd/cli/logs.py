@@ -64,10 +64,11 @@ class _Tails:
             return None
         except PermissionError:
             raise TrtdError(
-                "Only trtd's own user and group may read its logs. "
-                f"Use sudo, or join the group that owns {self._layout.state_dir}."
+                "Only trtd's own user and group may read its logs, and only if they may read the "
+                f"model. Use sudo, or join the group that owns {self._layout.state_dir}."
             ) from None
-        return content.decode(errors="replace")
+        # A build's log is created, empty, when it is queued.
+        return content.decode(errors="replace") if self._offsets[row.slot, row.key] else None
 
 
 def _print(row: Row, text: str | None, titled: bool, is_last: bool) -> None:

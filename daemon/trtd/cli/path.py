@@ -5,6 +5,7 @@ import time
 
 import click
 
+from trtd.base import audience
 from trtd.base.console import warn
 from trtd.base.errors import TrtdError
 from trtd.cli.options import Parsed, config_option, engines_option, one_selector, target_option
@@ -78,6 +79,8 @@ def path(
     problem = next((t.problem for t in report.targets if t.name == row.target), None)
     if not row.path or not (row.loadable if usable else row.is_current):
         raise TrtdError(_refusal(row, problem, usable))
+    if audience.is_refused(row.path):
+        raise TrtdError(audience.not_allowed(row.path))
     if problem:
         warn(problem)
     click.echo(os.path.realpath(row.path) if resolve else row.path)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 import click
-import msgspec
 
+from trtd.cli.json_output import print_document
 from trtd.cli.options import config_option, engines_option, optional_selectors, target_option
 from trtd.config.loader import load
 from trtd.control.messages import Selection
@@ -62,7 +62,7 @@ def status(
         return
     report = fetch(config, selection, recheck=check)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report.public())))
+        print_document(report.public())
     else:
         from trtd.cli import display
 

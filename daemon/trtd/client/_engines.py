@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtd.base import runtime_cache
+from trtd.base import audience, runtime_cache
 from trtd.base.errors import TrtdError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -102,6 +102,8 @@ class PublishedEngines:
         except (FileNotFoundError, NotADirectoryError):
             return ()
         except OSError as error:
+            if isinstance(error, PermissionError) and os.access(self._folder, os.R_OK | os.X_OK):
+                raise TrtdError(audience.not_allowed(f'the engines of "{self.model}"')) from None
             raise TrtdError(
                 f"Cannot read {error.filename}: {error.strerror}. Check engines_dir's mount."
             ) from None

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trtd.base import audience
 from trtd.base.errors import NoDaemon, TrtdError
 from trtd.client._engines import Candidate, Engine, PublishedEngines, Shapes
 from trtd.client._errors import NoEngine, Pending
@@ -38,6 +39,8 @@ def find(
         engine, is_current = search.choose(report, published)
         now = time.monotonic()
         if engine and not os.path.exists(engine.path):
+            if audience.is_refused(engine.path):
+                raise TrtdError(audience.not_allowed(engine.path))
             error = _gone(site, engine)
             if now >= deadline or not isinstance(error, Pending):
                 raise error

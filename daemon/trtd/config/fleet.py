@@ -61,6 +61,7 @@ class Remote(Struct, frozen=True):
     signing_key: Path | None = None
     trusted_keys: tuple[Annotated[str, Parse(parse_public_key)], ...] | None = None
     allow_unsigned: bool = False
+    share_private: bool = False
     report: bool = False
     report_interval: Annotated[float, Parse(parse_period)] = 60.0
     host_name: Annotated[str, Parse(parse_host_name)] | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from trtd.base.audience import PRIVATE, Audience
 from trtd.builds.runner import Runner
 from trtd.controller.decide import Fail, NoOp
 from trtd.controller.desired import DesiredState, Unread
@@ -21,6 +22,7 @@ class Publication(NamedTuple):
     # Tells this publish from an earlier one of the same entry, by its link's time. The link's
     # inode is left out: it is soon reused, and a restored backup would change it.
     mark: str
+    audience: Audience = PRIVATE  # Of what is written for it. Each export works out its own.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class SlotView:
     is_retiring: bool
     is_unread: bool
     desired: DesiredState
+    audience: Audience | None
 
 
 class PublishedSlots:
@@ -74,6 +77,7 @@ class PublishedSlots:
             is_retiring=state.is_retiring,
             is_unread=isinstance(state.desired, Unread),
             desired=state.desired,
+            audience=state.audience,
         )
 
     def _publication(self, state: SlotState) -> Publication | None:

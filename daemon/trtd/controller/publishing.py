@@ -9,6 +9,7 @@ from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError
 from trtd.base.logs import report_bug
 from trtd.controller import interface
+from trtd.controller.audiences import Audiences
 from trtd.controller.decide import Publish
 from trtd.controller.failures import Failures
 from trtd.controller.outcomes import OnEnd, Outcome
@@ -35,17 +36,23 @@ class Publisher:
     on_end: OnEnd
     locks: Locks
 
-    def start(self, state: SlotState, step: Publish, reading: ReadResult | None) -> None:
+    def start(
+        self, state: SlotState, step: Publish, reading: ReadResult | None, audiences: Audiences
+    ) -> None:
         state.publishing = True
         # A pin holds whatever happens to the model's files.
-        self.tasks.create_task(self._run(state, step, None if state.record.pin else reading))
+        reading = None if state.record.pin else reading
+        self.tasks.create_task(self._run(state, step, reading, audiences))
 
-    async def _run(self, state: SlotState, step: Publish, reading: ReadResult | None) -> None:
+    async def _run(
+        self, state: SlotState, step: Publish, reading: ReadResult | None, audiences: Audiences
+    ) -> None:
         outcome: Outcome
         try:
-            outcome = await self._attempt(state, step.entry, reading)
+            outcome = await self._attempt(state, step.entry, reading, audiences)
             if not outcome:
                 self._note_published(state, step)
+                audiences.note_in(state)
         except asyncio.CancelledError:
             # The daemon is stopping, but the swap went ahead. A rollback will need its event.
             with contextlib.suppress(OSError):
@@ -68,7 +75,7 @@ class Publisher:
         self.recorder.published(state, step.entry)
 
     async def _attempt(
-        self, state: SlotState, entry: Entry, reading: ReadResult | None
+        self, state: SlotState, entry: Entry, reading: ReadResult | None, audiences: Audiences
     ) -> Damaged | None:
         target = self.prober.targets.get(state.slot.target)
         driver = target.driver if target else None
@@ -86,6 +93,7 @@ class Publisher:
                 driver=(entry.id, driver) if differs else None,
                 interface_changes=(entry.id, changes) if changes else None,
             )
+            audiences.open_for(state, entry)
             await in_thread(self._swap, state.slot, entry)
         except ModelError as error:
             raise TryLater(str(error)) from None

@@ -5,9 +5,13 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
+from trtd.base.audience import HOW_TO_OPEN
 from trtd.base.logs import report_bug
 from trtd.builds.spec import ChoosingShapes, Unbuildable
 from trtd.controller import interface, pieces
+from trtd.controller.audiences import Audiences
 from trtd.controller.decide import (
     Action,
     Build,
@@ -64,6 +68,8 @@ class Reconciler:
         self.on_tick: list[Callable[[], None]] = []  # At least every IDLE_TICK.
         self._ticked = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        layout, entries = self.publisher.layout, self.publisher.entries
+        self._audiences = Audiences(layout, entries, self.table, self.catalogue)
 
     def work_on(self, slots: Collection[Slot] | None) -> None:
         """For `run --once`, which starts with an empty scope until it knows its slots."""
@@ -87,6 +93,7 @@ class Reconciler:
 
     async def catch_up(self) -> None:
         """Return once every row reflects all that is known."""
+        self._audiences.start_once()
         had_work, yielded_at = bool(self.dirty.models), time.monotonic()
         while self.dirty.models:
             name = self.dirty.take()
@@ -107,6 +114,7 @@ class Reconciler:
     def _reconcile(self, name: str) -> None:
         tracked = self.catalogue.models.get(name)
         reading, settles_at = (tracked.reading, tracked.settles_at) if tracked else (None, 0.0)
+        self._audiences.follow(name)
         own = self._set_desired(self.table.of_model(name), self.shape_jobs.plan(name))
         desired_pieces, needed_by = self.piece_planner.plan(name)
         hidden = self._set_desired(self.table.pieces_of(name), desired_pieces)
@@ -158,6 +166,10 @@ class Reconciler:
         if placement and placement.warning:
             self.recorder.warn_once(state, placement.warning)
         state.row = self.rows.build(state, assessment, reading, placement)
+        if state.entry and state.audience and not state.audience.is_everyone:
+            note = f"only {state.audience} may read it, as its model is private. {HOW_TO_OPEN}"
+            state.row = structs.replace(state.row, notes=(*state.row.notes, note))
+        self._audiences.prepare_log(state, will_write=isinstance(state.action, Work))
         self._act(state, reading)
         if isinstance(state.action, Hold) and state.action != before and in_scope:
             self.recorder.held(state, state.action)
@@ -199,7 +211,7 @@ class Reconciler:
         if not isinstance(state.desired, Unread | BeingWritten | ChoosingShapes):
             self.jobs.release(state)
         if isinstance(action, Publish):
-            self.publisher.start(state, action, reading)
+            self.publisher.start(state, action, reading, self._audiences)
         elif isinstance(action, Fail) and action.step:
             self.failures.keep(action.step)
         elif isinstance(action, NoOp):

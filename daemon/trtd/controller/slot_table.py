@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from trtd.base.audience import Audience
 from trtd.base.logs import log
 from trtd.builds.job_status import JobStatus
 from trtd.builds.spec import BuildSpec
@@ -42,6 +43,7 @@ class SlotState:
     cancelled: str | None = None  # The key whose build was cancelled.
     analysis: JobStatus | None = None  # Of its shapes.
     publishing: bool = False
+    audience: Audience | None = None  # Who may read its exports, once that is known.
     pieces: tuple["SlotState", ...] = ()  # The hidden slots that its partitioned entry needs.
 
     @property

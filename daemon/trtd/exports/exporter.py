@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from trtd.backends.tensorrt import TensorRt
+from trtd.base.audience import Audience
 from trtd.base.errors import TrtdError
 from trtd.builds.runner import Runner
 from trtd.config.exports import Export
@@ -37,7 +38,7 @@ class ServerSilent(TrtdError):
 
 
 class Exporter(ABC, Generic[E]):
-    """`prepare`, `place` and `withdraw` run in a thread, and must be safe to repeat.
+    """`prepare`, `place`, `limit` and `withdraw` run in a thread, and must be safe to repeat.
 
     An exception from any method is a problem in `status`, and the step is retried.
     """
@@ -56,11 +57,17 @@ class Exporter(ABC, Generic[E]):
 
     @abstractmethod
     def place(self, name: str, publication: Publication) -> None:
-        """Write the consumer's files for an entry, unless they are there already."""
+        """Write the consumer's files for an entry, unless they are there already.
+
+        A file that it writes or finds gets `publication.audience`.
+        """
 
     @abstractmethod
     def withdraw(self, name: str) -> None:
         """Remove what `place` wrote."""
+
+    def limit(self, name: str, readers: Audience) -> None:
+        """Close every version of a name to all but these, even if `place` cannot succeed."""
 
     def files(self, name: str) -> Mapping[Path, bool]:
         """What the consumer loads of a placed name, and whether users may edit each file."""

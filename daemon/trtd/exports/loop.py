@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtd.base import disk
+from trtd.base.audience import Audience
 from trtd.base.concurrency import in_thread
 from trtd.base.names import suggest_model
 from trtd.config.exports import AnyExport, matches_slot
@@ -17,10 +18,11 @@ from trtd.controller.retries import WHOLE_ROUND, RetryLoop, summarise
 from trtd.exports import EXPORTERS
 from trtd.exports.exporter import Exporter, ServerSilent
 from trtd.exports.plan import ExportPlan, plan_export
+from trtd.models.opening import audience_outside
 from trtd.status.report import ExportState, viewpoint
 from trtd.store.layout import Layout, Slot
 
-_PREPARE, _PLACE, _LOAD, _WITHDRAW = "prepare", "place", "load", "withdraw"
+_PREPARE, _LIMIT, _PLACE, _LOAD, _WITHDRAW = "prepare", "limit", "place", "load", "withdraw"
 
 
 class _Delivery(NamedTuple):
@@ -58,6 +60,7 @@ class ExportLoop(RetryLoop):
         self._placed: set[tuple[str, str]] = set()  # Each name, with its publication's mark.
         self._items: dict[Slot, tuple[str, str]] = {}  # The same, of all that is wanted.
         self._delivered: dict[Slot, _Delivery] = {}  # A rescan keeps these.
+        self._audiences: dict[str, Audience] = {}  # By name, as last applied.
         self._viewpoint = viewpoint()
         self._recheck_at = 0.0
         self._silence: ServerSilent | None = None
@@ -109,12 +112,23 @@ class ExportLoop(RetryLoop):
         await self._notice_losses()
         if not await self._prepare():
             return
+        outside = await in_thread(audience_outside, self._config(), self.export.folder)
         self._replan()
         self._renew_notes()
         exporter, retries, self._silence = self._exporter, self.retries, None
-        wanted = {(name, each.mark): each for name, each in self._plan.place.items()}
+        audiences = {v.slot: v.audience & outside for v in self._slots.all() if v.audience}
+        wanted = {
+            (name, each.mark): each._replace(audience=audiences[each.slot])
+            for name, each in self._plan.place.items()
+            if each.slot in audiences
+        }
+        holders = {name: each.slot for (name, _), each in wanted.items()} | dict(
+            exporter.exported()
+        )
+        limits = {name: audiences[slot] for name, slot in holders.items() if slot in audiences}
         withdrawals = [(_WITHDRAW, name) for name in self._plan.withdraw]
-        retries.keep_only({*((step, i) for step in (_PLACE, _LOAD) for i in wanted), *withdrawals})
+        steps = ((step, item) for step in (_PLACE, _LOAD) for item in wanted)
+        retries.keep_only({*steps, *withdrawals, *((_LIMIT, name) for name in limits)})
         self._placed &= wanted.keys()
         self._items = {publication.slot: item for item, publication in wanted.items()}
         self._delivered = {
@@ -122,6 +136,7 @@ class ExportLoop(RetryLoop):
             for slot, each in self._delivered.items()
             if each.item == self._items.get(slot)
         }
+        await self._limit(limits)
         # All files first, so that a slow server delays as little as it can.
         for item, publication in wanted.items():
             if item not in self._placed and retries.is_due((_PLACE, item)):
@@ -144,6 +159,18 @@ class ExportLoop(RetryLoop):
                 await self._ask_server(exporter.unload, name)
                 await in_thread(exporter.withdraw, name)
                 self._renew_notes()
+
+    async def _limit(self, limits: Mapping[str, Audience]) -> None:
+        """Only `place` opens files further, since it knows which version they are."""
+        self._audiences = {name: old for name, old in self._audiences.items() if name in limits}
+        for name, audience in limits.items():
+            if audience == self._audiences.get(name) or not self.retries.is_due((_LIMIT, name)):
+                continue
+            self._placed = {item for item in self._placed if item[0] != name}
+            with self.retries.attempt((_LIMIT, name), f"{self.label}, {name}"):
+                if not audience.is_everyone and name in self._exporter.exported():
+                    await in_thread(self._exporter.limit, name, audience)
+                self._audiences[name] = audience
 
     def _place(self, item: tuple[str, str], publication: Publication) -> _Delivery:
         self._exporter.place(item[0], publication)

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from trtd.base import disk
+from trtd.base import audience, disk
+from trtd.base.audience import PRIVATE, Audience
 from trtd.base.errors import TrtdError
 from trtd.fleet import validation
 from trtd.fleet.errors import Unusable
@@ -24,23 +25,25 @@ from trtd.store.manifest import Manifest
 _NO_KEYS = Keyring.for_archives(None)
 
 
-def write_archive(path: Path, entries: Iterable[Entry], keyring: Keyring = _NO_KEYS) -> None:
-    with _sink(path) as sink, tarfile.open(fileobj=sink, mode="w|") as tar:
+def write_archive(
+    path: Path, entries: Iterable[Entry], keyring: Keyring = _NO_KEYS, readers: Audience = PRIVATE
+) -> None:
+    with _sink(path, readers) as sink, tarfile.open(fileobj=sink, mode="w|") as tar:
         for entry in entries:
             _add_entry(tar, entry, keyring)
 
 
 @contextlib.contextmanager
-def _sink(path: Path) -> Iterator[IO[bytes]]:
+def _sink(path: Path, readers: Audience) -> Iterator[IO[bytes]]:
     """A file appears whole or not at all. A pipe, a device or a link must not be replaced."""
     if path.exists() and not path.is_file():
         with path.open("wb") as sink:
             yield sink
         return
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
-        with partial.open("wb") as sink:
+        with audience.create(partial, readers, heeds_umask=True) as sink:
             yield sink
             sink.flush()
             os.fsync(sink.fileno())  # It is about to be unplugged.
@@ -50,9 +53,11 @@ def _sink(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _add_entry(tar: tarfile.TarFile, entry: Entry, keyring: Keyring) -> None:
+    mode = 0o644 if audience.of(entry.folder).is_everyone else 0o600  # For whoever unpacks it.
+
     def add(name: str, size: int, content: IO[bytes]) -> None:
         member = tarfile.TarInfo(f"{entry.manifest.key}/{name}")
-        member.size = size
+        member.size, member.mode = size, mode
         tar.addfile(member, content)
 
     text = keyring.encode(entry.manifest)

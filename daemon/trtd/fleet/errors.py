@@ -9,6 +9,7 @@ REMOTE = "remote"
 POOL = "pool"
 KEYS = "keys"
 
+STAYS_HERE = "stays on this host. To share it, set share_private = true in [remote]."
 NO_KEYS = (
     "This host has no keys, so it takes no engine from the remote or a pool. Run "
     "`trtd keygen -o FILE` once, and name that file in remote.signing_key on each host and builder."

@@ -24,6 +24,7 @@ class EngineRequest(NamedTuple):
     build_here: Callable[[], Coroutine[Any, Any, Entry]]
     needs_this_driver: bool = False
     until_settled: Callable[[], Awaitable[None]] | None = None  # None for a file named by a user.
+    may_leave: bool = False  # The model may be sent to the pool.
 
 
 class Fetch:
@@ -49,7 +50,7 @@ class Fetch:
 
     async def run(self) -> Entry | None:
         entry = None if self._job.afresh else await self._from_the_remote()
-        if not entry and self._config().pool:
+        if not entry and self._config().pool and self._request.may_leave:
             return await self._from_the_pool()
         return entry
 

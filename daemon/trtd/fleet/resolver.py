@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from trtd.base import disk
+from trtd.base.audience import Audience
+from trtd.base.concurrency import in_thread
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller.jobs import BuildHere
-from trtd.fleet.errors import KEYS, NO_KEYS, POOL, FleetUnavailable, FleetWarnings
+from trtd.fleet.errors import KEYS, NO_KEYS, POOL, STAYS_HERE, FleetUnavailable, FleetWarnings
 from trtd.fleet.fetching import EngineRequest, Fetch
 from trtd.fleet.pool.client import PoolClient
 from trtd.fleet.progress import RemoteProgress
@@ -50,6 +52,16 @@ class EngineResolver:
                 self.warnings.note(KEYS, NO_KEYS)
         return self._link
 
+    def may_leave(self, readers: Audience | None) -> bool:
+        """trtd cannot tell who reads a remote, so by default it gets only what all may read."""
+        remote = self._config().shared_remote
+        return bool(remote and (remote.share_private or (readers and readers.is_everyone)))
+
+    async def may_share(self, job: Job) -> bool:
+        """For a command with no daemon, which would know its model's audience already."""
+        place = self._builds.layout.engines_dir
+        return self.may_leave(await in_thread(job.spec.model.audience_in, place))
+
     async def share_now(self, entry: Entry, status: JobStatus) -> None:
         """For a command with no daemon, which cannot retry in the background."""
         if (link := self.link()) and link.is_pending(entry):
@@ -59,10 +71,14 @@ class EngineResolver:
 
     async def obtain(self, job: Job, build_here: BuildHere, **options: Any) -> Entry:
         """`options` are the other fields of `EngineRequest`."""
+        if "may_leave" not in options:
+            options["may_leave"] = await self.may_share(job)
         request = EngineRequest(job, build_here, **options)
         if request.job.spec.recipe.partition:  # Only cut here. Its pieces are jobs of their own.
             return await request.build_here()
         lack = "no other host has supplied the engine"
+        if self._config().pool and not request.may_leave:
+            lack = f"its model is private, so it {STAYS_HERE}".rstrip(".")
         if (link := self.link()) and link.keyring.takes_nothing:
             lack = NO_KEYS.rstrip(".")
         elif link:

@@ -7,9 +7,10 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable
 
+from trtd.base import audience
 from trtd.base.concurrency import in_thread
 from trtd.base.names import owner_of
-from trtd.base.text import plural
+from trtd.base.text import listed, plural
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.runner import Job
 from trtd.config.schema import CurrentConfig
@@ -17,7 +18,15 @@ from trtd.controller import staleness
 from trtd.controller.jobs import BuildHere
 from trtd.controller.retries import RetryLoop
 from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.fleet.errors import KEYS, POOL, REMOTE, FleetUnavailable, in_the_pool, untrusted
+from trtd.fleet.errors import (
+    KEYS,
+    POOL,
+    REMOTE,
+    STAYS_HERE,
+    FleetUnavailable,
+    in_the_pool,
+    untrusted,
+)
 from trtd.fleet.pool.samples import delete_abandoned
 from trtd.fleet.remote import RemoteClient
 from trtd.fleet.resolver import EngineResolver
@@ -52,9 +61,13 @@ class FleetSubscriber(RetryLoop):
     async def obtain(self, job: Job, states: Collection[SlotState], build_here: BuildHere) -> Entry:
         settled = functools.partial(self._until_settled, states)
         needs_this_driver = any(map(self._needs_this_driver, states))
+        models = (self._catalogue.models.get(state.slot.owner) for state in states)
+        seen = (model.reading.audience for model in models if model and model.reading)
+        readers = audience.widest((audience.PRIVATE, *filter(None, seen)))
         return await self._resolver.obtain(
-            job, build_here, needs_this_driver=needs_this_driver, until_settled=settled
-        )
+            job, build_here, needs_this_driver=needs_this_driver, until_settled=settled,
+            may_leave=self._resolver.may_leave(readers),
+        )  # fmt: skip
 
     async def round(self) -> None:
         link = self._resolver.link()
@@ -74,13 +87,18 @@ class FleetSubscriber(RetryLoop):
 
     def notes(self) -> Iterable[str]:
         yield from self._resolver.warnings
+        remote, may_leave = self._config().shared_remote, self._resolver.may_leave
+        kept = {s.slot.model for s in self._table if s.entry and not may_leave(s.audience)}
+        if kept and remote and (remote.is_writable or self._config().pool):
+            yield f"What is made from a private model ({listed(sorted(kept))}) {STAYS_HERE}"
         if REMOTE not in self._resolver.warnings:
             yield from self.retries.summary()
         elif self._pending:
             yield f"{plural(len(self._pending), 'engine')} will be uploaded once the remote works."
 
     def _pending_to(self, link: RemoteClient) -> dict[str, Entry]:
-        published = (state.entry for state in self._table.everything())
+        states = self._table.everything()
+        published = (s.entry for s in states if self._resolver.may_leave(s.audience))
         return {entry.id: entry for entry in published if entry and link.is_pending(entry)}
 
     async def _sweep(self, link: RemoteClient) -> None:

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from trtd.base import audience
 from trtd.base.errors import ModelError
 from trtd.base.text import printable
 from trtd.config.schema import Config
@@ -57,6 +58,14 @@ class AllowedPaths:
             return open(through, "rb", buffering=0)
         finally:
             os.close(handle)
+
+
+def audience_outside(config: Config, place: Path) -> audience.Audience:
+    """For a copy of an engine in `place`: a folder that guards both it and its model may not."""
+    roots = AllowedPaths.of(config).roots
+    above_models = set[str]().union(*map(audience.folders_to, roots))
+    left = (above_models & audience.folders_to(config.engines_dir)) - audience.folders_to(place)
+    return audience.narrowest(map(audience.of_folder, left))
 
 
 def outside(name: str, real_path: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from trtd.base import disk
+from trtd.base import audience, disk
 from trtd.base.errors import ConfigError, ModelError
 from trtd.base.logs import report_bug
 from trtd.base.text import printable
@@ -24,6 +24,7 @@ from trtd.models.images import ImageKeys
 from trtd.models.info import ModelInfo
 from trtd.models.opening import AllowedPaths
 from trtd.models.results import (
+    Access,
     BeingWritten,
     Incomplete,
     Invalid,
@@ -71,7 +72,11 @@ def read_model(
         outcome = Invalid(f"{found.file}: {report_bug(error, found.file)}")
     trusted = tuple(f for f in reader.files if abs(f.stamp.age(began)) > disk.RACY_SECONDS)
     missing = not found.refusal and not os.path.lexists(reader.path)
-    return ReadResult(found, outcome, layers, reader.seen, tuple(reader.files), trusted, missing)
+    access = None if missing else reader.access(None if copy else config.engines_dir)
+    return ReadResult(
+        found, outcome, layers, reader.seen, tuple(reader.files), trusted, missing,
+        access, access.audience() if access else None,
+    )  # fmt: skip
 
 
 def _image_keys(found: ModelFile, layers: Layers) -> ImageKeys:
@@ -84,6 +89,27 @@ def _image_keys(found: ModelFile, layers: Layers) -> ImageKeys:
 
 
 class _Reader(ModelFiles):
+    weights: tuple[Path, ...] = ()  # The external data that it has come to.
+
+    def access(self, engines_dir: Path | None) -> Access | None:
+        """With no `engines_dir` folders do not count: those above a download are trtd's own."""
+        paths, of_files = (self.path, *self.weights), audience.EVERYONE
+        for path in paths:
+            try:
+                found = os.stat(path)
+            except PermissionError:  # A folder keeps trtd out, and that folder decides.
+                continue
+            except OSError:
+                if path == self.path or self.seen.get(str(path)):
+                    return None
+                continue
+            stamp = disk.Stamp.of(found)
+            if self.seen.setdefault(str(path), stamp) != stamp:
+                return None
+            of_files &= audience.of(path, found)
+        folders = audience.folders_above(paths, engines_dir) if engines_dir else ()
+        return Access(str(self.path), of_files, frozenset(folders))
+
     def refuse_local_sidecar(self, models_dir: Path, found: ModelFile) -> None:
         """It cannot apply: the settings would change whenever `models_dir` was not mounted."""
         path = self.as_spelt(f"{found.stem}.toml", models_dir)
@@ -175,6 +201,7 @@ class _Reader(ModelFiles):
                 "Export it with the data beside or below the model."
             )
         path = self.as_spelt(location)
+        self.weights += (path,)
         stamp = disk.stamp(path)
         if stamp and stamp.size < size and os.path.isfile(path):
             self.seen[str(path)] = stamp

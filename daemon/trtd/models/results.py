@@ -1,12 +1,14 @@
 """What one look at a model found, and how to tell whether that still holds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from trtd.base import disk
+from trtd.base import audience, disk
+from trtd.base.audience import Audience
 from trtd.base.errors import ModelError
 from trtd.config.layers import Layers
 from trtd.models.discovery import ModelFile
@@ -48,6 +50,11 @@ class SourceModel:
         sets = (self.data[path] for path in data_files)
         return sorted({note for each in sets if isinstance(each, SampleSet) for note in each.notes})
 
+    def audience_in(self, place: Path) -> Audience:
+        """Who may read what is made from it and put in this folder, as its files are now."""
+        files = (self.graph, *self.external.values())
+        return audience.for_copy((file.path for file in files), place)
+
     @property
     def size(self) -> int:
         return sum(file.stamp.size for file in (self.graph, *self.external.values()))
@@ -72,6 +79,17 @@ class Invalid:
     message: str
 
 
+class Access(NamedTuple):
+    """What decides who may read a model. A folder's mode can change with no file's stamp."""
+
+    graph: str
+    of_files: Audience
+    folders: frozenset[str]
+
+    def audience(self, of_folder: Callable[[str], Audience] = audience.of_folder) -> Audience:
+        return audience.narrowest((self.of_files, *map(of_folder, self.folders)))
+
+
 @dataclass(frozen=True)
 class ReadResult:
     found: ModelFile
@@ -81,6 +99,15 @@ class ReadResult:
     files: tuple[SourceFile, ...]
     trusted: tuple[SourceFile, ...]  # Those too old to change again under the same stamp.
     is_missing: bool
+    access: Access | None = None  # None if its files were missing, or changed meanwhile.
+    audience: Audience | None = None  # Of its engines in the store.
+
+    def is_version(self, graph: str, external: dict[str, str]) -> bool:
+        """Whether the model has exactly these digests."""
+        if not isinstance(model := self.outcome, SourceModel):
+            return False
+        own = {location: file.sha256 for location, file in model.external.items()}
+        return (model.graph.sha256, own) == (graph, external)
 
     @property
     def digests(self) -> dict[str, str]:

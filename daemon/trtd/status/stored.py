@@ -2,34 +2,24 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Container
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
-from trtd.base import disk
+from trtd.base import audience, disk
 from trtd.base.errors import ModelError, TrtdError
-from trtd.config.profiles import Profile
 from trtd.config.schema import Config
 from trtd.models.opening import AllowedPaths
 from trtd.status.report import Report, Row
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running
+from trtd.store.upgrade import without_later_defaults
 
 UNREPORTED = (
     "trtd's report of it is missing, so whether it is current is not known. "
     "Start trtd, or run `trtd run --once`"
-)
-# The keys that the first release had, which are in the digest even when they are not set.
-_FIRST_KEYS = re.findall(
-    r"\w+",
-    """backend python command expect_version gpus build match name targets profiles
-    batch dims inputs shape values data method min_cosine precision keep_fp32 calibration verify
-    workspace tune optimization_level tf32 sparse_weights tactic_sources compute_capabilities
-    hardware_compatibility version_compatible plugins partition cpu_nodes on_demand
-    on_demand_profiles on_demand_max_elements""",
 )
 
 
@@ -37,24 +27,9 @@ def settings_digest(config: Config) -> str:
     """Of the settings that decide what each slot should hold."""
     parts = (config.models_dir, config.targets, config.build, config.profiles, config.overrides)
     sources = [(source.name, source.selection) for source in config.sources]
-    settings = _without_later_defaults((*parts, *sources))
+    settings = without_later_defaults((*parts, *sources))
     encoded = msgspec.json.encode(settings, enc_hook=str, order="sorted")
     return hashlib.sha256(encoded).hexdigest()
-
-
-def _without_later_defaults(value: object) -> object:
-    """A key that a later trtd adds, and that is not set, must not outdate the stored report."""
-    if isinstance(value, Struct):
-        # The first release had "precision" under [build] alone.
-        first = {*_FIRST_KEYS} - {"precision"} if isinstance(value, Profile) else _FIRST_KEYS
-        value = {
-            name: item
-            for name, item in structs.asdict(value).items()
-            if name in first or item not in (None, {}, ())
-        }
-    if isinstance(value, dict):
-        return {key: _without_later_defaults(item) for key, item in value.items()}
-    return list(map(_without_later_defaults, value)) if isinstance(value, tuple) else value
 
 
 def read_report(layout: Layout) -> Report:
@@ -111,11 +86,11 @@ def checked_rows(
             # The reader may have `engines_dir` mounted at another path than the daemon has.
             path = str(layout.engines_dir / str(row.slot) / os.path.basename(row.path))
             row, stamp = structs.replace(row, path=path), disk.stamp(path)
-            if not stamp:
+            if not stamp and not audience.is_refused(path):
                 return _doubted(
                     row, "its engine is gone", serving="none", loadable=False, path=None
                 )
-            if stamp.size != row.detail.size and _is_at(path, row.detail.entry):
+            if stamp and stamp.size != row.detail.size and _is_at(path, row.detail.entry):
                 return _doubted(row, "its engine is damaged", loadable=False)
         if row.path and row.target in upgraded:
             return _doubted(row, "the library changed since trtd last looked", loadable=None)

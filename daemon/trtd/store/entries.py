@@ -1,9 +1,13 @@
-"""Entries: immutable folders at `entries/<key>/<n>-<random>`, with verdicts beside them."""
+"""Entries: immutable folders at `entries/<key>/<n>-<random>`, with verdicts beside them.
+
+Each is stored private. What lies beside an entry has the entry's audience.
+"""
 
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +15,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from trtd.backends.base import HEADER_BYTES
-from trtd.base import disk, runtime_cache
+from trtd.base import audience, disk, runtime_cache
+from trtd.base.audience import PRIVATE, Audience
 from trtd.base.scratch import claimed_folder
 from trtd.store import manifest as manifests
 from trtd.store.intake import take
@@ -55,6 +60,8 @@ class Verdict(Struct, frozen=True):
 
 # The verdict that marks an entry as permanently damaged.
 _DAMAGE = "damage"
+# Or a file that is on its way to lie beside an entry could miss a change of its audience.
+_changing_audience = threading.Lock()
 
 
 class Entries:
@@ -125,13 +132,55 @@ class Entries:
             return None
 
     def save_verdict(self, id: str, check: str, verdict: Verdict) -> None:
+        self._write(path := Path(self._beside(id, check)), verdict)
+        self._share_audience(id, path)
+
+    def audience(self, id: str) -> Audience:
+        return audience.of(self._layout.entries / id)
+
+    def set_audience(self, id: str, wanted: Audience) -> None:
+        folder, digested = self._layout.entries / id, self._digested.get(id, {})
+        with _changing_audience:
+            audience.limit(folder, wanted)  # The folder closes first, and opens last.
+            for path in (*folder.iterdir(), *folder.parent.glob(f"{folder.name}.*")):
+                is_digested = path.name in digested and digested[path.name] == disk.stamp(path)
+                with contextlib.suppress(FileNotFoundError):
+                    audience.give(path, wanted)
+                if is_digested:
+                    digested[path.name] = disk.stamp(path)
+            audience.give(folder, wanted)
+
+    def grants(self, id: str) -> dict[str, Audience]:
+        """By model: who could read it when it had the bytes that this entry was made from."""
+        try:
+            return msgspec.json.decode(_read(self._grants_file(id)), type=dict[str, Audience])
+        except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            return {}
+
+    def save_grants(self, id: str, grants: dict[str, Audience]) -> None:
+        self._write(self._grants_file(id), grants)
+
+    def keep_grants_of(self, ids: Iterable[str]) -> None:
+        """Remove the rest: a command may have evicted entries while no daemon ran."""
+        for path in set(self._layout.records.glob("grants.*")) - set(map(self._grants_file, ids)):
+            path.unlink()
+
+    def _grants_file(self, id: str) -> Path:
+        return self._layout.records / f"grants.{id.replace('/', '.')}.json"
+
+    def _write(self, path: Path, content: object) -> None:
         with claimed_folder(self._layout.scratch) as scratch:
-            disk.replace_file(Path(self._beside(id, check)), msgspec.json.encode(verdict), scratch)
+            disk.replace_file(path, msgspec.json.encode(content), scratch, PRIVATE)
+
+    def _share_audience(self, id: str, beside: Path) -> None:
+        with _changing_audience, contextlib.suppress(FileNotFoundError):
+            audience.give(beside, self.audience(id))
 
     def save_runtime_cache(self, entry: Entry, gpu: str, made: Path) -> None:
         with claimed_folder(self._layout.scratch) as scratch:
             take(made, scratch / made.name)
-            (scratch / made.name).replace(runtime_cache.path_for(entry.folder, gpu))
+            path = (scratch / made.name).replace(runtime_cache.path_for(entry.folder, gpu))
+        self._share_audience(entry.id, path)
 
     def touch(self, id: str) -> None:
         """The folder's time is when the entry was last in use: for eviction, and for its grace."""
@@ -154,17 +203,19 @@ class Entries:
         """Drop what is remembered of an entry that was evicted."""
         self._damaged.pop(id, None)
         self._digested.pop(id, None)
+        with contextlib.suppress(OSError):
+            self._grants_file(id).unlink()
 
     def _commit(self, made: Path, draft: Manifest) -> Entry:
         with claimed_folder(self._layout.scratch) as scratch:
             staged = scratch / "entry"
             staged.mkdir()
-            staged.chmod(0o755)
+            staged.chmod(0o700)
             files = {path.name: take(path, staged / path.name) for path in sorted(made.iterdir())}
             header = _read(staged / draft.main, HEADER_BYTES)
             manifest = structs.replace(draft, files=files, header=header.hex())
             text = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
-            disk.replace_file(staged / manifests.NAME, text, scratch)
+            disk.replace_file(staged / manifests.NAME, text, scratch, PRIVATE)
 
             newest = next(iter(self.ids(manifest.key)), "/").partition("/")[2]
             id = f"{manifest.key}/{_number(newest) + 1}-{os.urandom(6).hex()}"

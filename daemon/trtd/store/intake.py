@@ -12,7 +12,7 @@ from trtd.store.manifest import StoredFile
 
 
 def take(source: Path, destination: Path) -> StoredFile:
-    """Leaves `destination` durable, and readable by all."""
+    """Leaves `destination` durable, and private."""
     with open(source, "rb", opener=_unless_a_link) as original, destination.open("x+b") as fresh:
         if _can_replace(original, fresh) and _move(source, destination):
             return _sync_and_hash(original)
@@ -46,7 +46,7 @@ def _move(source: Path, destination: Path) -> bool:
 
 
 def _sync_and_hash(file: BinaryIO) -> StoredFile:
-    os.fchmod(file.fileno(), 0o644)
+    os.fchmod(file.fileno(), 0o600)
     with ThreadPoolExecutor(1) as pool:  # One waits for the disk, the other for a core.
         synced = pool.submit(os.fsync, file.fileno())
         sha256 = disk.digest(file)

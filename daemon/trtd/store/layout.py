@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trtd.base import disk
+from trtd.base import audience, disk
 from trtd.base.errors import ConfigError
 from trtd.base.names import LEARNED, owner_of
 from trtd.config.schema import Config
@@ -114,6 +114,9 @@ class Layout:
                 disk.make_folder(folder, 0o750)
             for folder in (self.scratch, self.jobs):
                 disk.make_folder(folder, 0o700)
+                audience.give(
+                    folder, audience.PRIVATE
+                )  # It may have been restored or made by hand.
             if not marker.exists():
                 disk.replace_file(marker, msgspec.json.encode({"format": FORMAT}), self.scratch)
         except OSError as error:

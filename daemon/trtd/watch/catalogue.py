@@ -1,12 +1,13 @@
 """Keeps what is known of every model in step with the disk. A scan overrides any event."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trtd.base import disk
+from trtd.base import audience, disk
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.logs import log
 from trtd.config.schema import Config
@@ -141,6 +142,10 @@ class Catalogue:
             # The walk may have passed these by before they arrived.
             listing.models = self._admitted | listing.models
             self._merge(listing, intact)
+            for name, reading in (await in_thread(_with_new_audiences, readings, intact)).items():
+                if (model := self.models.get(name)) and model.reading is readings[name]:
+                    model.reading = reading
+                    self._on_change(name)
             self._scanned = True
 
     def _admit(self, found: ModelFile) -> None:
@@ -292,6 +297,23 @@ def _read(
 ) -> tuple[ReadResult, HalfUpdate | None]:
     reading = read_model(config, found, known)
     return reading, half_update(config, reading, whole)
+
+
+def _with_new_audiences(
+    readings: dict[str, ReadResult], intact: dict[str, ReadResult]
+) -> dict[str, ReadResult]:
+    """Those above whose files a folder's mode has changed."""
+    changed, of_folder = {}, functools.cache(audience.of_folder)
+    for name, reading in readings.items():
+        if not reading.access or not reading.audience:
+            continue
+        if (now := reading.access.audience(of_folder)) == reading.audience:
+            continue
+        if name in intact and not reading.is_outdated():
+            changed[name] = replace(reading, audience=now)
+        elif audience.is_refused(reading.access.graph):  # Not just gone, or not mounted.
+            changed[name] = replace(reading, audience=now & reading.audience)
+    return changed
 
 
 def _find_arrivals(config: Config, listing: Listing, paths: set[str]) -> list[ModelFile]:

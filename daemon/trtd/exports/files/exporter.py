@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from trtd.base.audience import Audience
 from trtd.base.logs import log
 from trtd.config.exports import FileExport, is_file_name
 from trtd.controller.published import Publication
@@ -55,9 +56,12 @@ class FileExporter(Exporter[FileExport]):
         target = self._records.targets().get(slot.target)
         files = self._format.caches(entry, str(target.gpu) if target and target.gpu else None)
         files += self._format.files(name + self._format.suffix, entry.manifest)
-        if self._folder.place(name, slot, files, entry):
+        if self._folder.place(name, slot, files, entry, publication.audience):
             log.info("exported", slot=str(slot), to=str(self._folder.path / files[-1].name))
         self._warnings[name] = (slot, list(self._format.warnings(entry.manifest)))
+
+    def limit(self, name: str, readers: Audience) -> None:
+        self._folder.limit(name, readers)
 
     def files(self, name: str) -> Mapping[Path, bool]:
         current = (each for each in self._folder.receipts[name].current if not each.is_cache)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from trtd.base import disk
+from trtd.base import audience, disk
+from trtd.base.audience import PRIVATE, Audience
 from trtd.base.errors import TrtdError
 from trtd.base.scratch import claimed_folder
 from trtd.exports.files.receipts import Receipt, Receipts, Written
@@ -21,7 +22,14 @@ class ExportFolder:
         self.path = path
         self.receipts = Receipts(path)
 
-    def place(self, name: str, slot: Slot, files: Sequence[ExportFile], entry: Entry) -> bool:
+    def place(
+        self,
+        name: str,
+        slot: Slot,
+        files: Sequence[ExportFile],
+        entry: Entry,
+        readers: Audience = PRIVATE,
+    ) -> bool:
         """False if they were all there already."""
         before = self.receipts[name]
         stamped = {each.unstamped(): each for each in reversed(before.files)}
@@ -33,8 +41,13 @@ class ExportFolder:
         ]
         if files[-1] in missing:
             self._check_replaceable(files[-1], before)
-        for file in missing:
-            self._put(name, slot, file, entry, is_main=file is files[-1])
+        for file in files:
+            if file in missing:
+                self._put(name, slot, file, entry, readers, is_main=file is files[-1])
+            elif file.cache:  # A more open model may share it. Only `limit` closes it.
+                audience.widen(self.path / file.name, readers)
+            else:
+                audience.give(self.path / file.name, readers)
 
         is_same = [each.unstamped() for each in before.current[-1:]] == wanted[-1:]
         names = {file.name for file in files}
@@ -45,6 +58,11 @@ class ExportFolder:
         current = tuple(each.stamped_as(self.path / each.name) for each in wanted)
         self.receipts.save(Receipt(name, slot, current, previous))
         return bool(missing)
+
+    def limit(self, name: str, readers: Audience) -> None:
+        for each in self.receipts[name].files:
+            if each.is_in(self.path):
+                audience.limit(self.path / each.name, readers)
 
     def withdraw(self, name: str) -> None:
         """A file that has the user's lines stays, and gets them back if the model returns."""
@@ -57,12 +75,19 @@ class ExportFolder:
         else:
             self.receipts.drop(name)
 
-    def _put(self, name: str, slot: Slot, file: ExportFile, entry: Entry, is_main: bool) -> None:
+    def _put(
+        self,
+        name: str,
+        slot: Slot,
+        file: ExportFile,
+        entry: Entry,
+        readers: Audience,
+        is_main: bool,
+    ) -> None:
         path = self.path / file.name
         disk.make_folder(self.receipts.private)
         with claimed_folder(self.receipts.private) as staging:
-            with (staged := staging / "file").open("xb") as sink:
-                os.fchmod(sink.fileno(), 0o644)
+            with audience.create(staged := staging / "file", readers) as sink:
                 write_content(file, entry, sink, path)
                 sink.flush()
                 os.fsync(sink.fileno())

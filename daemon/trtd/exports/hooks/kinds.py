@@ -17,7 +17,7 @@ class PublishHook(Hook):
 
     def look_at(self, view: SlotView, event: Event | None) -> None:
         if view.publication and view.publication.mark != self.ledger.latest.get(view.slot):
-            slot, entry, mark = view.publication
+            slot, entry, mark, _ = view.publication
             self.enqueue(
                 slot,
                 mark,

@@ -5,8 +5,11 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec import structs
 
+from trtd.base import audience, disk
+from trtd.base.audience import Audience
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
@@ -27,6 +30,7 @@ from trtd.exports.triton.contents import (
     CONFIG,
     RECEIPT,
     FolderContents,
+    Receipt,
     newest_receipts,
     read_contents,
     users_version,
@@ -38,7 +42,6 @@ from trtd.exports.triton.records import ModelRecords, prunable
 from trtd.exports.triton.writing import ModelFolder
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import Manifest
-from trtd.store.records import write_record
 
 _LOADER = Loader(
     "start Triton with --backend-config=tensorrt,version-compatible=true",
@@ -61,15 +64,16 @@ class TritonExporter(Exporter[TritonExport]):
         self._records.load_once()
         super().prepare()
         found = newest_receipts(self.export.repository)
-        entries = (self.layout.entries / each.mark.rpartition("@")[0] for each in found.values())
+        entries = map(self._entry_of, found.values())
         owners = [each.owner for each in found.values()]
         me = ownership.claim(
             self.export, self.layout, owners, lambda: any(map(Path.exists, entries))
         )
         for version, receipt in found.items():
             if not receipt.owner or receipt.owner.name != me.name:
+                path, own = version / RECEIPT, structs.replace(receipt, owner=me)
                 with claimed_folder(self.staging) as scratch:
-                    write_record(version / RECEIPT, structs.replace(receipt, owner=me), scratch)
+                    disk.replace_file(path, msgspec.json.encode(own), scratch, audience.of(path))
         self._owner = me
 
     def exported(self) -> Mapping[str, Slot]:
@@ -122,6 +126,7 @@ class TritonExporter(Exporter[TritonExport]):
             folder.remove(outdated)
         if number := contents.version_of(publication.mark):
             self._records.save(structs.replace(known, highest=max(known.highest, number)))
+            self._reopen(folder, publication)
         else:
             number = max(known.highest, contents.highest) + 1
             first = pbtxt.serving_only(config, number) if config and outdated else config
@@ -131,12 +136,15 @@ class TritonExporter(Exporter[TritonExport]):
             log.info("exported", slot=str(slot), to=str(folder.path), version=number)
         if config:
             folder.remove(outdated)
-            folder.offer_config(config)
+            folder.offer_config(config, publication.audience)
         self._prune(name)
         self._versions[name] = number
         self._remarks[slot] = list(_LOADER.needs(publication.entry.manifest.recipe))
         if not config and self._extra(name, slot):
             self._remarks[slot].append(f"config has no effect: its {CONFIG} is yours.")
+
+    def limit(self, name: str, readers: Audience) -> None:
+        self._folder(name).limit(readers)
 
     def files(self, name: str) -> Mapping[Path, bool]:
         folder = self._folder(name).path
@@ -176,6 +184,17 @@ class TritonExporter(Exporter[TritonExport]):
             # If the slot returns before its files are gone, Triton must be asked to load it again.
             await in_thread(self._update, name, accepted=0)
             await ask_triton(self.export.url, "unload", name, self.export.timeout)
+
+    def _reopen(self, folder: ModelFolder, publication: Publication) -> None:
+        """An earlier version may be of a more private model, so it goes by its own entry too."""
+        for number, receipt in read_contents(folder.path).ours.items():
+            if receipt.mark == publication.mark:
+                folder.open_version(number, publication.audience)
+            elif (entry := self._entry_of(receipt)).is_dir():
+                folder.open_version(number, publication.audience & audience.of(entry))
+
+    def _entry_of(self, receipt: Receipt) -> Path:
+        return self.layout.entries / receipt.mark.rpartition("@")[0]
 
     def _matches(self, key: str, slot: Slot) -> bool:
         return matches_slot(slot.model, slot.profile, key) or self._records[key].slot == slot

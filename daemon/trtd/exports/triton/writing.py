@@ -8,7 +8,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtd.base import disk
+import msgspec
+
+from trtd.base import audience, disk
+from trtd.base.audience import Audience
 from trtd.base.errors import TrtdError
 from trtd.base.scratch import claimed_folder
 from trtd.controller.published import Publication
@@ -24,7 +27,6 @@ from trtd.exports.triton.contents import (
 )
 from trtd.exports.triton.fitting import Interface
 from trtd.exports.triton.pbtxt import PLAN
-from trtd.store.records import write_record
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -44,7 +46,7 @@ class ModelFolder:
             disk.make_folder(version)
             _fill(version, publication, self.owner, scratch)
             if config:
-                disk.replace_file(model / CONFIG, config, scratch)
+                disk.replace_file(model / CONFIG, config, scratch, publication.audience)
             yield
             if not self.path.exists():
                 model.rename(self.path)
@@ -57,17 +59,33 @@ class ModelFolder:
                 return
             if is_new and found.config and found.highest and not found.config_names_versions:
                 # This takes two steps, and between them Triton must stay with the old version.
-                self.offer_config(pbtxt.serving_only(found.config, found.highest))
+                held = pbtxt.serving_only(found.config, found.highest)
+                self.offer_config(held, audience.of(self.path / CONFIG))
             version.rename(self.path / version.name)
             disk.sync_folder(self.path)
             if config:
-                self.offer_config(config)
+                self.offer_config(config, publication.audience)
 
-    def offer_config(self, config: bytes) -> None:
+    def offer_config(self, config: bytes, readers: Audience) -> None:
         found = read_contents(self.path)
-        if found.config != config and not found.has_users_config:
-            with claimed_folder(self.staging) as scratch:
-                disk.replace_file(self.path / CONFIG, config, scratch)
+        if found.has_users_config:
+            return
+        if found.config == config:
+            audience.give(self.path / CONFIG, readers)
+            return
+        with claimed_folder(self.staging) as scratch:
+            disk.replace_file(self.path / CONFIG, config, scratch, readers)
+
+    def open_version(self, number: int, readers: Audience) -> None:
+        """Only `limit` closes it. Its folder is always open, for Triton to walk."""
+        for name in (RECEIPT, PLAN):
+            audience.widen(self.path / str(number) / name, readers)
+
+    def limit(self, readers: Audience) -> None:
+        found = read_contents(self.path)
+        names = [f"{number}/{name}" for number in found.ours for name in (PLAN, RECEIPT)]
+        for name in (*names, *found.own_names & {CONFIG}):
+            audience.limit(self.path / name, readers)
 
     def _exchange(self, model: Path, found: FolderContents) -> bool:
         """Swap the whole folder, unless it has the user's files or its file system cannot."""
@@ -111,9 +129,8 @@ class ModelFolder:
 def _fill(version: Path, publication: Publication, owner: Owner, scratch: Path) -> None:
     # Not a hard link: a write to it would damage the store, and linking or evicting would
     # change its ctime, which a polling Triton takes for a new model.
-    entry, manifest = publication.entry, publication.entry.manifest
-    with entry.main.open("rb") as original, (version / PLAN).open("xb") as copy:
-        os.fchmod(copy.fileno(), 0o644)
+    entry, manifest, readers = publication.entry, publication.entry.manifest, publication.audience
+    with entry.main.open("rb") as original, audience.create(version / PLAN, readers) as copy:
         if disk.digest(original, copy) != manifest.files[manifest.main].sha256:
             raise TrtdError("its engine does not match its digest. Run `trtd audit --deep`.")
         copy.flush()
@@ -123,4 +140,4 @@ def _fill(version: Path, publication: Publication, owner: Owner, scratch: Path) 
     receipt = Receipt(
         publication.slot, manifest.key, publication.mark, stamp, owner, Interface.of(manifest)
     )
-    write_record(version / RECEIPT, receipt, scratch)
+    disk.replace_file(version / RECEIPT, msgspec.json.encode(receipt), scratch, readers)

@@ -1,0 +1,189 @@
+"""Opens and closes entries and logs as far as their models allow. Entries are stored private."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from trtd.base import audience
+from trtd.base.audience import PRIVATE, Audience
+from trtd.base.logs import log
+from trtd.controller.slot_table import SlotState, SlotTable
+from trtd.models.results import ReadResult
+from trtd.store.entries import Entries, Entry
+from trtd.store.layout import Layout
+from trtd.watch.catalogue import Catalogue
+
+# Among an entry's grants: what it had before trtd knew of any. An earlier release opened them all.
+_AT_FIRST = ""
+
+
+class Audiences:
+    """A model's **grant** on an entry is the audience that the entry's version of it last had.
+
+    The model's present files may be another version. Their mode then limits the grant, and never
+    widens it.
+    """
+
+    def __init__(
+        self, layout: Layout, entries: Entries, table: SlotTable, catalogue: Catalogue
+    ) -> None:
+        self._layout = layout
+        self._entries = entries
+        self._table = table
+        self._catalogue = catalogue
+        self._grants: dict[str, dict[str, Audience]] = {}  # By entry, then model.
+        self._granted: defaultdict[str, set[str]] = defaultdict(set)  # By model, its entries.
+        self._given: dict[str, Audience] = {}  # By entry, to save system calls.
+        self._has_started = False
+
+    def start_once(self) -> None:
+        """Close whatever no model accounts for. Call it once the slots have been read."""
+        if self._has_started:
+            return
+        self._has_started = True
+        held = {state.published.id for state in self._table.everything() if state.published}
+        keys = {id.partition("/")[0] for id in held}
+        with _logged(self._layout.store):
+            ids = [*chain.from_iterable(map(self._entries.ids, os.listdir(self._layout.entries)))]
+            for id in ids:
+                with _logged(id):
+                    grants = self._grants_on(id)
+                    if id not in held and len(grants) == 1 and grants[_AT_FIRST] != PRIVATE:
+                        self._save(id)  # For a rollback.
+                        self._entries.set_audience(id, PRIVATE)
+            self._entries.keep_grants_of(ids)
+        for path in self._layout.logs.glob("*.log"):
+            if path.stem not in keys:
+                with _logged(path):
+                    audience.give(path, PRIVATE)
+
+    def follow(self, name: str) -> None:
+        """Bring all that was made from a model in line with its files."""
+        for state in (states := self._states(name)):
+            if state.published and not state.publishing:
+                with _logged(state.published.id):
+                    self._note_grant(state, state.published.id, state.entry)
+        for id in list(self._granted.get(name, ())):
+            with _logged(id):
+                self._apply(id)
+        for state in states:
+            self.note_in(state)
+
+    def open_for(self, state: SlotState, entry: Entry) -> None:
+        """Before it is published in this slot. Its pieces must be readable by then too."""
+        self._note_grant(state, entry.id, entry)
+        self._apply(entry.id, state.slot.owner)
+        for piece in state.pieces:
+            if piece.entry:
+                self._note_grant(piece, piece.entry.id, piece.entry, entry)
+                self._apply(piece.entry.id)
+
+    def note_in(self, state: SlotState) -> None:
+        """A slot's exports are no more open than its own model, even if its entry is shared."""
+        name, entry = state.slot.owner, state.entry
+        if not entry:
+            state.audience = self._present(name)
+        elif given := self._given.get(entry.id):
+            state.audience = given & (self._allowed_by(name, entry.id) or state.audience or given)
+        else:
+            state.audience = None
+
+    def prepare_log(self, state: SlotState, will_write: bool) -> None:
+        if not state.spec or not (allowed := self._present(state.slot.owner)):
+            return
+        with _logged(path := self._layout.log(state.spec.key)):
+            if will_write and not path.exists():
+                audience.create(path, allowed).close()
+            audience.give(path, allowed)
+
+    def _note_grant(
+        self, state: SlotState, id: str, entry: Entry | None, cut: Entry | None = None
+    ) -> None:
+        name, grants = state.slot.owner, self._grants_on(id)
+        seen = self._grant_now(state, entry, cut) if entry else None
+        if grants.get(name) != (grant := seen or grants.get(name) or grants[_AT_FIRST]):
+            grants[name] = grant
+            self._granted[name].add(id)
+            self._save(id)
+
+    def _grant_now(self, state: SlotState, entry: Entry, cut: Entry | None) -> Audience | None:
+        """None if the entry's version of the model is not to be seen."""
+        name, recipe = state.slot.owner, entry.manifest.recipe
+        if (reading := self._reading(name)) and reading.is_version(recipe.model, recipe.external):
+            return reading.audience
+        cuts = (cut, *(state.entry for state in self._table.of_model(name).values()))
+        grants = [
+            self._grants.get(each.id, {}).get(name, PRIVATE)
+            for each in filter(None, cuts)
+            if any(file.sha256 == recipe.model for file in each.manifest.files.values())
+        ]
+        return audience.widest(grants) if grants else None
+
+    def _apply(self, id: str, arriving: str | None = None) -> None:
+        """Models with equal bytes share an entry, and the most open of them has no secret in it."""
+        names = self._grants[id].keys() - {_AT_FIRST}
+        holders = [name for name in names if name == arriving or self._holds(name, id)]
+        allowed = [each for name in holders or names if (each := self._allowed_by(name, id))]
+        try:
+            if allowed and any(map(self._is_unread, holders)):  # That one may be more open.
+                allowed.append(self._entries.audience(id))
+            if not allowed:
+                self._given[id] = self._entries.audience(id)
+            elif self._given.get(id) != (wanted := audience.widest(allowed)) or arriving:
+                self._entries.set_audience(id, wanted)
+                with _logged(path := self._layout.log(id.partition("/")[0])):
+                    audience.limit(path, wanted)
+                self._given[id] = wanted
+        except FileNotFoundError:  # It was evicted.
+            self._given.pop(id, None)
+            for name in self._grants.pop(id):
+                self._granted.get(name, set()).discard(id)
+
+    def _holds(self, name: str, id: str) -> bool:
+        return any(
+            (state.published and state.published.id == id)
+            or (state.publishing and state.candidate == id)
+            for state in self._states(name)
+        )
+
+    def _states(self, name: str) -> tuple[SlotState, ...]:
+        """Pieces come last, since they take their grants from their model's entries."""
+        return (*self._table.of_model(name).values(), *self._table.pieces_of(name).values())
+
+    def _allowed_by(self, name: str, id: str) -> Audience | None:
+        """None while the model's files are gone or unread, which changes nothing."""
+        present = self._present(name)
+        return present and present & self._grants[id].get(name, PRIVATE)
+
+    def _is_unread(self, name: str) -> bool:
+        return name in self._catalogue.models and not self._reading(name)
+
+    def _present(self, name: str) -> Audience | None:
+        return reading.audience if (reading := self._reading(name)) else None
+
+    def _reading(self, name: str) -> ReadResult | None:
+        return tracked.reading if (tracked := self._catalogue.models.get(name)) else None
+
+    def _grants_on(self, id: str) -> dict[str, Audience]:
+        if id not in self._grants:
+            self._grants[id] = {_AT_FIRST: self._entries.audience(id)} | self._entries.grants(id)
+            for name in self._grants[id].keys() - {_AT_FIRST}:
+                self._granted[name].add(id)
+        return self._grants[id]
+
+    def _save(self, id: str) -> None:
+        with _logged(id):  # A full disk must not keep an entry from being closed, or published.
+            self._entries.save_grants(id, self._grants[id])
+
+
+@contextlib.contextmanager
+def _logged(subject: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        log.warning("cannot set who may read it", path=str(subject), error=error.strerror)
