@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from trtd.compiler.graph.dataset import Dataset
 from trtd.compiler.graph.inputs import Input
+from trtd.compiler.samples.dataset import Dataset
 from trtd.runtime.failures import Refused
 
 FLOATS = Input("x", np.dtype(np.float32), (None, 3), "batch")

@@ -10,8 +10,8 @@ import onnx
 from onnx import helper
 
 from tests.harness.models import INT64, model_of, tensor
-from trtd.compiler.graph.dataset import Dataset
 from trtd.compiler.graph.inputs import model_inputs
+from trtd.compiler.samples.dataset import Dataset
 from trtd.config.schema import Config, TargetConfig
 from trtd.models.discovery import ModelFile
 from trtd.models.reader import read_model

@@ -10,12 +10,12 @@ from zlib import crc32
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.dataset import Case, Dataset, least_batches
 from trtd.compiler.graph.inference import UNKNOWN, Value
 from trtd.compiler.graph.operators import RANDOM
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.structure import name_of, walk
 from trtd.compiler.partition.subgraphs import extract_upstream
+from trtd.compiler.samples.dataset import Case, Dataset, least_batches
 from trtd.compiler.samples.seeds import Bound, InputMaker
 from trtd.runtime.failures import Refused
 from trtd.runtime.protocol import Range

@@ -12,11 +12,11 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.dataset import Case, Dataset
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.precision.halves import peak
 from trtd.compiler.precision.layers import Layer
+from trtd.compiler.samples.dataset import Case, Dataset
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 

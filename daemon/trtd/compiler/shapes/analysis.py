@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtd.compiler.graph.dataset import Dataset
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import element_type, name_of
+from trtd.compiler.samples.dataset import Dataset
 from trtd.compiler.shapes.chooser import Choice, Chooser, prove_corner
 from trtd.compiler.shapes.evidence import DEFAULT_BATCH, Evidence, Wanted
 from trtd.compiler.shapes.limits import explore, find_anchor, first_sizes

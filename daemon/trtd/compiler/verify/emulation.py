@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.labels import aliases, exempt_outputs
 from trtd.compiler.graph.operators import RESHAPING
 from trtd.compiler.graph.session import Session
@@ -34,6 +33,7 @@ from trtd.compiler.precision.halves import Half, half_of
 from trtd.compiler.precision.masks import clamp_masks
 from trtd.compiler.precision.plan import HalvedPositions, Planner
 from trtd.compiler.precision.quantisation import Made, Quantisation
+from trtd.compiler.samples.dataset import Case
 from trtd.runtime.arrays import Array
 
 _FP32, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16

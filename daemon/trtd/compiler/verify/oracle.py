@@ -18,12 +18,12 @@ import onnx_ir as ir
 
 from trtd.base.patterns import NOT_A_BATCH
 from trtd.compiler.graph.constants import bind_inputs
-from trtd.compiler.graph.dataset import Case, Dataset, least_batches
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.operators import COUNTING, RANDOM, RANKING
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model, stored_tensors
 from trtd.compiler.graph.structure import downstream, name_of, walk
+from trtd.compiler.samples.dataset import Case, Dataset, least_batches
 from trtd.compiler.samples.seeds import InputMaker, Ranges
 from trtd.compiler.verify.comparison import Comparison, Outputs, UnstableOutputs, compare
 from trtd.compiler.verify.probes import Extremes, ProbedSession, float_tensors, overall

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtd.base.precisions import FP16_MAX, MASK_BELOW
-from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import constants, name_of, operands, results, walk
@@ -16,6 +15,7 @@ from trtd.compiler.precision.halves import FP16
 from trtd.compiler.precision.halving import to_half
 from trtd.compiler.precision.masks import find_masks
 from trtd.compiler.precision.norms import norm_outputs
+from trtd.compiler.samples.dataset import Case
 from trtd.compiler.verify.comparison import Outputs
 from trtd.compiler.verify.emulation import round_every_node
 from trtd.compiler.verify.oracle import Oracle

@@ -12,7 +12,6 @@ from itertools import count
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.operators import RESHAPING
 from trtd.compiler.graph.session import Session
 from trtd.compiler.graph.structure import (
@@ -24,6 +23,7 @@ from trtd.compiler.graph.structure import (
     scopes,
     walk,
 )
+from trtd.compiler.samples.dataset import Case
 from trtd.runtime.arrays import Array
 
 

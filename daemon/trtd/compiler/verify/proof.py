@@ -12,11 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.constants import ConstantTooLarge, bind_inputs
-from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
 from trtd.compiler.graph.structure import name_of
+from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Bound, InputMaker, Ranges
 from trtd.compiler.verify.comparison import Outputs
 from trtd.compiler.verify.oracle import (

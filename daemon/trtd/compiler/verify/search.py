@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from trtd.base.precisions import PRECISIONS
-from trtd.compiler.graph.dataset import Case
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.precision.halves import BF16, HALVES
 from trtd.compiler.precision.halving import raise_for_bf16, to_half
 from trtd.compiler.precision.interface import narrow_interface
 from trtd.compiler.precision.layers import format_of
 from trtd.compiler.precision.quantisation import Quantisation
+from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
 from trtd.compiler.verify.comparison import Comparison, Outputs
 from trtd.compiler.verify.emulation import (
