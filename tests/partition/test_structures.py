@@ -159,3 +159,9 @@ def test_a_model_that_fails_on_made_up_inputs_asks_for_data(cutter):
     with pytest.raises(Refused, match=r"made-up inputs.*Set `verify\.data`"):
         cutter.cut(model)
     assert cutter.cut(model, samples=[nonzero_input(1)]).pieces[2]["shapes"]["m"]["opt"] == [1, 64]
+
+
+@pytest.mark.parametrize("declared", ["float[]", "float[1, 64]"])
+def test_an_input_keeps_its_axes_when_it_is_an_output_too(cutter, declared):
+    cut = cutter.cut(sandwich(f"{PICK} m = Relu(picked)", outputs=f", {declared} x"))
+    assert cut.axes(0)["x"] == ["batch", 64]
