@@ -113,3 +113,11 @@ def test_a_failed_proof_names_the_setting_that_may_cure_it(conversion, original,
         prove_against(conversion, text_model(f"{SIGNATURE} {{ {repair} }}"))
     assert (failure.value.cure, "verify" in str(failure.value)) == (cure, bool(cure))
     assert "verify" not in failure.value.cause
+
+
+def test_functions_are_inlined_again_only_for_other_exemptions(conversion, work):
+    text = f"""{SIGNATURE} {{ y = local.Twice(x) }}
+        <domain: "local", opset_import: ["": 17]> Twice (a) => (b) {{ b = Add(a, a) }}"""
+    conversion.put(text_model(text))
+    graphs = [Oracle.of(conversion.original, {}, kept).model.graph for kept in ((), [], ["Twice"])]
+    assert ([graph[0].op_type for graph in graphs], work["loads"]) == (["Add", "Add", "Twice"], 2)

@@ -87,11 +87,8 @@ class InputMaker:
         """Values that are valid at any shape, and reach as far into tables as real ones."""
         name, shape, dtype = wanted.name, shapes[wanted.name], wanted.dtype
         is_picked = name in self._indices and "index" in name  # `mask_index` may be a place.
-        if (
-            (self.roles[name] is Role.MASK and not is_picked)
-            or dtype.kind == "b"
-            or name in self._summed
-        ):
+        is_ones = self.roles[name] is Role.MASK and not is_picked
+        if is_ones or dtype.kind == "b" or name in self._summed:
             return np.ones(shape, dtype)
         if dtype.kind == "f":
             return np.random.default_rng(0).random(shape, np.float32).astype(dtype)

@@ -82,7 +82,7 @@ class Oracle:
     `model` is shared between tasks, so change only a clone of it.
     """
 
-    def __init__(self, model: ir.Model, keep_fp32: Collection[str] | None = None) -> None:
+    def __init__(self, model: ir.Model, keep_fp32: set[str] | None = None) -> None:
         """`keep_fp32` is what the model's functions were inlined with, if it has any."""
         self.model, self._keep_fp32 = model, keep_fp32
         # A session's random numbers differ from run to run, even with a seed.
@@ -103,9 +103,9 @@ class Oracle:
         oracle = _kept.pop(key, None)
         for other in _kept.values():
             other.close()
-        if not oracle or oracle._keep_fp32 not in (None, keep_fp32):
+        if not oracle or oracle._keep_fp32 not in (None, set(keep_fp32)):
             model = read_model(path)
-            inlined_with = keep_fp32 if model.functions else None
+            inlined_with = set(keep_fp32) if model.functions else None
             bind_inputs(model.graph, fixed)
             normalise(model, keep_fp32)
             oracle = cls(model, inlined_with)
