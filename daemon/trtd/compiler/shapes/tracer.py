@@ -19,8 +19,8 @@ from trtd.compiler.graph.inference import (
     known_prefix,
     literal,
 )
-from trtd.compiler.graph.labels import label, record_label
-from trtd.compiler.graph.normalisation import arrange, inline_functions
+from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.operators import BROADCASTING, MEASURING
 from trtd.compiler.graph.storage import array, read_model
 from trtd.compiler.graph.structure import (
@@ -94,10 +94,7 @@ def load_for_tracing(path: Path, fixed: Mapping[str, object]) -> ir.Model:
 def _loaded(path: Path, fixed: str) -> ir.Model:
     model = read_model(path)
     bind_inputs(model.graph, json.loads(fixed))
-    for node in walk(model.graph):
-        record_label(node)
-    inline_functions(model, ())
-    arrange(model)
+    normalise(model, infers=False)
     return model
 
 
