@@ -102,7 +102,7 @@ def test_gpus_are_named_and_a_running_triton_is_told(site, repository, triton, t
     site.once()
     assert not repository.config("a").instance_group
     host = Host(tmp_path / "host", compile_driver(tmp_path))
-    host.set(gpus=[A100, L4])
+    host.set(gpus=[A100, L4], driver="580.65.06")
     assert "Set the export's gpus" in site.trtd("doctor", env=site.env | host.env).stdout
 
     site.configure(repository.table(url=triton.url, gpus=[2, "0"]))

@@ -73,6 +73,7 @@ def test_a_wheel_installs_a_unit_that_is_valid_and_hardened(machine, tmp_path):
     assert "path=/opt/wheel/bin/trtd ;" in machine.show()["ExecStart"]
     assert machine.show()["ActiveState"] == "inactive"
     assert machine.run("stat", "--format=%U %a", "/srv/models").stdout == "ada 750\n"
+    assert machine.run("stat", "--format=%a", "/etc/trtd/credentials.env").stdout == "600\n"
     example = machine.run("cat", "/etc/trtd/wait-for-engines.conf", user="ada").stdout
     assert "ExecStartPre=+/opt/wheel/bin/trtd wait --usable" in example
     machine.write("/etc/systemd/system/serve.service", f"{example}ExecStart=true\n")

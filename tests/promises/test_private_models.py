@@ -92,6 +92,7 @@ def test_engines_and_exports_follow_their_models_modes_with_no_rebuild(site):
     site.configure(EXPORTS, rescan="1s", retire_after="1h")
     a = drop(site, "a.onnx", scale_model(2), 0o600)
     drop(site, "b.onnx", scale_model(3), 0o644)
+    site.state.mkdir()
     site.start()
 
     def is_exported():
@@ -104,6 +105,7 @@ def test_engines_and_exports_follow_their_models_modes_with_no_rebuild(site):
     assert (is_open(site, "a"), is_open(site, "b")) == (False, True)
     logs = [site.state / "logs" / f"{site.row(name)['key']}.log" for name in "ab"]
     assert readable(logs, 0) == {logs[1]}
+    assert not readable([*site.state.glob("history*"), *site.state.glob("jobs/*/*")])
     assert "only trtd's user may read it" in site.row("a")["notes"][-1]
     site.eventually(lambda: "only trtd's user" in str(site.stored_report()))
     told = subprocess.run(

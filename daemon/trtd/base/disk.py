@@ -1,8 +1,10 @@
 """Reading and writing files so that a crash, a umask or a racing writer cannot mislead us."""
 
+import contextlib
 import hashlib
 import os
 import threading
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -113,6 +115,24 @@ def make_folder(folder: Path, mode: int = 0o755) -> None:
     folder.mkdir(exist_ok=True)
     folder.chmod(mode)
     sync_folder(folder.parent)
+
+
+@contextlib.contextmanager
+def output_file(path: Path, audience: Audience) -> Iterator[BinaryIO]:
+    """A command's file, which appears whole or not at all. A pipe or a device is just written."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as sink:
+            yield sink
+        return
+    partial = path.with_name(f".trtd.{os.urandom(6).hex()}")
+    try:
+        with create(partial, audience, heeds_umask=True) as sink:
+            yield sink
+            sink.flush()
+            os.fsync(sink.fileno())  # Its disk may be about to be unplugged.
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def replace_file(

@@ -112,21 +112,9 @@ class Delivery(NamedTuple):
 
 
 def _write(file: ExportFile, entry: Entry, path: Path, readers: Audience) -> None:
-    is_special = path.exists() and not path.is_file()  # Such as /dev/null, or a pipe.
-    partial = path if is_special else path.with_name(f".trtd.{os.urandom(6).hex()}")
-    try:
-        with (
-            path.open("wb")
-            if is_special
-            else audience.create(partial, readers, heeds_umask=True) as sink
-        ):
-            if entry.manifest.kind == "plan":
-                write_content(file, entry, sink, path)
-            else:
-                with (entry.folder / file.name).open("rb") as original:
-                    disk.copy(original, sink)
-        if not is_special:
-            partial.replace(path)
-    finally:
-        if not is_special:
-            partial.unlink(missing_ok=True)
+    with disk.output_file(path, readers) as sink:
+        if entry.manifest.kind == "plan":
+            write_content(file, entry, sink, path)
+        else:
+            with (entry.folder / file.name).open("rb") as original:
+                disk.copy(original, sink)

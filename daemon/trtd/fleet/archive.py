@@ -28,28 +28,11 @@ _NO_KEYS = Keyring.for_archives(None)
 def write_archive(
     path: Path, entries: Iterable[Entry], keyring: Keyring = _NO_KEYS, readers: Audience = PRIVATE
 ) -> None:
-    with _sink(path, readers) as sink, tarfile.open(fileobj=sink, mode="w|") as tar:
+    if path.is_file() or not path.exists():  # A link must not be replaced.
+        path = Path(os.path.realpath(path))
+    with disk.output_file(path, readers) as sink, tarfile.open(fileobj=sink, mode="w|") as tar:
         for entry in entries:
             _add_entry(tar, entry, keyring)
-
-
-@contextlib.contextmanager
-def _sink(path: Path, readers: Audience) -> Iterator[IO[bytes]]:
-    """A file appears whole or not at all. A pipe, a device or a link must not be replaced."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as sink:
-            yield sink
-        return
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
-    try:
-        with audience.create(partial, readers, heeds_umask=True) as sink:
-            yield sink
-            sink.flush()
-            os.fsync(sink.fileno())  # It is about to be unplugged.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _add_entry(tar: tarfile.TarFile, entry: Entry, keyring: Keyring) -> None:

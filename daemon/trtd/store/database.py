@@ -126,6 +126,11 @@ class Database:
         if not self._path.exists():
             for suffix in ("-wal", "-shm"):
                 Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            self._path.touch(0o640)
+        # It describes private models too, and `state_dir` may be a folder that is open to all.
+        for path in self._path.parent.glob(f"{self._path.name}*"):
+            with contextlib.suppress(OSError):
+                path.chmod(path.stat().st_mode & 0o770)
         with contextlib.ExitStack() as on_failure:
             db = sqlite3.connect(self._path, timeout=1)
             on_failure.callback(db.close)
