@@ -102,8 +102,8 @@ def wire_daemon(
     subscribers: list[Subscriber] = [
         sources,
         exports,
-        _lazily(lambda: config().hooks.on_publish, "trtd.exports.hooks.kinds:PublishHook", *view),
-        _lazily(lambda: config().hooks.on_failure, "trtd.exports.hooks.kinds:FailureHook", *view),
+        _lazily(lambda: config().hooks.on_publish, "trtd.exports.hooks.hook:PublishHook", *view),
+        _lazily(lambda: config().hooks.on_failure, "trtd.exports.hooks.hook:FailureHook", *view),
         fleet,
         _lazily(
             lambda: (remote := config().remote) and remote.report,

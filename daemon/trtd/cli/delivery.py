@@ -10,8 +10,7 @@ from trtd.base.audience import Audience
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.base.names import spellings
 from trtd.exports.formats import FORMATS
-from trtd.exports.formats.base import ADD_BELOW, ExportFile, Format
-from trtd.exports.formats.writing import write_content
+from trtd.exports.formats.base import ADD_BELOW, ExportFile, Format, write_content
 from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entry
 from trtd.store.manifest import Manifest

@@ -1,21 +1,25 @@
-"""The interface of an exporter, which keeps a folder in the layout that one consumer wants."""
+"""The interface of an exporter, which keeps a folder for one consumer, and where it stages."""
 
+import errno
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from trtd.backends.tensorrt import TensorRt
+from trtd.base import disk, scratch
 from trtd.base.audience import Audience
 from trtd.base.errors import TrtdError
 from trtd.builds.runner import Runner
 from trtd.config.exports import Export
 from trtd.controller.desired import DesiredState
 from trtd.controller.published import Publication
-from trtd.exports.staging import prepare_staging
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import Manifest
 
+# Not in the repository, where Triton would take even a hidden folder for a model.
+BESIDE = ".trtd-staging"
 E = TypeVar("E", bound=Export)
 
 
@@ -109,3 +113,48 @@ def why_refused(consumer: str, kind: str, backend: str, allow_rtx: bool) -> str 
             f"{hint}, or set allow_rtx = true if your {consumer} can load it."
         )
     return None
+
+
+def make_writable(folder: Path) -> None:
+    try:
+        disk.make_folder(folder)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, "it is read-only to trtd")
+    except OSError as error:
+        raise TrtdError(
+            f"cannot write there: {error.strerror}. Give trtd's user that folder, "
+            "and under systemd add its parent to ReadWritePaths."
+        ) from None
+
+
+def prepare_staging(repository: Path, store_scratch: Path) -> Path:
+    """Also creates the repository, and clears away what a crash left."""
+    make_writable(repository)
+    if _on_one_mount(store_scratch, repository):
+        return store_scratch
+    parent = repository.resolve().parent
+    if not _on_one_mount(parent, repository):
+        raise TrtdError(
+            "it is a mount of its own, so nothing can be staged outside it and renamed in. "
+            "Use a folder inside it as the repository, or mount its parent instead "
+            "(under systemd, name the parent in ReadWritePaths)."
+        )
+    try:
+        disk.make_folder(parent / BESIDE, 0o700)
+        scratch.sweep(parent / BESIDE)
+    except OSError as error:
+        raise TrtdError(
+            f"cannot stage in {parent / BESIDE}: {error.strerror}. "
+            "Create that folder for trtd's user."
+        ) from None
+    return parent / BESIDE
+
+
+def _on_one_mount(one: Path, other: Path) -> bool:
+    # Device numbers would miss a bind mount. Linux compares mounts before it looks for the file.
+    absent = os.urandom(8).hex()
+    try:
+        os.rename(one / absent, other / absent)
+    except OSError as error:
+        return error.errno != errno.EXDEV
+    return True

@@ -9,11 +9,10 @@ from trtd.config.exports import FileExport, is_file_name
 from trtd.controller.published import Publication
 from trtd.controller.retries import summarise
 from trtd.exports import names, ownership
-from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
+from trtd.exports.exporter import Assignment, Claim, Exporter, make_writable, why_refused
 from trtd.exports.files.folder import ExportFolder
 from trtd.exports.files.receipts import Receipt
 from trtd.exports.formats import FORMATS
-from trtd.exports.staging import make_writable
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import NAME, Manifest
 from trtd.store.records import Records

@@ -11,8 +11,7 @@ from trtd.base.audience import PRIVATE, Audience
 from trtd.base.errors import TrtdError
 from trtd.base.scratch import claimed_folder
 from trtd.exports.files.receipts import Receipt, Receipts, Written
-from trtd.exports.formats.base import ExportFile
-from trtd.exports.formats.writing import split_additions, write_content
+from trtd.exports.formats.base import ExportFile, split_additions, write_content
 from trtd.store.entries import Entry
 from trtd.store.layout import Slot
 

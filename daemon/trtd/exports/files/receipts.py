@@ -10,8 +10,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from trtd.base import disk, scratch
-from trtd.exports.formats.base import ExportFile
-from trtd.exports.formats.writing import split_additions
+from trtd.exports.formats.base import ExportFile, split_additions
 from trtd.exports.ownership import Owner
 from trtd.store.layout import Slot
 from trtd.store.manifest import Manifest

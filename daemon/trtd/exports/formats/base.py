@@ -1,15 +1,17 @@
-"""The questions that every format answers for itself."""
+"""The questions that every format answers for itself, and how its files are written."""
 
 import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from trtd.backends.tensorrt import TensorRt
-from trtd.exports.formats.loader import Loader
+from trtd.base import disk
+from trtd.base.errors import TrtdError
+from trtd.base.text import NotText, decode_text
 from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entry
 from trtd.store.manifest import Binding, Manifest
@@ -24,6 +26,32 @@ class ExportFile(NamedTuple):
     has_plan: bool = False  # The plan follows `head`.
     is_extensible: bool = False  # `head` ends with `ADD_BELOW`, and the user's lines follow.
     cache: Path | None = None  # A runtime cache to copy. The consumer may rewrite the copy.
+
+
+class Loader(NamedTuple):
+    """For each `[build]` key, what the consumer must be given. None if nothing will do."""
+
+    version_compatible: str | None = None  # Such a plan holds host code, which must be allowed.
+    plugins: str | None = None
+
+    def why_refused(self, consumer: str, recipe: Recipe) -> str | None:
+        if recipe.settings.version_compatible and not self.version_compatible:
+            return (
+                f"{consumer} cannot load a plan that was built with version_compatible, since it "
+                "allows no host code in a plan. Build it with version_compatible = false."
+            )
+        if recipe.plugins and not self.plugins:
+            return (
+                f"{consumer} cannot load a plan that was built with plugins, since it loads no "
+                "plugin libraries. If the model needs none, build it with plugins = []."
+            )
+        return None
+
+    def needs(self, recipe: Recipe) -> Iterator[str]:
+        if recipe.settings.version_compatible and self.version_compatible:
+            yield f"it was built with version_compatible, so {self.version_compatible}."
+        if recipe.plugins and self.plugins:
+            yield f"it was built with plugins, so {self.plugins}."
 
 
 class Format(ABC):
@@ -79,3 +107,26 @@ def plan_beside(main: str, manifest: Manifest) -> ExportFile:
 
 def usual_shape(binding: Binding) -> tuple[int, ...]:
     return binding.range.opt if binding.range else binding.shape
+
+
+def write_content(file: ExportFile, entry: Entry, sink: BinaryIO, replaces: Path) -> None:
+    sink.write(file.head)
+    if file.is_extensible:
+        sink.write(split_additions(replaces)[1])
+    if file.cache:
+        with file.cache.open("rb") as cache:
+            disk.copy(cache, sink)
+    if file.has_plan:
+        with entry.main.open("rb") as plan:
+            if disk.digest(plan, sink) != entry.manifest.files[entry.manifest.main].sha256:
+                raise TrtdError("its engine does not match its digest. Run `trtd audit --deep`.")
+
+
+def split_additions(path: Path) -> tuple[bytes, bytes]:
+    """An extensible file as trtd's part and the user's, however an editor saved it."""
+    try:
+        text = decode_text(path.read_bytes() if path.is_file() else b"", "surrogateescape")
+    except NotText:  # So it is not as trtd wrote it.
+        text = ""
+    head, line, rest = text.encode(errors="surrogateescape").partition(ADD_BELOW)
+    return head + line + b"\n", rest.removeprefix(b"\n")

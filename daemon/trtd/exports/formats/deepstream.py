@@ -1,5 +1,7 @@
 """DeepStream's nvinfer: a plain plan, a labels file, and a configuration that names both."""
 
+import ast
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
@@ -10,16 +12,16 @@ from trtd.exports.formats.base import (
     ADD_BELOW,
     ExportFile,
     Format,
+    Loader,
     plan_beside,
     usual_shape,
     versioned_name,
 )
-from trtd.exports.formats.classes import class_names
-from trtd.exports.formats.loader import Loader
 from trtd.models.image_steps import from_ultralytics
 from trtd.recipes.recipe import Recipe
 from trtd.store.manifest import Manifest
 
+MOST_CLASSES = 100_000
 _LARGEST_BATCH = 1024  # nvinfer's own limit.
 _PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -196,3 +198,25 @@ def _escaped(value: str) -> str:
     """As a value in one of GLib's key files."""
     escapes = {"\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
     return re.sub("^ ", r"\\s", value.translate(str.maketrans(escapes)))
+
+
+@functools.lru_cache(maxsize=16)  # Every rescan asks again.
+def class_names(text: str) -> tuple[str, ...]:
+    """By index, from a literal dict or list, in Python or JSON. Empty if it is anything else."""
+    try:
+        names = ast.literal_eval(text.strip())
+        if isinstance(names, list | tuple):
+            names = dict(enumerate(names))
+        by_index = {int(index): _joined(str(name)) for index, name in names.items()}
+    except (ValueError, SyntaxError, TypeError, AttributeError, OverflowError):
+        return ()
+    except (MemoryError, RecursionError):  # The parser's limits on nesting.
+        return ()
+    if not by_index or min(by_index) < 0 or max(by_index) >= MOST_CLASSES:
+        return ()
+    return tuple(by_index.get(index, "") for index in range(max(by_index) + 1))
+
+
+def _joined(name: str) -> str:
+    """JSON escapes an emoji as two surrogates, which Python's literals leave apart."""
+    return name.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -8,8 +8,7 @@ from trtd.backends.rtx import LIBRARY_DEFAULT, TensorRtRtx
 from trtd.backends.tensorrt import TensorRt
 from trtd.base import runtime_cache
 from trtd.base.errors import TrtdError
-from trtd.exports.formats.base import ExportFile, Format, plan_beside
-from trtd.exports.formats.loader import Loader
+from trtd.exports.formats.base import ExportFile, Format, Loader, plan_beside
 from trtd.recipes.recipe import Recipe
 from trtd.store.entries import Entry
 from trtd.store.manifest import Binding, Manifest

@@ -10,7 +10,7 @@ from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.exports.ownership import Owner
 from trtd.exports.triton import pbtxt
-from trtd.exports.triton.fitting import Interface
+from trtd.exports.triton.interface import Interface
 from trtd.exports.triton.pbtxt import PLAN
 from trtd.store.layout import Slot
 from trtd.store.records import Record, read_record

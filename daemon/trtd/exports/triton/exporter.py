@@ -23,7 +23,7 @@ from trtd.controller.published import Publication
 from trtd.controller.retries import summarise
 from trtd.exports import names, ownership
 from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
-from trtd.exports.formats.loader import Loader
+from trtd.exports.formats.base import Loader
 from trtd.exports.triton import pbtxt, profiles
 from trtd.exports.triton.batching import BatchProofs
 from trtd.exports.triton.contents import (
@@ -36,10 +36,10 @@ from trtd.exports.triton.contents import (
     users_version,
 )
 from trtd.exports.triton.control import TritonRefused, ask_triton, why_unroutable
-from trtd.exports.triton.fitting import Interface, misfit
-from trtd.exports.triton.merging import merged
+from trtd.exports.triton.folder import ModelFolder
+from trtd.exports.triton.interface import Interface, misfit
+from trtd.exports.triton.pbtxt import merged
 from trtd.exports.triton.records import ModelRecords, prunable
-from trtd.exports.triton.writing import ModelFolder
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import Manifest
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from trtd.base.errors import TrtdError
 from trtd.config import text_format
-from trtd.config.text_format import Message
-from trtd.exports.triton.merging import merged
+from trtd.config.text_format import Message, Value, messages, text
 from trtd.store.manifest import Binding
 
 PLAN = "model.plan"
 PLATFORM = "tensorrt_plan"
+_MATCHED_BY = {"input": "name", "output": "name", "parameters": "key"}
 # All that Triton's TensorRT backend takes.
 TYPES = {
     "bool": "TYPE_BOOL",
@@ -137,3 +137,18 @@ def _signed(body: bytes) -> bytes:
     """The file vouches for itself, so no crash or lost record can confuse whose it is."""
     heading = "# Written by trtd. Once you edit this file, trtd leaves it alone."
     return f"{heading}\n# {hashlib.sha256(body).hexdigest()}\n\n".encode() + body
+
+
+def merged(base: Message, extra: Message) -> Message:
+    """A field replaces the one of its name, but for tensors, parameters and instance groups."""
+    result = base | extra
+    for field, key in _MATCHED_BY.items():
+        by_key: dict[str, Message] = {}
+        for each in (*messages(base, field), *messages(extra, field)):
+            by_key[text(each, key)] = by_key.get(text(each, key), {}) | each
+        if by_key:
+            result[field] = [*by_key.values()]
+    # Every group needs the plan's GPUs and profiles.
+    inherited = next(iter(messages(base, "instance_group")), {})
+    groups: list[Value] = [inherited | each for each in messages(extra, "instance_group")]
+    return result | {"instance_group": groups} if groups else result

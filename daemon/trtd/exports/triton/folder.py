@@ -25,7 +25,7 @@ from trtd.exports.triton.contents import (
     plan_stamp,
     read_contents,
 )
-from trtd.exports.triton.fitting import Interface
+from trtd.exports.triton.interface import Interface
 from trtd.exports.triton.pbtxt import PLAN
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
