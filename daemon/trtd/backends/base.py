@@ -89,6 +89,9 @@ class Backend(ABC):
         built = (recipe.backend, recipe.library, recipe.cuda)
         return built == here and recipe.host == self.host_facts(recipe.settings, library, gpu)
 
+    def builds_without_gpu(self, recipe: Recipe) -> bool:
+        return not self.times_tactics
+
     def satisfies(self, built: Recipe, wanted: Recipe) -> bool:
         return built == wanted
 

@@ -93,6 +93,9 @@ class TensorRtRtx(Backend):
             return gpu.capability in _default(library) or _ran_with(library, gpu) == listed
         return gpu.capability in map(int, listed.split())
 
+    def builds_without_gpu(self, recipe: Recipe) -> bool:
+        return recipe.host["capabilities"] != protocol.CURRENT_CAPABILITY
+
     def header_fault(self, header: bytes, size: int, recipe: Recipe) -> str | None:
         magic, stated_size, *numbers = _HEADER.unpack_from(header.ljust(_HEADER.size, b"\0"))
         # Each part of the version has one byte.

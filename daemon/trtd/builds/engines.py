@@ -43,7 +43,15 @@ async def compile_graph(turn: BuildTurn, graph: Graph, retune: bool) -> Manifest
         gpu_memory=builder_memory(turn.gpu, spec.model.size, recipe.settings.workspace),
     )
     heading = f"build with {recipe.backend} {recipe.library}"
-    step = TargetStep("build", request, protocol.BuildResult, heading, parses=graph.path)
+    may_share = spec.backend.builds_without_gpu(recipe) and not recipe.plugins
+    step = TargetStep(
+        "build",
+        request,
+        protocol.BuildResult,
+        heading,
+        may_share_a_worker=may_share,
+        parses=graph.path,
+    )
     async with Contention(turn.gpu, turn.runner.queue.read_gpus) as contention:
         made = await turn.run_in_target(step)
     if false_range := made["false_range"]:  # The builder only warns of it.

@@ -149,6 +149,7 @@ class Pipeline:
 
 async def _compile_cured(turn: BuildTurn, graph: Graph, retune: bool) -> tuple[Manifest, Graph]:
     """Compiles the graph, or its cure if the accuracy gate finds that it needs one."""
+    turn.raise_if_unparsable(graph.path)
     if accuracy.may_need_cure(turn, graph):
         if draft := await _compile_while_checking(turn, graph, retune):
             return draft, graph

@@ -11,7 +11,7 @@ import shutil
 import time
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -43,6 +43,8 @@ R = TypeVar("R")
 Copy = Callable[[], Awaitable[object]]
 
 LARGEST_LOG = 4 << 20
+# Seconds to wait for the worker that has the model loaded. Another would have to load it again.
+PATIENCE = 3.0
 
 
 class Storage(Protocol[R]):
@@ -62,7 +64,8 @@ class TargetStep(Generic[R]):
     answer: type[R]
     heading: str | None = None
     needs_gpu: bool = False
-    parses: str | None = None  # A graph. The parser would refuse it again, for any profile.
+    may_share_a_worker: bool = False  # It leaves nothing behind in its process, or on a GPU.
+    parses: str | None = None  # The graph that it gives to the parser.
 
 
 class _Refused(NamedTuple):
@@ -153,7 +156,7 @@ class Turn:
 
     async def _perform(self, step: Step[R], folder: Path) -> R:
         self.heading(step.heading)
-        async with self.workspace.worker() as worker:
+        async with self.workspace.worker("compiler", PATIENCE) as worker:
             report = self.status.report
             child = Child(folder, Interpreter(), None, self.log, report, self.limits, worker)
             return await child.perform(step, self._copier(step))
@@ -215,16 +218,27 @@ class BuildTurn(Turn):
     deadline: asyncio.Timeout
 
     async def run_in_target(self, step: TargetStep[R]) -> R:
-        recipe = self.spec.recipe
-        key = f"parse {step.parses} {recipe.backend} {recipe.library} {recipe.plugins}"
-        self._raise_if_refused(key)
         # Only the parser names nodes. What the builder refuses may depend on the shapes.
-        with self._keeping_refusal(key, lambda error: step.parses and _names_nodes(error)):
+        with self._keeping_refusal(self._parsing(step.parses), _names_nodes):
             if step.heading:
                 self.heading(step.heading)
-            async with self._on_a_gpu() if step.needs_gpu else contextlib.nullcontext():
+            async with contextlib.AsyncExitStack() as stack:
+                if step.needs_gpu:
+                    await stack.enter_async_context(self._on_a_gpu())
+                child = self.target_child()
+                if step.may_share_a_worker and child.interpreter == Interpreter():
+                    shared = self.workspace.worker((self.spec.recipe.backend, child.gpu))
+                    child = replace(child, resident=await stack.enter_async_context(shared))
                 copy = self._copier(step.request)
-                return await self.target_child().run(step.task, step.request, step.answer, copy)
+                return await child.run(step.task, step.request, step.answer, copy)
+
+    def raise_if_unparsable(self, graph: str) -> None:
+        """What the parser has refused for one profile, it would refuse for any."""
+        self._raise_if_refused(self._parsing(graph))
+
+    def _parsing(self, graph: str | None) -> str:
+        recipe = self.spec.recipe
+        return f"parse {graph} {recipe.backend} {recipe.library} {recipe.plugins}"
 
     def for_target(self, graph: str) -> str:
         """Its path for a target's step. A container gets a copy, so it can alter no other job's."""

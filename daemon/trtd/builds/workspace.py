@@ -10,6 +10,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtd.base.concurrency import Wakeup
@@ -19,11 +20,16 @@ from trtd.models.results import SourceModel
 
 LINGER = 2.0  # Seconds, for an unused workspace and for an idle worker.
 MOST_UNUSED = 2
-# Waiting this long for a busy worker is likely to cost less than starting another.
-PATIENCE = 3.0
 # A larger model's worker is not kept: it would hold its memory while TensorRT needs that.
 LARGEST_KEPT = 256 << 20
 _TICK = 0.25
+
+
+@dataclass
+class _Workers:
+    idle: dict[Resident, float] = field(default_factory=dict)  # And since when.
+    busy: int = 0
+    freed: asyncio.Condition = field(default_factory=asyncio.Condition)
 
 
 class Workspace:
@@ -35,9 +41,7 @@ class Workspace:
         self._keeps_workers = model_size <= LARGEST_KEPT
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._done: set[str] = set()
-        self._idle: dict[Resident, float] = {}  # And since when.
-        self._busy = 0
-        self._freed = asyncio.Condition()
+        self._workers = defaultdict[object, _Workers](_Workers)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def open(self) -> None:
@@ -57,29 +61,32 @@ class Workspace:
                 self._done.add(name)
 
     @contextlib.asynccontextmanager
-    async def worker(self) -> AsyncIterator[Resident]:
-        if self._keeps_workers:
+    async def worker(self, kind: object, patience: float = 0) -> AsyncIterator[Resident]:
+        """An idle one of this kind, or a new one if none is free within `patience` seconds."""
+        workers = self._workers[kind]
+        if self._keeps_workers and patience:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE), self._freed:
-                    await self._freed.wait_for(lambda: self._idle or not self._busy)
-        worker = self._idle.popitem()[0] if self._idle else Resident(self.folder)
-        self._busy += 1
+                async with asyncio.timeout(patience), workers.freed:
+                    await workers.freed.wait_for(lambda: workers.idle or not workers.busy)
+        worker = workers.idle.popitem()[0] if workers.idle else Resident(self.folder)
+        workers.busy += 1
         try:
             yield worker
         finally:
-            self._busy -= 1
+            workers.busy -= 1
             if self._keeps_workers and worker.is_alive:
-                self._idle[worker] = time.monotonic()
+                workers.idle[worker] = time.monotonic()
             else:
                 await worker.close()
-            async with self._freed:
-                self._freed.notify_all()
+            async with workers.freed:
+                workers.freed.notify_all()
 
     async def dismiss_workers(self, idle_before: float) -> None:
-        idle = [worker for worker, since in self._idle.items() if since < idle_before]
-        for worker in idle:
-            del self._idle[worker]
-        await asyncio.gather(*(worker.close() for worker in idle))
+        ended = []
+        for workers in self._workers.values():
+            ended += [worker for worker, since in workers.idle.items() if since < idle_before]
+            workers.idle = {w: since for w, since in workers.idle.items() if since >= idle_before}
+        await asyncio.gather(*(worker.close() for worker in ended))
 
     async def close(self) -> None:
         async with self._cleanup:

@@ -135,6 +135,8 @@ class Child:
             raise GraphRejected(msgspec.convert(result["value"], protocol.GraphRefusal))
         if result["outcome"] == "refused":
             raise Rejected(*result["value"])
+        if self.resident:  # Its library may have been replaced, or its memory be short.
+            await self.resident.close()
         raise TryLater(result["value"])
 
     @contextlib.asynccontextmanager

@@ -42,6 +42,11 @@ class Logger(trt.ILogger):
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
         self.errors: list[str] = []
+        self.reset()
+
+    def reset(self) -> None:
+        """Before each build, since a worker may do several."""
+        self.errors.clear()
         self.shortages = shortages.Shortages()
         self.false_range: str | None = None
         self.took_uint8_for_int8 = False

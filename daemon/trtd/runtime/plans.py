@@ -30,6 +30,7 @@ def load(request: protocol.RunRequest) -> Engine:
 
 
 def build(request: protocol.BuildRequest) -> protocol.BuildResult:
+    LOGGER.reset()
     load_plugins(request["plugins"])
     capabilities = request["recipe"]["host"].get("capabilities")
     builder = settings.new_builder(for_this_gpu=capabilities == protocol.CURRENT_CAPABILITY)
