@@ -14,7 +14,7 @@ from trtd.base.errors import TrtdError
 from trtd.builds.environment import open_environment
 from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import Job
-from trtd.builds.saving import save_graphs
+from trtd.builds.saved_graphs import save_graphs
 from trtd.config.loader import Origin, load
 from trtd.launcher.errors import JobError, Rejected
 from trtd.models.discovery import ModelFile

@@ -9,11 +9,11 @@ from unittest import mock
 
 import tensorrt as trt
 
-from trtd.runtime import loaded_plan, plans, settings  # noqa: F401  (they subclass it)
+from trtd.runtime import builder, loaded_plan, plans  # noqa: F401  (they subclass it)
 
 config = mock.NonCallableMock(spec_set=trt.IBuilderConfig)
 config.get_tactic_sources.return_value = 1 << int(trt.TacticSource.JIT_CONVOLUTIONS)
-settings.apply(config, {"settings": json.loads(sys.argv[1]), "host": {}})
+builder.apply_settings(config, {"settings": json.loads(sys.argv[1]), "host": {}})
 calls = [[call[0], *map(str, call.args)] for call in config.method_calls]
 levels = [config.builder_optimization_level, str(config.hardware_compatibility_level)]
 print(json.dumps([*calls, levels]))

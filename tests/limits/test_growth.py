@@ -9,7 +9,7 @@ import pytest
 from tests.limits.graphs import calling, feeding_det, parsed
 from tests.units.test_model_info import info_of
 from trtd.base.errors import ModelError
-from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.session import Session
 from trtd.compiler.repair import simplification
 from trtd.models.files import ModelFiles
@@ -99,9 +99,10 @@ def makers(count):
 
 
 @pytest.mark.parametrize("model", makers(50_000_000))
-def test_a_graph_that_makes_a_huge_constant_is_not_run(model, tmp_path):
+def test_a_graph_that_makes_a_huge_constant_is_not_run(model):
+    normalise(graph := ir.from_proto(model))
     with pytest.raises(Refused, match="makes 762 MiB from constants"):
-        Session(OnnxModel(model, tmp_path).in_normal_form(()))
+        Session(graph)
 
 
 @pytest.mark.parametrize("model", makers(2_000_000))

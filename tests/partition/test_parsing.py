@@ -8,7 +8,7 @@ from tests.partition.graphs import sandwich
 
 ASK = """
 import json, pathlib, sys, tensorrt_rtx
-from trtd.runtime.parsing import refused_nodes
+from trtd.runtime.plans import refused_nodes
 print(json.dumps([refused_nodes(pathlib.Path(path)) for path in sys.argv[1:]]))
 """
 

@@ -201,8 +201,8 @@ def test_build_writes_no_more_openly_than_the_models_external_data(site):
     (site.root / "a.data").write_bytes(weights)
     (site.root / "a.data").chmod(0o600)
     (output := site.root / "a.engine").write_bytes(b"older")
-    site.trtd("build", "a.onnx", "-o", output)
-    assert not readable([output, *site.engines.glob(".store/entries/*/*/*")])
+    site.trtd("build", "a.onnx", "-o", output, "--save-onnx", saved := site.root / "saved.onnx")
+    assert not readable([output, saved, *site.engines.glob(".store/entries/*/*/*")])
 
     (site.root / "a.data").chmod(0o644)
     site.trtd("build", "a.onnx", "-o", output)

@@ -13,7 +13,7 @@ import trtd
 from tests.harness.models import scale_model
 
 ROOT = Path(__file__).parents[2]
-PASS, LISTED, EXPORTER = re.findall(
+PASS, LISTED, EXPORTER, STEP, CALL = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL
 )
 LINK_TABLE = """
@@ -84,6 +84,18 @@ def test_a_pass_is_one_file_and_one_line_and_its_result_is_shared(site, source, 
 
     edit(source / "recipes/passes.py", '"unused", 1', '"unused", 20')
     assert site.once() == 2
+
+
+def test_a_step_is_one_file_and_its_call_and_runs_once_for_all_profiles(site, source):
+    (source / "compiler/census.py").write_text(STEP)
+    pipeline, line = source / "builds/pipeline.py", "repairs = Repairs(turn)"
+    edit(pipeline, "\nimport time", "\nimport time\nfrom trtd.compiler.census import Census")
+    edit(pipeline, line, f"{CALL.strip()}; turn.heading(f'{{nodes}} nodes'); {line}")
+    site.drop("a.onnx", with_unused_dropout())
+    site.drop("a.toml", "[profiles.one]\nbatch = 1\n[profiles.two]\nbatch = 2")
+    site.once()
+    logs = "".join(path.read_text() for path in site.state.glob("logs/*"))
+    assert (logs.count("count the nodes"), logs.count("2 nodes")) == (1, 2)
 
 
 def test_a_bug_in_a_pass_is_reported_with_its_name(site, source):

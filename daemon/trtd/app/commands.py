@@ -26,7 +26,7 @@ from trtd.status.report import Report
 from trtd.status.selection import select
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
-from trtd.store.learned import LearnedProfiles
+from trtd.store.records import LearnedProfiles
 from trtd.watch.catalogue import Catalogue
 
 POLL = 0.02

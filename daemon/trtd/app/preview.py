@@ -19,7 +19,7 @@ from trtd.controller.planner import Planner
 from trtd.controller.slot_table import SlotTable
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
-from trtd.store.learned import LearnedProfiles
+from trtd.store.records import LearnedProfiles
 from trtd.watch.catalogue import Catalogue
 
 

@@ -16,13 +16,13 @@ from trtd.controller.audit import Auditor
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
-from trtd.launcher.room import is_full
+from trtd.launcher.folders import is_full
 from trtd.store import manifest, slots
 from trtd.store.entries import Damaged, Entry
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
-from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
+from trtd.store.records import LearnedProfiles
 from trtd.store.trimming import remove_leftovers
 from trtd.watch.catalogue import Catalogue
 from trtd.watch.watcher import Watcher

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError, quoted
-from trtd.builds.combining import spec_for_slot
+from trtd.builds.combined_plans import spec_for_slot
 from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.runner import Job
-from trtd.builds.saving import save_graphs
+from trtd.builds.saved_graphs import save_graphs
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
 from trtd.config.layers import Layers
 from trtd.config.loader import require_extra
@@ -162,7 +162,7 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
         raise TrtdError(f"{spec.label}: {error}{spec.hint}\nThe log is {log}") from None
     verdict = entries.verdict(entry.id, spec.gate.id) if spec.gate else None
     verdict = verdict or Verdict()
-    if fleet and not verdict.error:
+    if fleet and not verdict.error and await fleet.may_share(job):
         await fleet.share_now(entry, job.status)
     job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)

@@ -44,8 +44,8 @@ from trtd.status.report import ExportState, Report
 from trtd.store.entries import Entry
 from trtd.store.history import History
 from trtd.store.layout import Layout
-from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
+from trtd.store.records import LearnedProfiles
 from trtd.watch.catalogue import Catalogue
 
 

@@ -66,7 +66,9 @@ async def gate(turn: BuildTurn, entry: Entry, graph: Graph) -> Verdict:
     notes = tuple(dict.fromkeys(note for each in findings for note in each.notes))
     cosine = min((each.cosine for each in findings if each.cosine is not None), default=None)
     last = findings[-1]
-    error = f"{error} {graph.search_error}" if last.is_inaccurate and graph.search_error else error
+    error = last.error
+    if last.is_inaccurate and graph.search_error:
+        error = f"{error} {graph.search_error}"
     return Verdict(error, notes, cosine, last.cure, last.is_inaccurate)
 
 

@@ -113,9 +113,7 @@ def settings_for(turn: BuildTurn, graph: Graph) -> Settings:
 
 
 def profiles_of(recipe: Recipe) -> list[protocol.ProfileRanges]:
-    """A plan with one profile has no name for it."""
-    own = recipe.profiles or [{"name": "", "shapes": recipe.shapes, "values": recipe.values}]
-    return list(msgspec.to_builtins(own))
+    return protocol.profiles_of(recipe.with_defaults())
 
 
 async def repaired(

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -14,13 +15,58 @@ from trtd.backends.targets import ProbeFailed
 from trtd.base.concurrency import Wakeup
 from trtd.builds import capacity
 from trtd.builds.capacity import NoGpu, ResourceRequest
-from trtd.builds.job_status import JobStatus
-from trtd.builds.turns import Turns
+from trtd.builds.job_status import JobStatus, Priority
 from trtd.launcher.errors import TryLater
 
 GPU_POLL = 2.0
 # NVML averages load over up to a second, so for this long it may show our own last job.
 LOAD_LAG = 2.0
+
+
+class Order:
+    """Before a model overtakes the same build twice, the one that has waited longest starts.
+
+    That takes at most every other turn, so a long backlog does not hold up urgent builds either.
+    """
+
+    def __init__(self) -> None:
+        self._last_turn: dict[str, float] = {}  # By model.
+        self._was_overdue = False
+
+    def of(self, waiting: Iterable[JobStatus]) -> tuple[list[JobStatus], set[JobStatus]]:
+        """All of them, first to last, and those that were moved up for being overdue."""
+        ranked = sorted(waiting, key=lambda job: job.sort_key)
+        since = {job: self._waiting_since(job) for job in ranked if _takes_turns(job)}
+        if self._was_overdue or not since:
+            return ranked, set()
+        earliest = min(since.values())
+        for place, job in enumerate(ranked):
+            if job in since and (turn := self._last_turn.get(job.model, -math.inf)) > earliest:
+                overdue = [other for other in ranked[place:] if since.get(other, turn) < turn]
+                moved = set(overdue)
+                rest = (other for other in ranked[place:] if other not in moved)
+                return [*ranked[:place], *sorted(overdue, key=since.__getitem__), *rest], moved
+        return ranked, set()
+
+    def note_start(self, job: JobStatus, was_overdue: bool, now: float) -> None:
+        if _takes_turns(job):
+            self._last_turn[job.model], self._was_overdue = now, was_overdue
+
+    def has_overtaken(self, running: JobStatus, waiting: JobStatus) -> bool:
+        return self._last_turn.get(running.model, -math.inf) > self._waiting_since(waiting)
+
+    def forget_old_turns(self, waiting: Collection[JobStatus]) -> None:
+        earliest = min((job.created_at for job in waiting), default=math.inf)
+        self._last_turn = {model: at for model, at in self._last_turn.items() if at > earliest}
+        self._was_overdue &= bool(waiting)
+
+    def _waiting_since(self, job: JobStatus) -> float:
+        return max(job.created_at, self._last_turn.get(job.model, -math.inf))
+
+
+def _takes_turns(job: JobStatus) -> bool:
+    """A job that is under way or was asked for goes first, and a routine one last, regardless."""
+    return job.started_at is None and job.priority in (Priority.NOTHING_LOADABLE, Priority.STALE)
 
 
 @dataclass(eq=False)
@@ -44,7 +90,7 @@ class Queue:
         self._on_change = on_change
         self._waiting: set[_Allocation] = set()
         self._running: set[_Allocation] = set()
-        self._turns = Turns()
+        self._order = Order()
         self._memory = 0
         self._released_at: dict[str, float] = {}
         self._wakeup = Wakeup()
@@ -104,14 +150,14 @@ class Queue:
         cores = capacity.cores()
         while self._start_next(gpus, cores):  # Each start changes whose turn it is.
             pass
-        self._turns.forget_old_turns([allocation.status for allocation in self._waiting])
+        self._order.forget_old_turns([allocation.status for allocation in self._waiting])
 
     def _start_next(self, gpus: Gpus | ProbeFailed | None, cores: int) -> bool:
         by_job = defaultdict(list)
         for allocation in self._waiting:
             if not allocation.granted.done():  # Otherwise cancelled, and about to leave.
                 by_job[allocation.status].append(allocation)
-        order, overdue = self._turns.order(by_job)
+        order, overdue = self._order.of(by_job)
         is_reserved = False
         for allocation in (each for job in order for each in by_job[job]):
             job, resources = allocation.status, allocation.resources
@@ -122,11 +168,11 @@ class Queue:
             elif not self._has_room(resources, self._running, cores):
                 self._hold(allocation, None)
                 # Small builds that follow one another could otherwise keep a large one out.
-                older = (a for a in self._running if not self._turns.has_overtaken(a.status, job))
+                older = (a for a in self._running if not self._order.has_overtaken(a.status, job))
                 is_reserved = job in overdue and self._has_room(resources, older, cores)
             elif (gpu := self._offer_gpu(allocation, gpus)) or not resources.gpus:
                 if resources.is_build:
-                    self._turns.note_start(job, job in overdue, time.monotonic())
+                    self._order.note_start(job, job in overdue, time.monotonic())
                 self._start(allocation, gpu)
                 return True
         return False

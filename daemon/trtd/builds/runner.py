@@ -332,12 +332,13 @@ class Runner:
                 self._workspaces.of(spec.model) as workspace,
                 job_folder(self.layout.jobs) as folder,
             ):
+                (log := self.layout.log(spec.key)).touch(0o600)  # As private as any model.
                 yield BuildTurn(
                     model=spec.model,
                     status=job.status,
                     workspace=workspace,
                     limits=TimeLimits.for_step(spec.model, self.timeout),
-                    log=self.layout.log(spec.key),
+                    log=log,
                     runner=self,
                     spec=spec,
                     folder=folder,

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from trtd.app import comparing
-from trtd.app.comparing import Figures
+from trtd.app import comparison
+from trtd.app.comparison import Figures
 from trtd.app.single import Built
 from trtd.base import logs
 from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
@@ -101,7 +101,7 @@ def compare(
     logs.configure()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     wanted = dict.fromkeys(precision for given in precisions for precision in given)
-    rows = asyncio.run(comparing.compare(wanted, build))
+    rows = asyncio.run(comparison.compare(wanted, build))
     was_built = any(row.key for row in rows)
     if as_json:
         print_json({"model": model, "engines": rows, "error": None if was_built else rows[0].error})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from trtd.app.inspecting import choose_shapes
+from trtd.app.inspection import choose_shapes
 from trtd.base.errors import ModelError, TrtdError
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import json_option, print_json

@@ -9,8 +9,8 @@ from trtd.base.errors import TrtdError, quoted
 from trtd.client._engines import Engine, PublishedEngines, Shapes
 
 if TYPE_CHECKING:
-    from trtd.runtime.interface import Arrays
-    from trtd.runtime.interface import Engine as Loaded
+    from trtd.runtime.checks import Arrays
+    from trtd.runtime.checks import Engine as Loaded
     from trtd.runtime.protocol import RunRequest
 
 _MOST_AXES = 8  # TensorRT's limit, and so the length of the longest shape tensor.
@@ -145,8 +145,8 @@ def _load(engine: Engine, device: int | str) -> "Loaded":
 
 @contextlib.contextmanager
 def _reported_as(kind: type[TrtdError], path: Path) -> Iterator[None]:
+    from trtd.runtime.checks import CannotRunEngine
     from trtd.runtime.failures import Refused, Unavailable
-    from trtd.runtime.interface import CannotRunEngine
 
     try:
         yield

@@ -19,7 +19,7 @@ from trtd.client._site import Site
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from trtd.runtime.interface import Arrays
+    from trtd.runtime.checks import Arrays
 
 
 @dataclass(frozen=True)

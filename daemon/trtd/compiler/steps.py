@@ -43,7 +43,7 @@ class Step(Struct, Generic[R], frozen=True, kw_only=True):
 def perform(request: dict[str, Any]) -> object:
     """In the worker. `request` has a step's class and its fields."""
     step = msgspec.convert(request["fields"], pkgutil.resolve_name(request["step"]))
-    importlib.import_module("onnx")  # While the step's files are being copied.
+    importlib.import_module("onnx_ir")  # While the step's files are being copied.
     parent_link.await_files()
     return msgspec.to_builtins(step.work(Path(protocol.OUT)))
 

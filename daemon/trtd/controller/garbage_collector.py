@@ -22,9 +22,8 @@ from trtd.models.discovery import Listing, copied_models, is_under
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
-from trtd.store.learned import LearnedProfiles
 from trtd.store.locks import Locks
-from trtd.store.records import Records
+from trtd.store.records import LearnedProfiles, Records
 from trtd.store.trimming import remove_leftovers
 from trtd.watch.catalogue import Catalogue
 

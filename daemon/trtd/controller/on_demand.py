@@ -18,7 +18,7 @@ from trtd.shapes import misses
 from trtd.shapes.axes import Resolved
 from trtd.shapes.misses import Learned
 from trtd.store.layout import Slot
-from trtd.store.learned import LearnedProfiles
+from trtd.store.records import LearnedProfiles
 from trtd.watch.catalogue import Catalogue
 
 POLL = 0.02

@@ -31,8 +31,8 @@ from trtd.shapes.axes import Resolved
 from trtd.shapes.misses import Learned
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Slot
-from trtd.store.learned import LearnedProfiles
 from trtd.store.manifest import Piece
+from trtd.store.records import LearnedProfiles
 from trtd.store.slots import name_fault
 from trtd.watch.catalogue import Catalogue
 

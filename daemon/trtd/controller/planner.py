@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from trtd.base.errors import ModelError
-from trtd.builds.combining import spec_for_slot
+from trtd.builds.combined_plans import spec_for_slot
 from trtd.builds.spec import Unbuildable
 from trtd.config.layers import Layers
 from trtd.controller import interface
@@ -17,7 +17,7 @@ from trtd.shapes.axes import Uncovered, resolve
 from trtd.shapes.profiles import unmatched
 from trtd.shapes.queries import Lookup
 from trtd.store.layout import Slot
-from trtd.store.learned import LearnedProfiles
+from trtd.store.records import LearnedProfiles
 from trtd.store.slots import name_fault
 from trtd.watch.catalogue import Catalogue
 

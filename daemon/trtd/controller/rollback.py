@@ -11,7 +11,7 @@ from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.store.entries import Entries, Entry
 from trtd.store.history import History
-from trtd.store.learned import LearnedProfiles
+from trtd.store.records import LearnedProfiles
 
 
 @dataclass

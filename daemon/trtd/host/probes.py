@@ -10,7 +10,7 @@ from trtd.backends.targets import ProbeFailed
 from trtd.config.schema import TargetConfig
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, JobError
-from trtd.launcher.room import probe_folder
+from trtd.launcher.folders import probe_folder
 from trtd.recipes import passes
 from trtd.runtime import protocol
 

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import marshal
 import os
+import tempfile
 import zipfile
 from collections.abc import AsyncIterator
 from importlib.machinery import SourceFileLoader
@@ -18,6 +19,9 @@ from trtd.base.scratch import claimed_folder
 WORKER = "worker.pyz"
 _SHIPPED = ("base", "runtime", "compiler", "client")
 _UNCHECKED_HASH = (1).to_bytes(12, "little")  # The header of a .pyc that is used as it is: PEP 552.
+_MEMORY = "/dev/shm"
+# Enough for a few probes at once.
+_LEAST_BYTES, _LEAST_FILES = 4 << 20, 32
 
 
 @contextlib.asynccontextmanager
@@ -53,3 +57,19 @@ def _bytecode(path: Path) -> bytes:
     """A zip file has no cache, so each child would compile afresh. Another Python ignores this."""
     code = SourceFileLoader(path.stem, str(path)).get_code(path.stem)
     return importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + marshal.dumps(code)
+
+
+def is_full(folder: Path) -> bool:
+    room = os.statvfs(folder)
+    has_few_files = room.f_files > 0 and room.f_favail < _LEAST_FILES
+    return has_few_files or room.f_bavail * room.f_frsize < _LEAST_BYTES
+
+
+@contextlib.asynccontextmanager
+async def probe_folder(jobs_dir: Path) -> AsyncIterator[Path]:
+    """In memory if the disk is full: without a probe, no engine would be known to load."""
+    with contextlib.ExitStack() as stack:
+        if is_full(jobs_dir) and os.access(_MEMORY, os.W_OK):
+            jobs_dir = Path(stack.enter_context(tempfile.TemporaryDirectory("", "trtd.", _MEMORY)))
+        async with job_folder(jobs_dir) as folder:
+            yield folder

@@ -10,7 +10,7 @@ from trtd.models.info import ModelInfo
 from trtd.recipes.recipe import Partition, Recipe
 from trtd.recipes.settings import needs_calibration
 
-# Raise it with any change to what `compiler/partition` writes or returns.
+# Raise it when the pieces that `compiler/partition` makes mean something else.
 REVISION = 1
 
 

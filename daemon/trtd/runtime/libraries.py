@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from trtd.runtime import cuda_driver
+from trtd.runtime.checks import Backend
 from trtd.runtime.failures import Unavailable
-from trtd.runtime.interface import Backend
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx", "onnxruntime": "onnxruntime"}
 _CORE = re.compile(r"/lib(nvinfer|tensorrt_rtx)\.so[.\d]*$")

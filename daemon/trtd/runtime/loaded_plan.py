@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from trtd.runtime import protocol
 from trtd.runtime.bindings import IS_RTX, dtype_name, trt
+from trtd.runtime.checks import CannotRunEngine
 from trtd.runtime.cuda_driver import OUT_OF_MEMORY, CudaError
 from trtd.runtime.device import Device
 from trtd.runtime.failures import Refused, Unavailable
-from trtd.runtime.interface import CannotRunEngine
-from trtd.runtime.kernels import Kernels
 from trtd.runtime.messages import CRASH_HINT, LOGGER, lack_of_memory
 from trtd.runtime.plugins import load_plugins
 from trtd.runtime.selection import require_selected_gpu
 
 if TYPE_CHECKING:
-    from trtd.runtime.interface import Arrays
+    from trtd.runtime.checks import Arrays
 
 # Freeing a runtime that failed to start can crash the process before it has reported why.
 _NEVER_FREED: list[trt.Runtime] = []
@@ -245,3 +244,30 @@ def _new_runtime() -> trt.Runtime:
 
 def _axes(dims: Any) -> list[int]:
     return [int(axis) for axis in dims]
+
+
+class Kernels:
+    """What TensorRT-RTX compiles on this GPU, and its cache. It must outlive the execution context.
+
+    Only TensorRT-RTX has these names, so the classic stubs cannot check them.
+    """
+
+    def __init__(self, engine: Any, cache_file: str | None, eager: bool) -> None:
+        """Unless `eager`, a new shape runs on general kernels while its own are being compiled."""
+        rtx: Any = trt
+        self.config = engine.create_runtime_config()
+        if eager:
+            strategy = rtx.DynamicShapesKernelSpecializationStrategy.EAGER
+            self.config.dynamic_shapes_kernel_specialization_strategy = strategy
+        self._cache = self.config.create_runtime_cache()
+        self.were_cached = False
+        if cache_file:
+            with contextlib.suppress(OSError):
+                self.were_cached = self._cache.deserialize(Path(cache_file).read_bytes())
+        self.config.set_runtime_cache(self._cache)
+        # A cache for another GPU or driver is refused with an error, but it only costs time.
+        LOGGER.forget()
+
+    def save(self, file: Path) -> None:
+        if (cache := self._cache.serialize()) is not None:
+            file.write_bytes(cache)

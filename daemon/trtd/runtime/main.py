@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import faulthandler
+import functools
 import gc
 import json
 import os
 import pkgutil
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from trtd.runtime import parent_link, priority, protocol, tasks
+from trtd.runtime import parent_link, protocol, tasks
 from trtd.runtime.failures import GraphRefused, Refused, Unavailable
 from trtd.runtime.selection import select_gpu
 
@@ -22,6 +26,9 @@ _PROBES = ("read_library", "read_gpus")
 _STEPS = "trtd.compiler.steps:perform"  # Only trtd's own interpreter can import it.
 # Imports and graphs are many small objects that live to the end, so collecting often is waste.
 _YOUNG_OBJECTS = 20_000
+NICENESS = 10
+# The kernel takes one change of a session's niceness in this time, from all ordinary users.
+_RATE_LIMIT = 0.1
 
 
 def main() -> NoReturn:
@@ -55,7 +62,7 @@ def do_task() -> int:
     job = json.loads(Path(protocol.REQUEST).read_text(encoding="utf-8"))
     select_gpu(job["gpu"])
     if job["task"] not in _PROBES:
-        priority.lower_priority()
+        lower_priority()
     try:
         with parent_link.task(job["limits"]):
             parent_link.write_json(protocol.RESULT, _attempt(job["task"], job["request"]))
@@ -85,3 +92,21 @@ def _attempt(task: str, request: dict[str, object]) -> protocol.Result:
 def _is_full(error: Exception) -> bool:
     # With the disk full no result can be written, so the exit code has to say it.
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@functools.cache  # Once, however many tasks a worker does.
+def lower_priority() -> None:
+    with contextlib.suppress(OSError):
+        os.nice(NICENESS)
+    # Where the kernel shares the cores out by session, a niceness counts only within its own.
+    if os.getsid(0) == os.getpid():
+        threading.Thread(target=_renice_session, daemon=True).start()
+
+
+def _renice_session() -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                Path("/proc/self/autogroup").write_text(str(NICENESS))
+                return
+            time.sleep(_RATE_LIMIT)

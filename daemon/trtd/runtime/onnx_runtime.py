@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from trtd.runtime import parent_link, protocol
+from trtd.runtime.checks import Engine
 from trtd.runtime.failures import Refused, Unavailable
-from trtd.runtime.interface import Engine
 
 if TYPE_CHECKING:
-    from trtd.runtime.interface import Arrays
+    from trtd.runtime.checks import Arrays
 
 _DTYPES = {"float": "float32", "double": "float64"}
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|Failed to allocate", re.I)

@@ -7,16 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trtd.runtime import parent_link, protocol, settings
+from trtd.runtime import parent_link, protocol
 from trtd.runtime.batching import Shapes, are_batchable
 from trtd.runtime.bindings import dtype_name, trt
-from trtd.runtime.failures import GraphRefused, Refused
-from trtd.runtime.interface import Engine
+from trtd.runtime.builder import Monitor, Timings, apply_settings, limit_memory, new_builder
+from trtd.runtime.checks import Engine
+from trtd.runtime.failures import GraphRefused, Refused, Unavailable
 from trtd.runtime.messages import LOGGER, parser_failure
 from trtd.runtime.plugins import load_plugins
-from trtd.runtime.profiles import profiles_of
-from trtd.runtime.progress import Monitor
-from trtd.runtime.timings import Timings
+from trtd.runtime.protocol import profiles_of
 
 # Streaming saves a large model's build a seventh of its memory. The bindings copy each 64 MB on
 # the way, so it costs a smaller one both time and memory.
@@ -33,7 +32,7 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
     LOGGER.reset()
     load_plugins(request["plugins"])
     capabilities = request["recipe"]["host"].get("capabilities")
-    builder = settings.new_builder(for_this_gpu=capabilities == protocol.CURRENT_CAPABILITY)
+    builder = new_builder(for_this_gpu=capabilities == protocol.CURRENT_CAPABILITY)
     # Later versions have no other mode, so precision means the same on all of them.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOGGER)
@@ -49,9 +48,9 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
 
     LOGGER.errors.clear()
     config = builder.create_builder_config()
-    settings.apply(config, request["recipe"])
+    apply_settings(config, request["recipe"])
     if memory := request.get("gpu_memory"):
-        settings.limit_memory(config, memory)
+        limit_memory(config, memory)
     profiles = profiles_of(request["recipe"])
     for profile in profiles:
         _add_profile(builder, config, profile, inputs)
@@ -193,3 +192,21 @@ def _stream(
     if failures:
         raise failures[0]
     return bool(built)
+
+
+def refused_nodes(model: Path) -> list[str]:
+    """The names of the nodes that it blames. A fault that is no node's is left for the build.
+
+    It lists every operator that it does not know, but stops at the first node that it cannot
+    import, so ask again once these are cut out.
+    """
+    LOGGER.errors.clear()
+    builder = new_builder()
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, LOGGER)
+    if parser.parse_from_file(str(model)):
+        return []
+    if isinstance(failure := parser_failure(parser), Unavailable):
+        raise failure
+    names = (parser.get_error(index).node_name() for index in range(parser.num_errors))
+    return list(dict.fromkeys(filter(None, names)))

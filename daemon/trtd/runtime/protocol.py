@@ -227,3 +227,15 @@ class GraphRefusal(TypedDict):
 class Result(TypedDict):
     outcome: Literal["done", "refused", "graph_refused", "unavailable"]
     value: Any  # The task's answer, a `GraphRefusal`, a message with its cure, or a message.
+
+
+def profiles_of(recipe: Recipe) -> list[ProfileRanges]:
+    """In the order of their indexes."""
+    alone = ProfileRanges(name="", shapes=recipe["shapes"], values=recipe["values"])
+    return recipe.get("profiles") or [alone]
+
+
+def index_in_use(recipe: Recipe) -> int:
+    """Of the profile whose ranges are the recipe's own."""
+    ranges = [(each["shapes"], each["values"]) for each in profiles_of(recipe)]
+    return ranges.index((recipe["shapes"], recipe["values"]))

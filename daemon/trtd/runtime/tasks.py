@@ -29,18 +29,18 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
 
 def merge_timings(request: protocol.MergeRequest) -> protocol.MergeResult:
     libraries.require("tensorrt", request["library"])
-    from trtd.runtime import timings
+    from trtd.runtime import builder
 
-    return timings.merge(request["hardware_compatibility"])
+    return builder.merge_timings(request["hardware_compatibility"])
 
 
 def run_engine(request: protocol.RunRequest) -> protocol.RunResult:
-    from trtd.runtime import running
+    from trtd.runtime import checks
 
     name = request["recipe"]["backend"]
     libraries.require(name, request["library"])
     parent_link.report("loading the engine")
-    return running.run_engine(libraries.backend(name).load(request), request)
+    return checks.run_engine(libraries.backend(name).load(request), request)
 
 
 def run_session(request: protocol.SessionRequest) -> None:
@@ -51,7 +51,7 @@ def run_session(request: protocol.SessionRequest) -> None:
 
 def parse(request: protocol.ParseRequest) -> list[str]:
     libraries.require(request["recipe"]["backend"], request["recipe"]["library"])
-    from trtd.runtime.parsing import refused_nodes
+    from trtd.runtime.plans import refused_nodes
     from trtd.runtime.plugins import load_plugins
 
     parent_link.report("parsing the pieces")

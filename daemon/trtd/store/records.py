@@ -1,7 +1,7 @@
 """Small facts kept in `engines_dir`, so that losing the database costs none of them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -163,3 +163,37 @@ class Records:
         for path in self._layout.records.glob(f"{kind}.*.json"):
             if record := _read_or_log(path, schema):
                 yield path.name.split(".")[1], record
+
+
+class LearnedProfiles:
+    """Each list is in order of use, latest first, so that no clock has a say in it."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._lists = {(each.target, each.model): each.profiles for each in records.learned()}
+
+    def of(self, target: str, model: str) -> dict[str, Learned]:
+        """Those of the model's pieces too."""
+        return {learned.name: learned for learned in self._lists.get((target, model), ())}
+
+    def keep(self, target: str, model: str, profiles: list[Learned]) -> None:
+        if tuple(profiles) != self._lists.get((target, model), ()):
+            self._records.save_learned(LearnedRecord(target, model, tuple(profiles)))
+            self._lists[target, model] = tuple(profiles)
+
+    def note_use(self, target: str, model: str, name: str) -> None:
+        profiles = self.of(target, model)
+        if used := profiles.pop(name, None):
+            self.keep(target, model, [used, *profiles.values()])
+
+    def forget(self, target: str, model: str, name: str) -> None:
+        self.keep(target, model, [kept for n, kept in self.of(target, model).items() if n != name])
+
+    def keep_only(self, models: Container[str]) -> None:
+        for target, model in [key for key in self._lists if key[1] not in models]:
+            self.keep(target, model, [])
+            self._lists.pop((target, model))
+
+    def save_all(self) -> None:
+        for (target, model), profiles in self._lists.items():
+            self._records.save_learned(LearnedRecord(target, model, profiles))

@@ -9,8 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from trtd.app.selftest.actions import Actions
-from trtd.app.selftest.redaction import Redactor
-from trtd.app.selftest.report import Report, Step
+from trtd.app.selftest.report import Redactor, Report, Step
 from trtd.app.selftest.steps import TargetSteps
 from trtd.base.errors import TrtdError
 from trtd.builds.environment import open_environment

@@ -12,8 +12,7 @@ from trtd.compiler.graph.structure import reads
 from trtd.compiler.shapes.roles import FLOATS
 from trtd.compiler.shapes.tracer import Trace, Tracer, load_for_tracing
 from trtd.runtime.batching import Shapes, are_batchable
-from trtd.runtime.profiles import profiles_of
-from trtd.runtime.protocol import Recipe
+from trtd.runtime.protocol import Recipe, profiles_of
 
 
 def prove_batch(path: Path, recipe: Recipe) -> bool:

@@ -1,10 +1,10 @@
 """Writes the graph that the builder was given, for `trtd build --save-onnx`."""
 
-import shutil
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from trtd.base import disk
 from trtd.base.errors import TrtdError
 from trtd.builds.job_status import JobStatus
 from trtd.builds.pipeline import Pipeline
@@ -46,8 +46,10 @@ def _deliver(made: Path, spec: BuildSpec, destination: Path) -> None:
             raise TrtdError(f"{path} would overwrite the model. Choose another --save-onnx.")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
+        readers = spec.model.audience_in(destination.parent)
         for file, path in paths.items():
-            shutil.copyfile(file, path)
+            with file.open("rb") as original, disk.output_file(path, readers) as sink:
+                disk.copy(original, sink)
     except OSError as error:
         raise TrtdError(
             f"Cannot write {destination}: {error.strerror}. The engine is cached."

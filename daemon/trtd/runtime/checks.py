@@ -5,20 +5,52 @@ from __future__ import annotations
 import statistics
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from trtd.runtime import parent_link, protocol
-from trtd.runtime.interface import CannotRunEngine, Engine
-from trtd.runtime.profiles import index_in_use, profiles_of
+from trtd.runtime.protocol import index_in_use, profiles_of
 
 if TYPE_CHECKING:
-    from trtd.runtime.interface import Arrays
+    from numpy.typing import NDArray
 
+    Arrays = dict[str, NDArray[Any]]
 _Bound = Literal["min", "opt", "max"]
-
 _BOUNDS: tuple[_Bound, ...] = ("min", "opt", "max")
 _MOST_TIMED_RUNS = 20
 _ENOUGH_SECONDS = 0.2
+
+
+class CannotRunEngine(Exception):
+    """NumPy cannot hold one of its tensors. That says nothing about the engine."""
+
+
+class Engine(Protocol):
+    def inputs(self) -> list[protocol.Binding]: ...
+
+    def numpy_type(self, binding: protocol.Binding) -> Any:
+        """Of an array that it takes for this input."""
+
+    def prepare(self) -> None:
+        """Get ready to run."""
+
+    def select(self, profile: int) -> None:
+        """Run in the profile with this index from now on. At first it is 0."""
+
+    def run(self, inputs: Arrays, case: str) -> Arrays:
+        """`case` says in a refusal what was being run."""
+
+    def save_kernels(self, file: Path) -> bool:
+        """Write its runtime cache, if it has one. Returns whether it began with a good one."""
+
+
+class Backend(Protocol):
+    def build(self, request: protocol.BuildRequest) -> protocol.BuildResult: ...
+
+    def load(self, request: protocol.RunRequest) -> Engine: ...
+
+
+if TYPE_CHECKING:
+    from trtd.runtime.checks import Arrays
 
 
 def run_engine(engine: Engine, request: protocol.RunRequest) -> protocol.RunResult:
