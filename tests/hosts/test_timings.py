@@ -25,7 +25,8 @@ def test_timings_are_reused_unless_damaged_or_retuned(site, classic):
         fcntl.lockf(lock, fcntl.LOCK_EX)
         site.drop("b.onnx", B)
         site.until("b", progress=lambda progress: progress and progress["elapsed"] > 1)
-        assert (site.workers(), len(classic.calls("build"))) == ([], 1)
+        site.eventually(lambda: not site.workers())
+        assert (site.row("b")["state"], len(classic.calls("build"))) == ("building", 1)
     site.until("b", state="ready")
     assert loaded() == timed(A)
 
