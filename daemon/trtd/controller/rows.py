@@ -97,7 +97,7 @@ class RowBuilder:
 
 def with_progress(row: Row, status: JobStatus | None) -> Row:
     """Progress changes too often to reconcile on, so it is added when a report is made."""
-    if not status or row.state not in ("queued", "waiting"):
+    if not status or row.state not in ("queued", "waiting") or row.detail.stuck:
         return row
     reason = _joined(row.reason, status.held_by)
     if status.started_at is None:
