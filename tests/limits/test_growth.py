@@ -12,9 +12,9 @@ from trtd.base.errors import ModelError
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.session import Session
 from trtd.compiler.repair import simplification
+from trtd.models.access import AllowedPaths
 from trtd.models.files import ModelFiles
 from trtd.models.info import ModelInfo
-from trtd.models.opening import AllowedPaths
 from trtd.runtime.failures import Refused
 
 TWICE = "t = NEXT(a) b = NEXT(t)"

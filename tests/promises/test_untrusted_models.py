@@ -12,7 +12,7 @@ from tests.harness.models import scale_model, split_weights, unsupported_model
 from tests.harness.site import sha256
 from trtd.base.errors import ModelError
 from trtd.control.messages import socket_address
-from trtd.models.opening import AllowedPaths
+from trtd.models.access import AllowedPaths
 
 
 def test_nothing_leads_outside_the_allowed_folders_or_blocks_a_scan(site, tmp_path):

@@ -250,7 +250,7 @@ def test_help_cuts_no_summary_short(site):
     [
         ("trtd.cli.status", ["asyncio", "rich", "structlog", "sqlite3", "onnx", "numpy"]),
         ("trtd.cli.path", ["asyncio", "rich", "structlog", "trtd.client", "difflib"]),
-        ("trtd.cli.waiting", ["asyncio", "rich", "structlog"]),
+        ("trtd.cli.wait", ["asyncio", "rich", "structlog"]),
         ("trtd.cli.run", ["onnx", "numpy", "onnxruntime", "tensorrt_rtx", "pynvml"]),
     ],
 )

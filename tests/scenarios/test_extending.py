@@ -139,7 +139,7 @@ def test_a_bug_in_one_exporter_leaves_the_daemon_and_other_exports_running(site,
     [
         ("controller/planner.py", "        states = self.table.of_model(name)", "name"),
         ("models/reader.py", "        layers = layer(", "found.name"),
-        ("controller/publishing.py", "        target = self.prober", "state.slot.model"),
+        ("controller/publisher.py", "        target = self.prober", "state.slot.model"),
     ],
 )
 def test_a_bug_fails_only_the_model_that_met_it(site, source, file, line, subject):

@@ -12,8 +12,8 @@ from onnx import helper
 
 from trtd.compiler.shapes.analysis import choose_shapes
 from trtd.config.profiles import Profile, Span
+from trtd.models.access import AllowedPaths
 from trtd.models.info import read_info
-from trtd.models.opening import AllowedPaths
 from trtd.shapes.queries import axis_queries
 
 VALUES = {"ids": 5, "b": 1, "lengths": 1}  # Those that 0 would not put to the test.

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.harness.site import sha256
-from trtd.store.intake import take
+from trtd.store.entries import take
 from trtd.store.manifest import StoredFile
 
 

@@ -15,8 +15,8 @@ from trtd.base.text import plural
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.host.prober import HostProber
+from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.discovery import find_models, not_fetched
-from trtd.models.opening import AllowedPaths, has_writer
 
 LOW_DISK = 2 << 30
 

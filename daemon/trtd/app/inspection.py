@@ -11,9 +11,9 @@ from trtd.config.decoder import decode
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config, Sidecar, TargetConfig, Watch
 from trtd.config.syntax import parse_toml
+from trtd.models.access import AllowedPaths
 from trtd.models.discovery import ModelFile
 from trtd.models.files import LARGEST_SIDECAR, ModelFiles
-from trtd.models.opening import AllowedPaths
 from trtd.models.reader import read_model
 from trtd.models.results import BeingWritten, Incomplete, Invalid, ReadResult, SourceModel
 from trtd.shapes.queries import ShapeAnswer, axis_queries, query_for

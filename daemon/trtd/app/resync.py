@@ -19,11 +19,11 @@ from trtd.host.prober import HostProber
 from trtd.launcher.folders import is_full
 from trtd.store import manifest, slots
 from trtd.store.entries import Damaged, Entry
+from trtd.store.eviction import remove_leftovers
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
 from trtd.store.locks import Locks
 from trtd.store.records import LearnedProfiles
-from trtd.store.trimming import remove_leftovers
 from trtd.watch.catalogue import Catalogue
 from trtd.watch.watcher import Watcher
 

@@ -30,8 +30,8 @@ from trtd.recipes.recipe import Recipe
 from trtd.shapes.profiles import under_flags
 from trtd.shapes.queries import Lookup
 from trtd.store.entries import Entry, Verdict
+from trtd.store.eviction import remove_leftovers, trim
 from trtd.store.layout import Layout
-from trtd.store.trimming import remove_leftovers, trim
 
 if TYPE_CHECKING:
     from trtd.fleet.resolver import EngineResolver

@@ -29,7 +29,7 @@ from trtd.controller.outcomes import OutcomeHandler
 from trtd.controller.pieces import PiecePlanner
 from trtd.controller.planner import Planner
 from trtd.controller.published import PublishedSlots
-from trtd.controller.publishing import Publisher
+from trtd.controller.publisher import Publisher
 from trtd.controller.reconciler import Reconciler
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.reporter import Reporter

@@ -24,7 +24,7 @@ from trtd.fleet.archive import open_archive, write_archive
 from trtd.fleet.imports import import_archive
 from trtd.fleet.signatures import Keyring
 from trtd.fleet.validation import why_unshared
-from trtd.models.opening import audience_outside
+from trtd.models.access import audience_outside
 from trtd.status.location import located
 from trtd.status.report import Report
 from trtd.status.selection import named_by_config, select

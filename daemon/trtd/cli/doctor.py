@@ -18,8 +18,8 @@ from trtd.config.loader import Origin
 from trtd.config.schema import Config
 from trtd.control.messages import Selection
 from trtd.host.prober import HostProber
-from trtd.status.fetching import SILENT, fetch
 from trtd.status.location import located, without_models
+from trtd.status.reader import SILENT, fetch
 from trtd.store.layout import Layout
 from trtd.store.records import Records
 

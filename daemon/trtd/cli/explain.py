@@ -14,8 +14,8 @@ from trtd.client._engines import PublishedEngines
 from trtd.config.units import format_duration, format_size
 from trtd.control.messages import Selection
 from trtd.recipes import diff
-from trtd.status.fetching import fetch
 from trtd.status.location import locate
+from trtd.status.reader import fetch
 from trtd.status.report import Report, Row, SourceStatus
 from trtd.store.entries import Entries, Entry
 from trtd.store.events import Event, read_events

@@ -14,8 +14,8 @@ from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option
 from trtd.config.profiles import Profile
 from trtd.config.units import format_size
+from trtd.models.access import AllowedPaths
 from trtd.models.info import ModelInfo, Tensor, read_info
-from trtd.models.opening import AllowedPaths
 from trtd.recipes.settings import precision_of
 from trtd.shapes.axes import describe, dynamic_axes
 from trtd.shapes.fit import suggest_profile

@@ -9,8 +9,8 @@ from trtd.base.errors import TrtdError
 from trtd.base.text import escape_controls
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.control.messages import Selection
-from trtd.status.fetching import fetch
 from trtd.status.location import locate
+from trtd.status.reader import fetch
 from trtd.status.report import Row
 from trtd.store.layout import Layout, Slot
 

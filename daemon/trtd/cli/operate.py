@@ -14,8 +14,8 @@ from trtd.config.units import format_size
 from trtd.control import messages
 from trtd.control.client import NotListening
 from trtd.control.messages import Accept, Selection
-from trtd.status.fetching import fetch
 from trtd.status.location import locate, located
+from trtd.status.reader import fetch
 from trtd.status.report import Report, Row
 
 POLL = 0.1

@@ -12,8 +12,8 @@ from trtd.cli.options import Parsed, config_option, engines_option, one_selector
 from trtd.config.profiles import parse_numbers
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
-from trtd.status.fetching import fetch
 from trtd.status.location import folder_alone, locate
+from trtd.status.reader import fetch
 from trtd.status.report import Row
 from trtd.status.selection import only
 from trtd.status.stored import UNREPORTED
@@ -70,7 +70,7 @@ def path(
     report = fetch(config, Selection((selector,), target), recheck=True)
     rows = report.wanted or list(report.engines)
     if shapes:
-        from trtd.cli.covering import covering
+        from trtd.cli.coverage import covering
 
         left = None if wait is None else max(began + wait - time.monotonic(), 0.0)
         row = covering(config, rows, selector, dict(shapes), left)

@@ -11,8 +11,8 @@ from trtd.cli.json_output import print_document
 from trtd.cli.options import config_option, engines_option, optional_selectors, target_option
 from trtd.config.loader import load
 from trtd.control.messages import Selection
-from trtd.status.fetching import fetch
 from trtd.status.location import folder_alone, locate, located
+from trtd.status.reader import fetch
 from trtd.status.report import Report
 
 WATCH_POLL = 0.25

@@ -9,8 +9,7 @@ Only the names in `__all__` are public. See docs/client.md.
 
 from trtd.base.errors import TrtdError
 from trtd.client._client import Client
-from trtd.client._engines import Engine
-from trtd.client._errors import NoEngine, Pending
+from trtd.client._engines import Engine, NoEngine, Pending
 from trtd.client._session import Session
 
 __all__ = ["Client", "Engine", "NoEngine", "Pending", "Session", "TrtdError"]

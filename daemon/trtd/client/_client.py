@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtd.base.errors import TrtdError
 from trtd.client._engines import Engine, Shapes
-from trtd.client._finding import find
+from trtd.client._lookup import find
 from trtd.client._session import Session
 from trtd.client._site import Site
 

@@ -20,6 +20,14 @@ _Bounds = dict[str, tuple[tuple[int, int], ...]]  # By input: the least and most
 _TICK, _COARSE_TICK = 0.02, 2.0
 
 
+class NoEngine(TrtdError):
+    """No published engine fits. The message lists the ranges on offer."""
+
+
+class Pending(NoEngine):
+    """No published engine fits yet, but the daemon is working on one. Ask again later."""
+
+
 @dataclass(frozen=True)
 class Engine:
     """A published entry. It never changes, and stays for `store.grace` after it is replaced."""

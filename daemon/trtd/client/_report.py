@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from trtd.base.errors import quoted
 from trtd.base.names import composed, models_with_file, suggest_model, without_suffix
-from trtd.client._engines import Engine, PublishedEngines, Shapes
-from trtd.client._errors import NoEngine
+from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes
 
 Row = dict[str, Any]
 

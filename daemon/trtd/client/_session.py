@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trtd.base.errors import TrtdError
 from trtd.base.names import piece_name
-from trtd.client._engines import Engine, PublishedEngines
-from trtd.client._errors import NoEngine, Pending
+from trtd.client._engines import Engine, NoEngine, Pending, PublishedEngines
 from trtd.client._report import ReportIndex
 from trtd.client._runners import CannotLoad, Runners, as_arrays, as_halves, check_inputs, measure
 from trtd.client._site import Site

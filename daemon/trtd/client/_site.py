@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from trtd.base.errors import NoDaemon, TrtdError
 from trtd.base.names import LEARNED, is_model_file, owner_of, spellings
-from trtd.client._engines import Engine, PublishedEngines, Shapes
-from trtd.client._errors import NoEngine
+from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes
 from trtd.client._report import ReportCache, ReportIndex, usual_target_among
 
 if TYPE_CHECKING:

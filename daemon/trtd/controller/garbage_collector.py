@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtd.base import disk, scratch
-from trtd.base.clock import Clock
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.errors import TrtdError
 from trtd.base.logs import log
@@ -21,16 +20,32 @@ from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.discovery import Listing, copied_models, is_under
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
+from trtd.store.eviction import remove_leftovers
 from trtd.store.layout import Layout
 from trtd.store.locks import Locks
 from trtd.store.records import LearnedProfiles, Records
-from trtd.store.trimming import remove_leftovers
 from trtd.watch.catalogue import Catalogue
 
+SMALLEST_JUMP = 5.0
 # Publishes come in bursts, and one pass after the burst will do.
 PAUSE = 1.0
 RETRY = 60.0
 LOG_LIFE = 7 * 24 * 3600.0  # For a recipe that is neither stored nor wanted.
+
+
+class Clock:
+    """Notices when the wall clock is set forward, which makes every stored time look older."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+        self._jumped_at: float | None = None  # On the monotonic clock.
+
+    def steady_since(self) -> float:
+        """The time of the last jump, or 0. The age of anything from before it is unknown."""
+        before, self._offset = self._offset, time.time() - time.monotonic()
+        if self._offset > before + SMALLEST_JUMP:
+            self._jumped_at = time.monotonic()
+        return 0.0 if self._jumped_at is None else self._jumped_at + self._offset
 
 
 @dataclass

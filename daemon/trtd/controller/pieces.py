@@ -23,8 +23,8 @@ from trtd.controller.desired import DesiredState, Removed, Unread
 from trtd.controller.observer import Observer
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
+from trtd.models.access import AllowedPaths
 from trtd.models.info import ModelInfo
-from trtd.models.opening import AllowedPaths
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import fingerprint
 from trtd.shapes.axes import Resolved

@@ -29,11 +29,10 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
 from trtd.controller.jobs import Jobs, Work
 from trtd.controller.observer import ASKED_FOR, Assessment, Observer
-from trtd.controller.placement import placement_of
 from trtd.controller.planner import Planner
-from trtd.controller.publishing import Publisher
+from trtd.controller.publisher import Publisher
 from trtd.controller.recorder import EventRecorder
-from trtd.controller.rows import RowBuilder
+from trtd.controller.rows import RowBuilder, placement_of
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.results import BeingWritten, ReadResult

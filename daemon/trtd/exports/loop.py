@@ -18,7 +18,7 @@ from trtd.controller.retries import WHOLE_ROUND, RetryLoop, summarise
 from trtd.exports import EXPORTERS
 from trtd.exports.exporter import Exporter, ServerSilent
 from trtd.exports.plan import ExportPlan, plan_export
-from trtd.models.opening import audience_outside
+from trtd.models.access import audience_outside
 from trtd.status.report import ExportState, viewpoint
 from trtd.store.layout import Layout, Slot
 

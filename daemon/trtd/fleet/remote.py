@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from trtd.base.concurrency import in_thread
 from trtd.base.errors import ConfigError
 from trtd.base.logs import log
 from trtd.builds.environment import BuildEnvironment
+from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.runner import Job
 from trtd.config.fleet import Remote
 from trtd.fleet import signatures
@@ -169,3 +171,27 @@ class RemoteClient:
             f"The remote's entry for {job.spec.label} was not used: {fault.rstrip('.')}. "
             "The next build that is uploaded replaces it.",
         )
+
+
+class RemoteProgress:
+    """What status says of a job while other hosts have it, and this host's queue does not."""
+
+    def __init__(self, status: JobStatus, on_change: Callable[[], None]) -> None:
+        self._status = status
+        self._on_change = on_change
+
+    def doing(self, phase: str, fraction: float | None = None) -> None:
+        self._status.started_at = self._status.started_at or time.monotonic()
+        self._show(phase, fraction, held_by=None)
+
+    def queued(self, held_by: str | None = None) -> None:
+        self._status.started_at = None
+        self._show(Phase.QUEUED, None, held_by)
+
+    def _show(self, phase: str, fraction: float | None, held_by: str | None) -> None:
+        status = self._status
+        changed = (phase, held_by) != (status.phase, status.held_by)
+        status.held_by = held_by
+        status.report(phase, fraction)
+        if changed:
+            self._on_change()

@@ -13,10 +13,9 @@ from trtd.builds.runner import Job
 from trtd.config.schema import CurrentConfig
 from trtd.controller.jobs import BuildHere
 from trtd.fleet.errors import KEYS, NO_KEYS, POOL, STAYS_HERE, FleetUnavailable, FleetWarnings
-from trtd.fleet.fetching import EngineRequest, Fetch
+from trtd.fleet.fetch import EngineRequest, Fetch
 from trtd.fleet.pool.client import PoolClient
-from trtd.fleet.progress import RemoteProgress
-from trtd.fleet.remote import RemoteClient
+from trtd.fleet.remote import RemoteClient, RemoteProgress
 from trtd.fleet.validation import NO_DRIVER
 from trtd.launcher.errors import TryLater
 from trtd.store.entries import Entry

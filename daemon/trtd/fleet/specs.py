@@ -9,8 +9,8 @@ from trtd.base import disk
 from trtd.base.errors import ModelError
 from trtd.builds.spec import BuildSpec
 from trtd.fleet.errors import Unusable
+from trtd.models.access import AllowedPaths
 from trtd.models.info import ModelInfo
-from trtd.models.opening import AllowedPaths
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import Recipe
 

@@ -13,8 +13,8 @@ from trtd.base.patterns import matches
 from trtd.base.text import printable
 from trtd.config.layers import alias_for
 from trtd.config.schema import NAME, Config
+from trtd.models.access import AllowedPaths, mounts, outside
 from trtd.models.copies import Copy
-from trtd.models.opening import AllowedPaths, mounts, outside
 
 SUFFIX = ".onnx"
 DEEPEST_FOLDER = 64

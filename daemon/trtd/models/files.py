@@ -12,8 +12,8 @@ from trtd.base.errors import ModelError
 from trtd.base.names import spellings
 from trtd.base.text import printable
 from trtd.models import hints
+from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.info import REVISION, read_info
-from trtd.models.opening import AllowedPaths, has_writer
 from trtd.models.results import (
     BeingWritten,
     Incomplete,

@@ -16,13 +16,13 @@ from trtd.config.layers import Layers, layer
 from trtd.config.schema import Config, Images, Sidecar
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
+from trtd.models.access import AllowedPaths
 from trtd.models.copies import Copy
 from trtd.models.discovery import ModelFile
 from trtd.models.files import ModelFiles, NotYet, Unreadable
 from trtd.models.hints import Hints
 from trtd.models.images import ImageKeys
 from trtd.models.info import ModelInfo
-from trtd.models.opening import AllowedPaths
 from trtd.models.results import (
     Access,
     BeingWritten,

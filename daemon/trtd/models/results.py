@@ -11,10 +11,10 @@ from trtd.base import audience, disk
 from trtd.base.audience import Audience
 from trtd.base.errors import ModelError
 from trtd.config.layers import Layers
+from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.discovery import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
-from trtd.models.opening import AllowedPaths, has_writer
 
 # One version of a graph and its external data: each file's digest, and its `mtime_ns` if known.
 Pair = dict[str, tuple[str, int | None]]

@@ -8,8 +8,8 @@ from pathlib import Path
 from trtd.base import disk
 from trtd.base.errors import ModelError
 from trtd.base.sample_index import MOST_SAMPLES, Kind
+from trtd.models.access import outside
 from trtd.models.files import ModelFiles, Unreadable
-from trtd.models.opening import outside
 from trtd.models.results import Incomplete
 
 # Some of these cannot be read. They are listed so that each is named, and not passed over.

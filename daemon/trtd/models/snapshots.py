@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtd.base import disk, sample_index
 from trtd.base.errors import ModelError
-from trtd.models.opening import AllowedPaths
+from trtd.models.access import AllowedPaths
 from trtd.models.results import SampleSet, SourceFile, SourceModel
 
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from trtd.base import audience, disk
 from trtd.base.errors import ModelError, TrtdError
 from trtd.config.schema import Config
-from trtd.models.opening import AllowedPaths
+from trtd.models.access import AllowedPaths
 from trtd.status.report import Report, Row
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running

@@ -8,8 +8,10 @@ import errno
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct, structs
@@ -18,10 +20,10 @@ from trtd.backends.base import HEADER_BYTES
 from trtd.base import audience, disk, runtime_cache
 from trtd.base.audience import PRIVATE, Audience
 from trtd.base.scratch import claimed_folder
+from trtd.models.access import has_writer
 from trtd.store import manifest as manifests
-from trtd.store.intake import take
 from trtd.store.layout import Layout
-from trtd.store.manifest import Manifest
+from trtd.store.manifest import Manifest, StoredFile
 
 
 @dataclass(frozen=True)
@@ -250,3 +252,46 @@ def _fault(id: str, folder: Path, manifest: Manifest) -> str | None:
     if _read(f"{folder}/{manifest.main}", HEADER_BYTES).hex() != manifest.header:
         return f"the header of {manifest.main} has changed"
     return None
+
+
+def take(source: Path, destination: Path) -> StoredFile:
+    """Leaves `destination` durable, and private."""
+    with open(source, "rb", opener=_unless_a_link) as original, destination.open("x+b") as fresh:
+        if _can_replace(original, fresh) and _move(source, destination):
+            return _sync_and_hash(original)
+        disk.copy(original, fresh)
+        return _sync_and_hash(fresh)
+
+
+def _unless_a_link(path: str, flags: int) -> int:
+    """A container's worker could leave a link to a file that only we can see."""
+    return os.open(path, flags | os.O_NOFOLLOW)
+
+
+def _can_replace(original: BinaryIO, fresh: BinaryIO) -> bool:
+    """A container's worker may own its file, have labelled it, or still have it open."""
+    return _ownership(original) == _ownership(fresh) and has_writer(original) is False
+
+
+def _ownership(file: BinaryIO) -> object:
+    found, attributes = os.fstat(fd := file.fileno()), {}
+    with contextlib.suppress(OSError):  # Not every file system has them.
+        attributes = {name: os.getxattr(fd, name) for name in os.listxattr(fd)}
+    return found.st_uid, found.st_gid, found.st_nlink, attributes
+
+
+def _move(source: Path, destination: Path) -> bool:
+    try:
+        source.replace(destination)
+    except OSError:  # They are on different mounts.
+        return False
+    return True
+
+
+def _sync_and_hash(file: BinaryIO) -> StoredFile:
+    os.fchmod(file.fileno(), 0o600)
+    with ThreadPoolExecutor(1) as pool:  # One waits for the disk, the other for a core.
+        synced = pool.submit(os.fsync, file.fileno())
+        sha256 = disk.digest(file)
+        synced.result()
+    return StoredFile(file.tell(), sha256)

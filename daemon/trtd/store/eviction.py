@@ -3,15 +3,19 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from trtd.base import runtime_cache
+from trtd.base import runtime_cache, scratch
 from trtd.base.scratch import fresh_name
 from trtd.config.schema import Storage
+from trtd.store import slots
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
+from trtd.store.locks import Locks
+from trtd.store.records import Records
 
 # Room for records, the report and a worker's own files.
 SPARE = 1 << 20
@@ -112,3 +116,33 @@ def take_out(layout: Layout, entry: StoredEntry, trash: Path) -> bool:
     with contextlib.suppress(OSError):  # The key has other entries.
         folder.parent.rmdir()
     return True
+
+
+def trim(layout: Layout, limits: Storage, keys: Collection[str], model_size: int = 0) -> None:
+    """Keeps the entries of `keys`, and makes room to build a model of that size.
+
+    A daemon does this itself, and a store that is read-only is left as it is.
+    """
+    locks, entries = Locks(layout, "once", is_visible=False), Entries(layout)
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        stack.callback(locks.release)
+        if locks.acquire():
+            return
+        stored = inventory(layout, entries)
+        restart_future_graces(stored, entries, time.time())
+        kept = {
+            *slots.published(layout).values(),
+            *(record.pin for record in Records(layout).slots().values() if record.pin),
+            *(id for key in keys for id in entries.ids(key)),
+        }
+        lack = shortfall(layout, model_size, largest(stored))
+        for entry in choose(stored, kept, limits, time.time(), lack).evict:
+            take_out(layout, entry, layout.scratch)
+        scratch.sweep(layout.scratch, files=False)
+
+
+def remove_leftovers(layout: Layout) -> None:
+    """Remove the folders of commands that were killed. Safe beside any that still run."""
+    for folder in (layout.scratch, layout.jobs):
+        with contextlib.suppress(OSError):
+            scratch.sweep(folder, files=False)

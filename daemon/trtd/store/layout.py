@@ -1,5 +1,7 @@
 """Where everything lives. Consumers rely on slots alone; every other name here is private."""
 
+import os
+import pwd
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +13,9 @@ from trtd.base import audience, disk
 from trtd.base.errors import ConfigError
 from trtd.base.names import LEARNED, owner_of
 from trtd.config.schema import Config
-from trtd.store.ownership import check_owner
 
 FORMAT = 1
+SERVICE_USER = "trtd"
 
 
 class Slot(NamedTuple):
@@ -137,3 +139,35 @@ class Layout:
                 f"{self.engines_dir} has store format {found}, and this trtd knows only {FORMAT}. "
                 "Upgrade trtd, or choose another engines_dir."
             )
+
+
+def check_owner(*folders: Path) -> None:
+    """Only their owner works in trtd's folders: what root left there would lock the owner out.
+
+    `folders` are ones that only trtd creates, so their owner is the user that it runs as.
+    """
+    for folder in folders:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        uid = nearest.stat().st_uid
+        owner = _name_of(uid)
+        # Root may start afresh in anyone else's folder, as it does in a container's volume.
+        is_claimed = nearest == folder or owner == SERVICE_USER
+        if uid == os.geteuid() or not is_claimed:
+            continue
+        if os.geteuid() == 0:
+            cause = "who could not change the files that root would leave there"
+        elif not os.access(nearest, os.W_OK):
+            cause = "and this user cannot write there"
+        else:
+            continue
+        raise ConfigError(
+            f"{nearest} belongs to the user {owner}, {cause}. "
+            f"Run this command with `sudo -u {owner}`, or change the owner with `chown -R`."
+        )
+
+
+def _name_of(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"'#{uid}'"

@@ -24,8 +24,8 @@ from trtd.fleet.pool.samples import with_members
 from trtd.fleet.specs import spec_for
 from trtd.launcher.errors import Rejected
 from trtd.launcher.folders import job_folder
+from trtd.models.access import AllowedPaths
 from trtd.models.info import ModelInfo, read_info
-from trtd.models.opening import AllowedPaths
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes import passes
 from trtd.store import eviction

@@ -16,8 +16,7 @@ from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings, Unusable, i
 from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Proof, Reuse
 from trtd.fleet.pool.samples import delete_abandoned, sent_copy, with_names
 from trtd.fleet.pool.sources import send_model, send_samples, sizes_of
-from trtd.fleet.progress import RemoteProgress
-from trtd.fleet.remote import RemoteClient
+from trtd.fleet.remote import RemoteClient, RemoteProgress
 from trtd.launcher.errors import Rejected
 from trtd.models.results import SampleSet, SourceFile
 from trtd.store.layout import Layout

@@ -9,8 +9,7 @@ from trtd.builds.runner import Job
 from trtd.config.schema import Config
 from trtd.fleet.errors import FleetUnavailable
 from trtd.fleet.pool.client import PoolClient
-from trtd.fleet.progress import RemoteProgress
-from trtd.fleet.remote import Download, RemoteClient
+from trtd.fleet.remote import Download, RemoteClient, RemoteProgress
 from trtd.store.entries import Entry
 
 T = TypeVar("T")

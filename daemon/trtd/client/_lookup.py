@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from trtd.base import audience
 from trtd.base.errors import NoDaemon, TrtdError
-from trtd.client._engines import Candidate, Engine, PublishedEngines, Shapes
-from trtd.client._errors import NoEngine, Pending
+from trtd.client._engines import Candidate, Engine, NoEngine, Pending, PublishedEngines, Shapes
 from trtd.client._report import Choice, ReportIndex, still_holds, usual_among
 from trtd.client._site import TIMEOUT, Site
 

@@ -5,12 +5,12 @@ import time
 from msgspec import structs
 
 from trtd.base.names import composed, is_model_file
-from trtd.client._finding import find
+from trtd.client._lookup import find
 from trtd.client._site import Site
 from trtd.config.schema import Config
 from trtd.control.messages import Selection
-from trtd.status.fetching import fetch
 from trtd.status.folder import EnginesFolder
+from trtd.status.reader import fetch
 from trtd.status.report import Row
 from trtd.status.selection import only
 
