@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from tests.harness.models import INT64, model_of, tensor
@@ -95,5 +96,5 @@ def snapshot(site):
 
 
 def dataset(site):
-    inputs = model_inputs(onnx.load(site.models / "a.onnx").graph)
+    inputs = model_inputs(ir.from_proto(onnx.load(site.models / "a.onnx").graph))
     return Dataset.open(snapshot(site), inputs, "the sample data")

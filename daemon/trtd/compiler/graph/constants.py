@@ -5,12 +5,10 @@ A few bytes of ConstantOfShape, Expand, Tile or Range can ask for any amount of 
 
 import math
 from collections.abc import Callable, Container, Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.constant_sizes import ConstantTooLarge
 from trtd.compiler.graph.inference import (
     ABSENT,
     MOST_ELEMENTS,
@@ -22,7 +20,7 @@ from trtd.compiler.graph.inference import (
 )
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.operators import MEASURING
-from trtd.compiler.graph.storage import MOST_CONSTANT_BYTES, array, read_model, write_model
+from trtd.compiler.graph.storage import MOST_CONSTANT_BYTES, array
 from trtd.compiler.graph.structure import (
     bodies,
     constants,
@@ -33,8 +31,11 @@ from trtd.compiler.graph.structure import (
     shape_sources,
     walk,
 )
+from trtd.runtime.failures import Refused
 
-__all__ = ["ConstantTooLarge"]
+
+class ConstantTooLarge(Refused):
+    pass
 
 
 def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
@@ -46,15 +47,6 @@ def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
         graph.inputs.remove(value)
         value.const_value = ir.Tensor(content, name=value.name)
         graph.register_initializer(value)
-
-
-def with_fixed_inputs(path: Path, fixed: Mapping[str, object]) -> Path:
-    """The model that the `fixed` pass must agree with. It is written in the current folder."""
-    if not fixed:
-        return path
-    model = read_model(path)
-    bind_inputs(model.graph, fixed)
-    return write_model(model, Path("fixed").resolve())
 
 
 def fold_constants(

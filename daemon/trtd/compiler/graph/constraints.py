@@ -37,7 +37,7 @@ def violation(node: NodeProto, inputs: _Inputs, output: tuple[int, ...] | None) 
     return Violation(found) if isinstance(found, str) else found
 
 
-def sliced_rows(node: ir.Node | NodeProto, inputs: _Inputs) -> int | None:
+def sliced_rows(node: ir.Node, inputs: _Inputs) -> int | None:
     """The rows of a weight that a Slice reads past. Slice clamps, so only a later node fails."""
     if node.op_type != "Slice" or len(inputs) < 3 or not inputs[0].is_weight:
         return None

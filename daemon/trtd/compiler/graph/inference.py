@@ -14,7 +14,7 @@ from onnx.checker import ValidationError
 
 from trtd.compiler.graph import constraints
 from trtd.compiler.graph.constraints import Known, Violation
-from trtd.compiler.graph.operators import BROADCASTING, MEASURING, STANDARD_DOMAINS
+from trtd.compiler.graph.operators import BROADCASTING, MEASURING
 from trtd.runtime.arrays import Array
 
 MOST_ELEMENTS = 1 << 18  # Of a tensor whose values are followed.
@@ -71,18 +71,12 @@ def declared(value: ir.Value) -> Value:
     return Value(int(value.type.dtype), shape)
 
 
-def literal(node: ir.Node | NodeProto) -> Value | None:
+def literal(node: ir.Node) -> Value | None:
     """Of a Constant that is written as integers, and not as a tensor."""
-    if isinstance(node, ir.Node):
-        if node.op_type != "Constant":
-            return None
-        given = node.attributes.get("value_int") or node.attributes.get("value_ints")
-        return Value.of(np.array(given.value, np.int64), is_weight=True) if given else None
-    if node.op_type != "Constant" or not node.attribute:
+    if node.op_type != "Constant":
         return None
-    if not (attribute := node.attribute[0]).name.startswith("value_int"):
-        return None
-    return Value.of(np.array(helper.get_attribute_value(attribute), np.int64), is_weight=True)
+    given = node.attributes.get("value_int") or node.attributes.get("value_ints")
+    return Value.of(np.array(given.value, np.int64), is_weight=True) if given else None
 
 
 def known_prefix(inputs: Sequence[Value]) -> list[Known]:
@@ -93,15 +87,14 @@ def known_prefix(inputs: Sequence[Value]) -> list[Known]:
 class NodeInference:
     """Nodes with one operator and the same attributes share one of these, and its results."""
 
-    def __init__(self, node: ir.Node | NodeProto, opset: int, needs_values: bool) -> None:
-        if isinstance(node, ir.Node):
-            node = ir.serde.serialize_node(node)
-        self._node = NodeProto(op_type=node.op_type, attribute=node.attribute)
-        self._node.input.extend(name and f"in{i}" for i, name in enumerate(node.input))
-        self._node.output.extend(name and f"out{i}" for i, name in enumerate(node.output))
+    def __init__(self, node: ir.Node, opset: int, needs_values: bool) -> None:
+        attributes = map(ir.serde.serialize_attribute, node.attributes.values())
+        self._node = NodeProto(op_type=node.op_type, attribute=attributes)
+        self._node.input.extend(f"in{i}" if each else "" for i, each in enumerate(node.inputs))
+        self._node.output.extend(f"out{i}" if v.name else "" for i, v in enumerate(node.outputs))
         self._opset = opset
         self._evaluates = needs_values and node.op_type in _EVALUATED
-        is_defined = node.domain in STANDARD_DOMAINS and defs.has(node.op_type, opset)
+        is_defined = not node.domain and defs.has(node.op_type, opset)
         self._schema = defs.get_schema(node.op_type, opset) if is_defined else None
         self._results: dict[object, list[Value] | Violation] = {}
 
@@ -149,7 +142,7 @@ class NodeInference:
         }
         opsets = [helper.make_opsetid("", self._opset)]
         found = shape_inference.infer_node_outputs(schema, self._node, types, data, None, opsets)
-        return [value_of(found.get(name)) for name in self._node.output]
+        return [_value_of(found.get(name)) for name in self._node.output]
 
     def _evaluate(self, inputs: dict[str, Value]) -> list[Value] | None:
         try:
@@ -177,7 +170,7 @@ def _measure(node: NodeProto, shape: tuple[int, ...]) -> Array:
     return np.array(shape[bounds.get("start") : bounds.get("end")], np.int64)
 
 
-def value_of(declared: TypeProto | None) -> Value:
+def _value_of(declared: TypeProto | None) -> Value:
     if declared is None or not declared.HasField("tensor_type"):
         return UNKNOWN
     tensor = declared.tensor_type

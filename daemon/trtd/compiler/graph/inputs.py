@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import GraphProto, ValueInfoProto, helper
 
 from trtd.base.patterns import AXIS_PLACEHOLDERS
 from trtd.compiler.graph.session import CannotRunGraph
+from trtd.compiler.graph.structure import element_type, name_of
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,17 @@ class Input:
         )
 
 
-def model_inputs(graph: ir.Graph | GraphProto) -> list[Input]:
-    if isinstance(graph, ir.Graph):
-        return [_describe(ir.serde.serialize_value(value)) for value in graph.inputs]
-    return [_describe(value) for value in graph.input]
+def model_inputs(graph: ir.Graph) -> list[Input]:
+    return [_describe(value) for value in graph.inputs]
 
 
-def _describe(value: ValueInfoProto) -> Input:
-    tensor = value.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
-    if dtype is None or dtype.kind not in "biuf":
+def _describe(value: ir.Value) -> Input:
+    dtype = element_type(value)
+    if dtype is None or dtype.numpy().kind not in "biuf":
         raise CannotRunGraph(f'input "{value.name}" is not of a numeric type that NumPy has')
-    dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
-        for dim in tensor.shape.dim
-    )
-    first = next((dim.dim_param for dim in tensor.shape.dim), "")
-    first = "" if first in AXIS_PLACEHOLDERS else first
-    return Input(value.name, dtype, dims if tensor.HasField("shape") else None, first)
+    if value.shape is None:
+        return Input(name_of(value), dtype.numpy(), None)
+    dims = tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+    first = next(iter(value.shape), None)
+    axis = (first.value or "") if isinstance(first, ir.SymbolicDim) else ""
+    return Input(name_of(value), dtype.numpy(), dims, "" if axis in AXIS_PLACEHOLDERS else axis)

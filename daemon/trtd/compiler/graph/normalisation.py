@@ -16,6 +16,7 @@ from trtd.compiler.graph.labels import is_exempt, label, record_label
 from trtd.compiler.graph.storage import hide_maps, read_model, rewrite_with, skeleton
 from trtd.compiler.graph.structure import (
     bodies,
+    collector_paused,
     declare_like,
     name_of,
     new_node,
@@ -41,6 +42,7 @@ def load_model(path: Path, keep_fp32: Collection[str] = ()) -> ir.Model:
     return model
 
 
+@collector_paused()
 def normalise(model: ir.Model, keep_fp32: Collection[str] = (), *, infers: bool = True) -> None:
     """Calls that `keep_fp32` names are not inlined. `model.graph` may be a new one afterwards."""
     for node in walk(model.graph):
@@ -53,20 +55,27 @@ def normalise(model: ir.Model, keep_fp32: Collection[str] = (), *, infers: bool 
 
 def arrange(model: ir.Model) -> None:
     """The part of the normal form that neither labels, inlines nor infers."""
+    met: set[ir.Node | None] = {None}
+    is_sorted = True
     for node in walk(model.graph):
+        is_sorted &= all(value.producer() in met for value in node.inputs if value)
+        met.add(node)
         _check_parts(node)
         if node.op_type == "Constant" and not node.domain:
             _spell_as_tensor(node)
     for value in model.graph.initializers.values():
-        if (tensor := value.const_value) is not None:  # An input's declaration may be vaguer.
+        # What is declared of a weight may be vaguer than the weight.
+        is_vague = value.is_graph_input() or value.type is None or value.shape is None
+        if is_vague and (tensor := value.const_value) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _INITIALIZERS_APART_FROM_INPUTS)
     _make_names_unique(model.graph, {}, set())
-    try:  # ONNX demands running order, but TensorRT forgives its absence, so such models exist.
-        model.graph.sort()
-    except ValueError as error:
-        raise Refused("the graph has a cycle. Export it again.") from error
+    if not is_sorted:  # ONNX demands running order, but TensorRT does not, so such models exist.
+        try:
+            model.graph.sort()
+        except ValueError as error:
+            raise Refused("the graph has a cycle. Export it again.") from error
 
 
 def inline_functions(model: ir.Model, keep_fp32: Collection[str]) -> None:

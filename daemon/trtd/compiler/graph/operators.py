@@ -1,10 +1,5 @@
 """What converting, cutting and the accuracy gate need to know of ONNX's operators."""
 
-from onnx import NodeProto
-
-# Two names for the domain of ONNX's own operators.
-STANDARD_DOMAINS = frozenset({"", "ai.onnx"})
-
 # The size of the output is a count of something in the input.
 COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 
@@ -67,13 +62,3 @@ def sizing_positions(operator: str, inputs: int, outputs: int) -> tuple[int, ...
     if operator == "Loop":  # Outputs beyond the carried values have a row for each iteration.
         return (0, 1) if outputs > max(inputs - 2, 0) else ()
     return (1,) if operator.startswith("Reduce") else _SIZING_POSITIONS.get(operator, ())
-
-
-def sizing_inputs(node: NodeProto) -> list[str]:
-    positions = sizing_positions(node.op_type, len(node.input), len(node.output))
-    return [name for position, name in enumerate(node.input) if name and position in positions]
-
-
-def stacks_iterations(loop: NodeProto) -> bool:
-    """Outputs beyond those of the carried values have a row for each iteration."""
-    return len(loop.output) > len(loop.input[2:])

@@ -9,11 +9,9 @@ import onnx.parser
 import onnx_ir as ir
 from onnx import ModelProto, ValueInfoProto
 
-from trtd.compiler.graph import constants
-from trtd.compiler.graph.constant_sizes import check_constant_sizes
-from trtd.compiler.graph.model import OnnxModel
+from trtd.compiler.graph.constants import check_constant_sizes
 from trtd.compiler.graph.storage import read_model, stored_tensors, to_proto, write_model
-from trtd.compiler.graph.traversal import walk
+from trtd.compiler.graph.structure import walk
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -28,16 +26,12 @@ class CannotRunGraph(Exception):
 
 
 class Session:
-    def __init__(self, model: ir.Model | OnnxModel, outputs: Sequence[str] | None = None) -> None:
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
-        if isinstance(model, OnnxModel):
-            check_constant_sizes(model)
-            proto, folder = model.proto, str(model.folder)
-        else:
-            constants.check_constant_sizes(model)
-            on_disk = (t for t in stored_tensors(model) if isinstance(t, ir.ExternalTensor))
-            proto, folder = to_proto(model), next((str(each.base_dir) for each in on_disk), ".")
-        self._has_loop = any(node.op_type == "Loop" for node in walk(proto.graph.node))
+        check_constant_sizes(model)
+        self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph))
+        on_disk = (each for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor))
+        folder, proto = next((str(each.base_dir) for each in on_disk), "."), to_proto(model)
         declared = [output.name for output in proto.graph.output]
         self._outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         amendments = ModelProto(ir_version=min(proto.ir_version, _IR_VERSION))
@@ -46,7 +40,7 @@ class Session:
         )
         # Concatenated messages merge when parsed, which saves copying the model to amend it.
         serialised = proto.SerializeToString() + amendments.SerializeToString()
-        del proto
+        del proto  # It has a copy of each weight that is not on disk.
         import onnxruntime  # Slow to import, and a trace of shapes seldom needs it.
 
         with _translated_errors():

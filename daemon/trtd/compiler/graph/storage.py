@@ -6,7 +6,6 @@
 import io
 import logging
 import math
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +16,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, TypeProto, helper
 
-from trtd.compiler.graph.structure import scopes
-from trtd.compiler.graph.wire import Field, fields_of, header
+from trtd.compiler.graph.structure import collector_paused
+from trtd.compiler.graph.wire import Part, encode, read_proto
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -29,9 +28,6 @@ ONE_FILE_BYTES = 1900 * 2**20
 MOST_CONSTANT_BYTES = 512 << 20  # Of a tensor that a few bytes of a file ask for.
 # Smaller tensors may be shapes or axes, which shape inference reads only from inside the graph.
 _INLINE_ELEMENTS = 1024
-_LEAST_LEFT_BYTES = 64 << 10
-_GRAPH, _INITIALIZER = ModelProto.GRAPH_FIELD_NUMBER, GraphProto.INITIALIZER_FIELD_NUMBER
-_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 _MAP = "trtd.map"
 
 # The libraries warn of each node that they skip, which would bury the builder's log.
@@ -80,59 +76,17 @@ def read_model(path: Path) -> ir.Model:
     """The model as it is written. `normalisation.load_model` gives the normal form."""
     folder = path.parent.resolve()
 
-    def located(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
+    def located(tensor: ir.ExternalTensor) -> Tensor:
         place = tensor.location, tensor.offset, tensor.length
         found = _OnDisk(*place, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=folder)
         return found if _is_large(found) else _inline(found)
 
     try:
-        model = from_proto(_read_proto(path))
+        model = from_proto(read_proto(path))
     except DecodeError as error:
         raise Refused("the file is not a whole ONNX model. Export or copy it again.") from error
-    _replace_tensors(model, located)
+    _replace_external(model, located)
     return model
-
-
-def _read_proto(path: Path) -> ModelProto:
-    """Its large weights become external data of that same file."""
-    is_link = path.is_symlink() or path.stat().st_nlink > 1  # ONNX refuses one as external data.
-    if is_link or path.stat().st_size < _LEAST_LEFT_BYTES:
-        return ModelProto.FromString(path.read_bytes())
-    model = ModelProto()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        for field in fields_of(data, slice(0, len(data))):
-            if field.number == _GRAPH:
-                _read_graph(data, field, model.graph, path.name)
-            else:
-                model.MergeFromString(data[field.whole])
-    return model
-
-
-def _read_graph(data: mmap.mmap, message: Field, graph: GraphProto, location: str) -> None:
-    rest = []
-    for field in fields_of(data, message.content):
-        if field.number == _INITIALIZER:
-            _read_tensor(data, field, graph.initializer.add(), location)
-        else:
-            rest.append(data[field.whole])
-    graph.MergeFromString(b"".join(rest))
-
-
-def _read_tensor(data: mmap.mmap, message: Field, tensor: TensorProto, location: str) -> None:
-    if message.content.stop - message.content.start < _LEAST_LEFT_BYTES:
-        tensor.MergeFromString(data[message.content])
-        return
-    fields = list(fields_of(data, message.content))
-    raw = [field for field in fields if field.number == _RAW_DATA]
-    tensor.MergeFromString(b"".join(data[field.whole] for field in fields if field not in raw))
-    if raw and tensor.data_location != TensorProto.EXTERNAL:
-        start, end = raw[-1].content.start, raw[-1].content.stop
-        tensor.data_location = TensorProto.EXTERNAL
-        tensor.ClearField("external_data")
-        for key, value in {"location": location, "offset": start, "length": end - start}.items():
-            tensor.external_data.add(key=key, value=str(value))
 
 
 def write_model(
@@ -147,7 +101,7 @@ def write_model(
                 offset = file.tell()
                 return _reference(tensor, data, offset, file.write(tensor.tobytes()))
 
-            parts: list[bytes | Tensor] = [to_proto(model, moved).SerializeToString()]
+            parts: list[Part] = [to_proto(model, moved).SerializeToString()]
     else:
         parts = _one_file(model)
     with (folder / name).open("wb") as file:
@@ -155,43 +109,18 @@ def write_model(
     return folder / name
 
 
-def _one_file(model: ir.Model) -> list[bytes | Tensor]:
-    """The bytes that protobuf would write, with each large weight in place of its own."""
+def _one_file(model: ir.Model) -> list[Part]:
     large = [each for each in model.graph.initializers.tensors() if _is_streamed(each)]
     streamed = {id(each) for each in large}
     proto = to_proto(model, lambda t: _reference(t, "") if id(t) in streamed else _inline(t))
-    pending, weights = iter(large), list[bytes | Tensor]()
-    for each in proto.graph.initializer:
-        content: list[bytes | Tensor] = [each.SerializeToString()]
-        if each.data_location == TensorProto.EXTERNAL:
-            described = TensorProto(name=each.name, dims=each.dims, data_type=each.data_type)
-            content = [described.SerializeToString(), *_field(_RAW_DATA, [next(pending)])]
-        weights += _field(_INITIALIZER, content)
-    proto.graph.ClearField("initializer")
-    graph = _inserted(proto.graph, _INITIALIZER, weights)
-    proto.ClearField("graph")
-    return _inserted(proto, _GRAPH, _field(_GRAPH, graph))
+    return encode(proto, iter(large))
 
 
 def _is_streamed(tensor: Tensor) -> bool:
-    return _is_large(tensor) and not isinstance(tensor, ir.serde.TensorProtoTensor)
+    return not isinstance(tensor, ir.serde.TensorProtoTensor) and _is_large(tensor)
 
 
-def _field(number: int, parts: list[bytes | Tensor]) -> list[bytes | Tensor]:
-    size = sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
-    return [header(number, size), *parts]
-
-
-def _inserted(
-    message: GraphProto | ModelProto, number: int, parts: list[bytes | Tensor]
-) -> list[bytes | Tensor]:
-    """Fields go in the order of their numbers."""
-    rest = message.SerializeToString(deterministic=True)
-    later = (each for each in fields_of(rest, slice(0, len(rest))) if each.number > number)
-    place = next((each.whole.start for each in later), len(rest))
-    return [rest[:place], *parts, rest[place:]]
-
-
+@collector_paused()
 def from_proto(proto: ModelProto) -> ir.Model:
     """Mutates `proto`. Sparse tensors and maps, which onnx-ir lacks, get forms that it has."""
     for graph in _proto_scopes(proto.graph):
@@ -208,10 +137,7 @@ def from_proto(proto: ModelProto) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        if isinstance(cause, MemoryError):
+        if isinstance(cause := _cause(error), MemoryError):
             raise cause from None
         fault = str(cause).partition(". ")[0].partition("\n")[0][:300].rstrip(".")
         raise Refused(f"the graph is not valid ONNX: {fault}. Export it again.") from error
@@ -220,21 +146,14 @@ def from_proto(proto: ModelProto) -> ir.Model:
     return model
 
 
+@collector_paused()
 def to_proto(model: ir.Model, large: Callable[[Tensor], Tensor] = lambda each: each) -> ModelProto:
     """`large` gives what is to be written for each large tensor."""
-    with _without_weight_types(model):
-        undo = _replace_tensors(
-            model, lambda each: large(each) if _is_large(each) else _inline(each)
-        )
+    with _substituted(model, lambda each: large(each) if _is_large(each) else _inline(each)):
         try:
             proto = ir.serde.serialize_model(model)
         except ir.serde.SerdeError as error:
-            cause: BaseException = error
-            while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
-                cause = cause.__cause__
-            raise cause from None
-        finally:
-            _replace_tensors(model, lambda each: undo.get(id(each), each))
+            raise _cause(error) from None
     for declared in _map_candidates(proto):
         if declared.opaque_type.domain == _MAP:
             declared.ParseFromString(bytes.fromhex(declared.opaque_type.name))
@@ -256,71 +175,87 @@ def rewrite_with(tool: Callable[[ModelProto], ModelProto], model: ir.Model) -> i
     """What one of ONNX's own tools makes of the model. The two share their weights."""
     proto, left_out = skeleton(model)
     rewritten = from_proto(tool(proto))
-    _replace_tensors(
-        rewritten,
-        lambda t: left_out[int(str(t.location))] if isinstance(t, ir.ExternalTensor) else t,
-    )
+    _replace_external(rewritten, lambda each: left_out[int(str(each.location))])
     return rewritten
 
 
-@contextmanager
-def _without_weight_types(model: ir.Model) -> Iterator[None]:
-    """onnx-ir would write each weight's type and shape a second time."""
-    weights = [
-        (value, value.type, value.shape)
-        for graph in scopes(model.graph)
-        for value in graph.initializers.values()
-        if not (value.is_graph_input() or value.is_graph_output())
-        # It writes an entry for these in any case, and inference would believe a blank one.
-        if not (value.metadata_props or value.doc_string)
-    ]
-    for value, _, _ in weights:
-        value.type = value.shape = None
-    try:
-        yield
-    finally:
-        for value, type, shape in weights:
-            value.type, value.shape = type, shape
+def _cause(error: BaseException) -> BaseException:
+    """onnx-ir wraps an error once for each level of the graph."""
+    while isinstance(error, ir.serde.SerdeError) and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+_Holder = ir.Value | tuple[ir.Node, str]  # An initializer, or a node and its attribute's name.
 
 
 def stored_tensors(model: ir.Model) -> list[Tensor]:
     """Every tensor whose data is part of the model."""
-    found: list[Tensor] = []
+    return [tensor for _, tensor in _holders(model)]
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
 
-    _replace_tensors(model, note)
+def _holders(model: ir.Model) -> list[tuple[_Holder, Tensor]]:
+    found: list[tuple[_Holder, Tensor]] = []
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in graphs:
+        weights = graph.initializers.values()
+        found += ((each, each.const_value) for each in weights if each.const_value is not None)
+        for node in graph:
+            for name, attribute in node.attributes.data.items():
+                if attribute.value is None:  # It refers to a function's attribute.
+                    continue
+                if attribute.type is ir.AttributeType.GRAPH:
+                    graphs.append(attribute.value)
+                elif attribute.type is ir.AttributeType.TENSOR:
+                    found.append(((node, name), attribute.value))
     return found
 
 
-def _replace_tensors(model: ir.Model, replace: Callable[[Tensor], Tensor]) -> dict[int, Tensor]:
-    """Returns the old ones, by the `id` of the new."""
-    old: dict[int, Tensor] = {}
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    for graph in graphs:
-        for value in graph.initializers.values():
-            if (tensor := value.const_value) is not None:
-                value.const_value = replace(tensor)
-                old[id(value.const_value)] = tensor
-        for node in graph:
-            for name, attribute in node.attributes.data.items():
-                if (given := attribute.value) is None:  # It refers to a function's attribute.
-                    continue
-                if attribute.type is ir.AttributeType.GRAPH:
-                    graphs.append(given)
-                elif (
-                    attribute.type is ir.AttributeType.TENSOR
-                    and (new := replace(given)) is not given
-                ):
-                    old[id(new)] = given
-                    node.attributes[name] = ir.AttrTensor(name, new)
-    return old
+def _put(holder: _Holder, tensor: Tensor) -> None:
+    if isinstance(holder, ir.Value):
+        holder.const_value = tensor
+    elif (node := holder[0]).attributes[holder[1]].value is not tensor:
+        node.attributes.add(ir.AttrTensor(holder[1], tensor))
+
+
+def _replace_external(model: ir.Model, replace: Callable[[ir.ExternalTensor], Tensor]) -> None:
+    for holder, tensor in _holders(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            _put(holder, replace(tensor))
+
+
+@contextmanager
+def _substituted(model: ir.Model, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Also hides each weight's type and shape, which onnx-ir would write a second time."""
+    holders = _holders(model)
+    weights = [
+        (each, each.type, each.shape)
+        for each, _ in holders
+        if isinstance(each, ir.Value) and not (each.is_graph_input() or each.is_graph_output())
+        # It writes an entry for these in any case, and inference would believe a blank one.
+        if not (each.metadata_props or each.doc_string)
+    ]
+    try:
+        for holder, tensor in holders:
+            _put(holder, replace(tensor))
+        for value, _, _ in weights:
+            value.type = value.shape = None
+        yield
+    finally:
+        for holder, tensor in holders:
+            _put(holder, tensor)
+        for value, type, shape in weights:
+            value.type, value.shape = type, shape
+
+
+def element_count(tensor: Tensor) -> int:
+    """`tensor.size`, for which onnx-ir would make a shape at each call."""
+    is_proto = isinstance(tensor, ir.serde.TensorProtoTensor)
+    return math.prod(tensor.raw.dims) if is_proto else tensor.size
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.size > _INLINE_ELEMENTS and tensor.dtype != ir.DataType.STRING
+    return element_count(tensor) > _INLINE_ELEMENTS and tensor.dtype != ir.DataType.STRING
 
 
 def _inline(tensor: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ A clone shares its types, attributes and tensors with its original, so replace t
 change them: set `value.type`, not `value.dtype`.
 """
 
+import gc
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,18 @@ from trtd.compiler.graph.operators import MEASURING, sizing_positions
 from trtd.runtime.arrays import Array
 
 Constants = dict[ir.Value | None, ir.TensorProtocol]  # So that an absent input may be looked up.
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making a graph's many objects, which the garbage collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def opset_of(model: ir.Model) -> int:

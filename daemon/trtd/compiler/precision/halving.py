@@ -19,6 +19,7 @@ from trtd.compiler.graph.storage import array
 from trtd.compiler.graph.structure import (
     add_constant,
     bodies,
+    collector_paused,
     constants,
     declare_like,
     drop_unused_constants,
@@ -31,12 +32,14 @@ from trtd.compiler.graph.structure import (
 from trtd.compiler.precision.halves import BF16, Half
 from trtd.compiler.precision.masks import clamp_masks
 from trtd.compiler.precision.plan import Fp32Reason, HalvedPositions, Planner
+from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
 _KEEP_FP32 = "trtd.keep_fp32"
 _BF16_FOR_MOST, _BF16_FOR_ALL = 16, 22
 
 
+@collector_paused()
 def to_half(
     model: ir.Model, keep_fp32: Sequence[str], half: Half, *, may_be_idle: bool = False
 ) -> list[str]:
@@ -130,8 +133,10 @@ class _Rewrite:
         return cast.outputs[0]
 
 
-def _rounded(tensor: ir.TensorProtocol, half: Half) -> ir.LazyTensor:
-    """Computed when it is written, so that one weight at a time is in memory."""
+def _rounded(tensor: ir.TensorProtocol, half: Half) -> Array | ir.LazyTensor:
+    """A weight on disk is rounded when it is written, so that one at a time is in memory."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return half.round(array(tensor))
     shape = ir.Shape(tensor.shape.numpy())
     return ir.LazyTensor(lambda: ir.Tensor(half.round(array(tensor))), half.element_type, shape)
 

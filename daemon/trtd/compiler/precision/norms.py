@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
 from trtd.compiler.graph.operators import HEAVY, MEASURING
-from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     bodies,
     constants,
@@ -62,7 +62,7 @@ class _Origins:
         self._first: dict[_Tensor, _Tensor] = {}  # Of those that are computed in the same way.
         seen: dict[object, _Tensor] = {}
         for value, tensor in self.constants.items():
-            if tensor.size <= _MOST_COMPARED:
+            if element_count(tensor) <= _MOST_COMPARED:
                 self._first[value] = seen.setdefault(_content(tensor), value)
         for node in walk(graph):
             if node.inputs and not bodies(node):

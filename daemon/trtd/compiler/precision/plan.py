@@ -1,13 +1,13 @@
 """Decides which nodes compute in fp16 or bf16."""
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
 from enum import Enum
 
 import onnx_ir as ir
 from onnx import defs
 
-from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     bodies,
     constants,
@@ -57,6 +57,15 @@ def _feeding(graph: ir.Graph, operator: str) -> set[ir.Value]:
         if node.op_type == operator or not found.isdisjoint(node.outputs):
             found.update(reads(node))
     return found
+
+
+@functools.cache
+def _signature(operator: str, opset: int, dtype: str) -> tuple[list[str], list[str], set[str]]:
+    """The type parameters of an operator's inputs, of its outputs, and that may be `dtype`."""
+    schema = defs.get_schema(operator, opset)
+    given, made = ([each.type_str for each in side] for side in (schema.inputs, schema.outputs))
+    allowing = (each for each in schema.type_constraints if dtype in each.allowed_type_strs)
+    return given, made, {each.type_param_str for each in allowing}
 
 
 class Planner:
@@ -123,30 +132,25 @@ class Planner:
         tensor = self._constants.get(value)
         if tensor is None or reader.op_type in _LAYERS:
             return False
-        return tensor.size <= _WEIGHT_ELEMENTS
+        return element_count(tensor) <= _WEIGHT_ELEMENTS
 
     def _allowed_by_schema(self, node: ir.Node) -> HalvedPositions:
-        schema = defs.get_schema(node.op_type, self._opset)
+        given, made, flexible = _signature(node.op_type, self._opset, self._half.in_schemas)
 
-        def formal(parameters: Sequence[defs.OpSchema.FormalParameter], index: int) -> str:
-            return str(parameters[min(index, len(parameters) - 1)].type_str)  # the last may repeat
+        def formal(parameters: list[str], index: int) -> str:
+            return parameters[min(index, len(parameters) - 1)]  # the last may repeat
 
-        flexible = {
-            constraint.type_param_str
-            for constraint in schema.type_constraints
-            if self._half.in_schemas in constraint.allowed_type_strs
-        }
         operands = node.inputs[:1] if node.op_type == "Resize" else node.inputs  # then coordinates
         inputs = tuple(
             index
             for index, value in enumerate(operands)
-            if self._type(value) is ir.DataType.FLOAT and formal(schema.inputs, index) in flexible
+            if self._type(value) is ir.DataType.FLOAT and formal(given, index) in flexible
         )
-        bound = {formal(schema.inputs, index) for index in inputs}
+        bound = {formal(given, index) for index in inputs}
         outputs = tuple(
             index
             for index, value in enumerate(node.outputs)
-            if value.name and formal(schema.outputs, index) in bound
+            if value.name and formal(made, index) in bound
         )
         return HalvedPositions(inputs, outputs)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from msgspec import structs
 
 from trtd.base.precisions import PRECISIONS
-from trtd.compiler.graph.constant_sizes import ConstantTooLarge
+from trtd.compiler.graph.constants import ConstantTooLarge
 from trtd.compiler.graph.labels import is_named, label
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model, write_model
