@@ -87,7 +87,7 @@ def test_a_sparse_weight_is_read(tmp_path, indices):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (sparse_model([1, 5], [2**20, 2**20]), '"s" is over 512 MiB'),
+        (sparse_model([1, 5], [2**20, 2**20]), '"s", the sparse weights are over 512 MiB'),
         (sparse_model([1, 6], [2, 3]), '"s" is missing or cut short'),
         (text_model("g (float x) => (float y) { y = Neg(x) y = Abs(x) }"), "'y' is redeclared"),
         (text_model("g (float x) => (float y) { a = Neg(y) y = Abs(a) }"), "has a cycle"),

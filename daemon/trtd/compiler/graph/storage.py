@@ -45,9 +45,7 @@ class _OnDisk(ir.ExternalTensor):
             if isinstance(error, OSError) and error.errno and Path(self.path).is_file():
                 raise  # The disk's fault, not the model's.
             raise _damaged(self) from error
-        if content.tell() != self.nbytes:
-            raise _damaged(self)
-        return content.getvalue()
+        return _whole(self, content.getvalue())
 
     def numpy(self) -> Array:
         if self.dtype.bitwidth < 8:
@@ -64,6 +62,12 @@ def array(tensor: Tensor) -> Array:
         return tensor.numpy()
     except ValueError as error:
         raise _damaged(tensor) from error
+
+
+def _whole(tensor: Tensor, content: bytes) -> bytes:
+    if len(content) != tensor.nbytes:
+        raise _damaged(tensor)
+    return content
 
 
 def _damaged(tensor: Tensor) -> Refused:
@@ -105,7 +109,8 @@ def write_model(
     else:
         parts = _one_file(model)
     with (folder / name).open("wb") as file:
-        file.writelines(part if isinstance(part, bytes) else part.tobytes() for part in parts)
+        for part in parts:
+            file.write(part if isinstance(part, bytes) else _whole(part, part.tobytes()))
     return folder / name
 
 
@@ -117,22 +122,21 @@ def _one_file(model: ir.Model) -> list[Part]:
 
 
 def _is_streamed(tensor: Tensor) -> bool:
-    return not isinstance(tensor, ir.serde.TensorProtoTensor) and _is_large(tensor)
+    """One that was read as a list of numbers is written as it was."""
+    is_list = isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data")
+    return _is_large(tensor) and not is_list
 
 
 @collector_paused()
 def from_proto(proto: ModelProto) -> ir.Model:
     """Mutates `proto`. Sparse tensors and maps, which onnx-ir lacks, get forms that it has."""
-    for graph in _proto_scopes(proto.graph):
+    graphs = _proto_scopes(proto.graph)
+    for graph in graphs:
         inputs = {each.name: each for each in graph.input}
         for output in graph.output:  # onnx-ir would let its declaration replace the input's.
             if output.name in inputs:
                 output.CopyFrom(inputs[output.name])
-        graph.initializer.extend(map(_dense, graph.sparse_initializer))
-        for node in graph.node:
-            for given in node.attribute if node.op_type == "Constant" else ():
-                if given.HasField("sparse_tensor"):
-                    given.CopyFrom(helper.make_attribute("value", _dense(given.sparse_tensor)))
+    _make_dense(graphs)
     hide_maps(proto)
     try:
         model = ir.serde.deserialize_model(proto)
@@ -283,19 +287,32 @@ def _proto_scopes(graph: GraphProto) -> list[GraphProto]:
     return found
 
 
-def _dense(sparse: SparseTensorProto) -> TensorProto:
-    values, indices = map(ir.serde.TensorProtoTensor, (sparse.values, sparse.indices))
-    if math.prod(sparse.dims) * values.dtype.itemsize > MOST_CONSTANT_BYTES:
-        raise Refused(
-            f'sparse weight "{values.name}" is over {MOST_CONSTANT_BYTES >> 20} MiB when written '
-            "out. Export it as a dense weight."
-        )
-    dense, places = np.zeros(sparse.dims, values.dtype.numpy()), array(indices)
-    try:
-        (dense if places.ndim > 1 else dense.reshape(-1))[*np.atleast_2d(places.T)] = array(values)
-    except (IndexError, ValueError) as error:
-        raise _damaged(values) from error
-    return ir.serde.serialize_tensor(ir.Tensor(dense, name=values.name))
+def _make_dense(graphs: list[GraphProto]) -> None:
+    room = MOST_CONSTANT_BYTES
+
+    def dense(sparse: SparseTensorProto) -> TensorProto:
+        nonlocal room
+        values, indices = map(ir.serde.TensorProtoTensor, (sparse.values, sparse.indices))
+        try:
+            room -= math.prod(sparse.dims) * values.dtype.numpy().itemsize
+            if room < 0:
+                raise Refused(
+                    f'with "{values.name}", the sparse weights are over '
+                    f"{MOST_CONSTANT_BYTES >> 20} MiB when written out. Export them as dense ones."
+                )
+            content, places = np.zeros(sparse.dims, values.dtype.numpy()), indices.numpy()
+            addressed = content if places.ndim > 1 else content.reshape(-1)
+            addressed[tuple(np.atleast_2d(places.T))] = values.numpy()
+        except (IndexError, TypeError, ValueError) as error:
+            raise _damaged(values) from error
+        return ir.serde.serialize_tensor(ir.tensor(content, name=values.name))
+
+    for graph in graphs:
+        graph.initializer.extend(map(dense, graph.sparse_initializer))
+        for node in graph.node:
+            for given in node.attribute if node.op_type == "Constant" else ():
+                if given.HasField("sparse_tensor"):
+                    given.CopyFrom(helper.make_attribute("value", dense(given.sparse_tensor)))
 
 
 def hide_maps(proto: ModelProto) -> None:

@@ -15,7 +15,7 @@ from onnx import defs
 from trtd.compiler.graph.labels import exempt_outputs, listing, record_label
 from trtd.compiler.graph.normalisation import CannotRaiseOpset, infer_shapes, raise_opset
 from trtd.compiler.graph.operators import HEAVY
-from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     add_constant,
     bodies,
@@ -36,6 +36,7 @@ from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
 _KEEP_FP32 = "trtd.keep_fp32"
+_ROUNDED_AT_ONCE = 1 << 14  # Elements.
 _BF16_FOR_MOST, _BF16_FOR_ALL = 16, 22
 
 
@@ -134,8 +135,8 @@ class _Rewrite:
 
 
 def _rounded(tensor: ir.TensorProtocol, half: Half) -> Array | ir.LazyTensor:
-    """A weight on disk is rounded when it is written, so that one at a time is in memory."""
-    if not isinstance(tensor, ir.ExternalTensor):
+    """A large weight is rounded when it is written, so that one at a time is in memory."""
+    if element_count(tensor) <= _ROUNDED_AT_ONCE:
         return half.round(array(tensor))
     shape = ir.Shape(tensor.shape.numpy())
     return ir.LazyTensor(lambda: ir.Tensor(half.round(array(tensor))), half.element_type, shape)
