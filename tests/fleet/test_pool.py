@@ -221,14 +221,29 @@ def test_a_builder_proves_a_repair_on_the_hosts_verify_if_samples_may_travel(fle
     host = fleet.host(f"send_samples = true\n{NEVER_HERE}")
     for name, key in (("a", "x"), ("b", "other")):
         host.drop(f"{name}.onnx", graph(QUICK_GELU.format(name)).model.SerializeToString())
-        host.drop(f"{name}.toml", f'[build]\nverify = {{ data = "{name}", min_cosine = 0.5 }}')
-        host.drop(f"{name}/one.npz", npz(**{key: np.ones((1, 8), np.float32)}))
+        host.drop(f"{name}.toml", f'[build]\nverify = {{ data = "{name}.npz", min_cosine = 0.5 }}')
+        host.drop(f"{name}.npz", npz(**{key: np.ones((1, 8), np.float32)}))
 
     host.once(expect=None)
 
     assert (host.row("a")["state"], builds(builder)) == ("ready", 2)
-    assert '"b/one.npz"' in host.row("b")["error"]
+    assert 'no array for input "x"' in host.row("b")["error"]
     assert obstore.list(bucket, "samples").collect() == []
+
+
+def test_a_host_that_kept_its_verify_to_itself_builds_what_the_pool_could_not_prove(fleet):
+    builder, host = fleet.builder(), fleet.host("[build]\nverify.min_cosine = 0.5")
+    loses_digits = graph(
+        """(float[4,8] x) => (float[4,8] y) { d = Cast<to=11>(x)  a = Add(d, large)
+        s = Sub(a, large)  f = Cast<to=1>(s)  y = com.microsoft.QuickGelu(f) }""",
+        large=np.float64(1e7),
+    )
+    host.drop("a.onnx", loses_digits.model.SerializeToString())
+
+    host.once()
+
+    assert "differs from the original" in builder.events("failed")[0]["error"]
+    assert counts(host) == (1, 0)
 
 
 def test_a_builder_refuses_a_request_of_another_version():
