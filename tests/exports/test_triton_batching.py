@@ -8,8 +8,10 @@ from onnx import helper
 
 from tests.exports.repository import tensors
 from tests.harness.models import INT64, model_of, scale_model, tensor
+from tests.precision.graphs import normal, text_model
 from tests.standins.host import A100, L4, Host, compile_driver
 from trtd.compiler.shapes.batching import prove_batch
+from trtd.compiler.steps import CompareRows
 
 
 def model(nodes, inputs, output, **weights):
@@ -71,6 +73,46 @@ def test_the_builder_settles_it_and_the_manifest_records_it(site, repository):
         [-1, 6],
     ]
     assert "and 2 more: max_batch_size is 0" in site.stored_report()["notes"][0]
+
+
+def text(body, signature="(float[n, 8] x) => (float[n, 8] y)", **weights):
+    return text_model(f"g {signature} {{ {body} }}", **weights)
+
+
+MIXING = {
+    "centred": text("m = ReduceMean<axes = [0]>(x) y = Sub(x, m)"),
+    "loudest": text("a = Abs(x) m = ReduceMax(a) y = Div(x, m)"),
+    "softmax": text("y = Softmax<axis = 0>(x)"),
+    "running": text("y = CumSum(x, zero)", zero=np.array(0)),
+    "by_count": text("s = Size(x) f = Cast<to = 1>(s) y = Div(x, f)"),
+    "noisy": text("r = RandomNormalLike(x) m = ReduceMax(x) z = Add(r, m) y = Add(x, z)"),
+}
+APART = {
+    "centred_alone": text("m = ReduceMean<axes = [1]>(x) y = Sub(x, m)"),
+    "dense": text("h = MatMul(x, w) y = Softmax(h)", w=normal(8, 8)),
+    "logarithm": text("y = Log(x)"),
+    "noisy_alone": text("r = RandomNormalLike(x) y = Add(x, r)"),
+}
+
+
+@pytest.mark.parametrize("name", MIXING | APART)
+def test_a_row_is_compared_alone_and_beside_others(tmp_path, name):
+    (tmp_path / "a.onnx").write_bytes((MIXING | APART)[name].SerializeToString())
+    shapes = {"x": {"min": [1, 8], "opt": [1, 8], "max": [8, 8]}}
+    step = CompareRows(model=str(tmp_path / "a.onnx"), fixed={}, shapes=shapes)
+    assert step.work(tmp_path) == ("y" if name in MIXING else "")
+
+
+def test_requests_are_not_joined_if_one_would_change_anothers_answer(site, repository):
+    site.configure(repository.table() + 'config.meant = "max_batch_size: 8"')
+    models = {"centred": MIXING["centred"], "meant": MIXING["loudest"], "dense": APART["dense"]}
+    for name, graph in models.items():
+        site.drop(f"{name}.onnx", graph)
+    site.once()
+    assert [repository.config(name).max_batch_size for name in models] == [0, 8, 8]
+    (note,) = site.stored_report()["notes"]
+    assert "centred" in note
+    assert "would change another's answer" in note
 
 
 def test_stored_engines_are_examined_and_not_rebuilt(site, repository):

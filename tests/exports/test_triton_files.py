@@ -56,6 +56,9 @@ def dies_at(step, work):
 
 @pytest.mark.parametrize("earlier", [0, 1], ids=["first version", "later version"])
 def test_a_crash_at_any_step_shows_triton_only_whole_versions(tmp_path, entry, earlier):
+    started(tmp_path / "whole").place("a", Publication(SLOT, entry, "new"))
+    whole = AsTritonReads(None, tmp_path / "whole/triton").config("a")
+    assert [each.name for each in whole.output] == ["y"]
     for step in itertools.count():
         root, publish = tmp_path / str(step), Publication(SLOT, entry, "new")
         repository, seen = started(root), AsTritonReads(None, root / "triton")
@@ -65,7 +68,7 @@ def test_a_crash_at_any_step_shows_triton_only_whole_versions(tmp_path, entry, e
 
         assert seen.models() in (["a"], ["a"] * earlier)
         for name in seen.models():
-            assert seen.config(name).max_batch_size == 8
+            assert seen.config(name) == whole
             assert {seen.plan(name, n) for n in seen.versions(name)} == {entry.main.read_bytes()}
         newest = max(seen.versions("a"), default=0)
         started(root).place("a", publish)

@@ -155,7 +155,7 @@ class Turn:
                 file.write(f"== {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     async def _perform(self, step: Step[R], folder: Path) -> R:
-        self.heading(step.heading)
+        self.heading(step.title())
         async with self.workspace.worker("compiler", PATIENCE) as worker:
             report = self.status.report
             child = Child(folder, Interpreter(), None, self.log, report, self.limits, worker)

@@ -34,6 +34,9 @@ class Step(Struct, Generic[R], frozen=True, kw_only=True):
         """Runs in a folder of its own. Later steps can use what it leaves in `out`."""
         raise NotImplementedError
 
+    def title(self) -> str:
+        return self.heading
+
     @classmethod
     def result_type(cls) -> type[R]:
         kind: type[R] = get_type_hints(cls.work)["return"]
@@ -74,6 +77,26 @@ class ProveBatch(Step[bool], frozen=True):
         return prove_batch(Path(self.model), self.recipe)
 
 
+class CompareRows(Step[str], frozen=True):
+    """Gives an output in which the rows of a batch affect each other, or "" if none does."""
+
+    task, heading, phase = "compare_rows", "compare a batch's rows", "running a batch"
+    model: str
+    fixed: dict[str, Any]
+    shapes: dict[str, protocol.Range]
+
+    def work(self, out: Path) -> str:
+        from trtd.compiler.graph.session import CannotRunGraph
+        from trtd.compiler.verify.oracle import Oracle
+        from trtd.compiler.verify.rows import mixed_output
+
+        try:
+            with Oracle.of(Path(self.model), self.fixed, ()) as oracle:
+                return mixed_output(oracle, self.shapes) or ""
+        except CannotRunGraph as error:
+            raise Refused(f"ONNX Runtime cannot run it: {error}") from None
+
+
 class Convert(Step[tuple[str, ...]], frozen=True):
     """Gives notes for the manifest."""
 
@@ -83,6 +106,9 @@ class Convert(Step[tuple[str, ...]], frozen=True):
     settings: Settings
     calibration: str | None
     libraries: dict[str, str]  # The versions that the recipe names.
+
+    def title(self) -> str:
+        return f"convert to {', '.join(self.passes)}"
 
     def work(self, out: Path) -> tuple[str, ...]:
         from trtd.compiler.passes.pipeline import run_passes

@@ -146,7 +146,7 @@ class Oracle:
             least = spec.shapes if engine_runs else _with_least_batch(self.model.graph, spec.shapes)
             # Axes may depend on each other in ways that only opt is known to suit.
             with suppress(CannotRunGraph):
-                return seeded_at(_lengthened(least))
+                return seeded_at(lengthened(least))
             return seeded_at(spec.shapes)
 
         def seeded_at(shapes: Ranges) -> list[Reference]:
@@ -284,7 +284,7 @@ def exactly(sizes: Mapping[str, list[int]]) -> Ranges:
     return {name: Range(min=each, opt=each, max=each) for name, each in sizes.items()}
 
 
-def _lengthened(shapes: Ranges) -> Ranges:
+def lengthened(shapes: Ranges) -> Ranges:
     """Axes of size 1 at opt grow, as far as the profile allows."""
 
     def sizes(given: Range) -> list[int]:

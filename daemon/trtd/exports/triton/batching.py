@@ -1,21 +1,23 @@
-"""Whether Triton may batch an engine. Where its manifest does not say, its model is examined."""
+"""Whether Triton may join requests to an engine: the outputs must split, and no rows may mix."""
 
 import contextlib
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
 from trtd.builds.job_status import JobStatus
-from trtd.builds.runner import Runner
+from trtd.builds.runner import Runner, Turn
 from trtd.builds.spec import BuildSpec, ChoosingShapes
-from trtd.compiler.steps import ProveBatch
+from trtd.compiler.steps import CompareRows, ProveBatch
 from trtd.controller.desired import DesiredState, Unread
 from trtd.exports.triton import pbtxt, profiles
-from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
+from trtd.launcher.errors import Crashed, Overran, Rejected, Superseded, TryLater
 from trtd.models.results import SourceModel
+from trtd.runtime import protocol
 from trtd.store.entries import Entries, Entry, Verdict
 from trtd.store.layout import Layout
+from trtd.store.manifest import Manifest
 
-_CHECK = "batch"
+_CHECK = "rows"
 _UNPROVED = "its outputs' first axis is not proved to be the batch"
 _NO_MODEL = "its engine's model has since changed or gone, so its batch cannot be proved"
 
@@ -31,11 +33,13 @@ class BatchProofs:
         None while the model is yet to be read.
         """
         manifest = entry.manifest
-        if not pbtxt.max_batch_size(profiles.inputs_of(manifest), manifest.outputs):
+        if not (most := pbtxt.max_batch_size(profiles.inputs_of(manifest), manifest.outputs)):
             return Verdict()
         if not profiles.takes_any_batch(manifest.profiles):
             return Verdict(error=profiles.UNEVEN_BATCHES)
-        if manifest.batchable:
+        # The proof of a freed batch has already compared it with its rows, run apart.
+        is_freed = any(repair.name == "batch" for repair in manifest.repairs)
+        if manifest.batchable and (most == 1 or is_freed):
             return Verdict()
         if manifest.batchable is False:
             return Verdict(error=_UNPROVED)
@@ -51,18 +55,26 @@ class BatchProofs:
     async def _prove(self, entry: Entry, model: SourceModel, runner: Runner) -> Verdict | None:
         try:
             async with runner.analysis(model, JobStatus()) as turn:
-                recipe = entry.manifest.recipe.with_defaults()
-                is_proved = await turn.run(ProveBatch(model=turn.source, recipe=recipe))
+                verdict = Verdict(error=await _fault(entry.manifest, turn))
         except Superseded:
             return None
-        except (TryLater, Crashed) as error:
-            why = str(error).rstrip(".")
-            raise TrtdError(f"its batch cannot be examined now: {why}.") from None
-        except Rejected as error:
+        except (Rejected, Overran) as error:
             why = f"its batch could not be examined: {str(error).rstrip('.')}"
             self._rejected[entry.id] = Verdict(error=why)
             return self._rejected[entry.id]
-        verdict = Verdict(error=None if is_proved else _UNPROVED)
+        except (TryLater, Crashed) as error:
+            why = str(error).rstrip(".")
+            raise TrtdError(f"its batch cannot be examined now: {why}.") from None
         with contextlib.suppress(OSError):  # It is then worked out again.
             await in_thread(self._entries.save_verdict, entry.id, _CHECK, verdict)
         return verdict
+
+
+async def _fault(manifest: Manifest, turn: Turn) -> str | None:
+    recipe = manifest.recipe.with_defaults()
+    if not (manifest.batchable or await turn.run(ProveBatch(model=turn.source, recipe=recipe))):
+        return _UNPROVED
+    shapes, fixed = protocol.profiles_of(recipe)[0]["shapes"], recipe["settings"]["fixed"]
+    if mixed := await turn.run(CompareRows(model=turn.source, fixed=fixed, shapes=shapes)):
+        return f'in its output "{mixed}", one request of a batch would change another\'s answer'
+    return None

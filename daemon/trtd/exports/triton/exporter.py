@@ -206,8 +206,7 @@ class TritonExporter(Exporter[TritonExport]):
 
     def _generated(self, name: str, publication: Publication) -> bytes:
         manifest, extra = publication.entry.manifest, self._extra(name, publication.slot)
-        is_proved = publication.entry.id == self._proved.get(name)
-        may_batch = is_proved or bool(manifest.batchable and not manifest.profiles)
+        may_batch = publication.entry.id == self._proved.get(name)
         # The user's own max_batch_size decides whether `dims` have the batch axis.
         given = text_format.numbers(extra, "max_batch_size")
         config = pbtxt.render(
