@@ -54,7 +54,7 @@ def test_rollback_works_while_state_dir_is_full_and_history_catches_up(site, nam
     publish(site, 1)
     site.eventually(lambda: site.events("history is not being kept"))
     site.drop("b.onnx", scale_model(4))  # Its failure brings on a rescan, which tries the history.
-    site.eventually(lambda: site.target()["problem"])
+    site.eventually(lambda: "is full" in str(site.status()["problems"]))
 
     site.trtd("rollback", "a", prefix=inside.prefix)
     assert serves(site, "a", scale_model(2))

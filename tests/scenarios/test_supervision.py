@@ -1,10 +1,12 @@
 """Workers that die or hang, and daemons that start and stop."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 from tests.harness import downloads
 from tests.harness.models import scale_model
@@ -101,7 +103,17 @@ def start_two_real_builds(site):
     site.configure("[workers]\njobs = 2")
     site.start()
     site.until("minilm", progress=lambda progress: progress and progress["fraction"])
-    return site.eventually(lambda: len(workers := site.workers()) == 2 and workers)
+    return site.eventually(lambda: len(found := builders(site)) == 2 and found)
+
+
+def builders(site):
+    """A worker that has chosen a model's shapes stays for a while beside them."""
+    found = []
+    for pid in site.workers():
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(Path(f"/proc/{pid}/cwd/request.json").read_text())["task"] == "build":
+                found.append(pid)
+    return found
 
 
 def test_sigterm_ends_the_daemon_and_its_children_within_five_seconds(site):

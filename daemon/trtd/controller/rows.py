@@ -8,7 +8,7 @@ from msgspec import structs
 
 from trtd.base.disk import Stamp
 from trtd.base.names import piece_name
-from trtd.base.text import listed
+from trtd.base.text import listed, printable
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.job_status import JobStatus
 from trtd.builds.spec import Unbuildable
@@ -204,4 +204,6 @@ def _sources(
     if isinstance(state.desired, Unread) or not reading:
         return state.row.detail.sources if state.row else {}
     digests = reading.digests
-    return {path: (stamp, digests.get(path)) for path, stamp in reading.seen.items()}
+    # JSON cannot hold a name that is not UTF-8, and such a model is refused whatever it holds.
+    named = (path for path in reading.seen if printable(path) == path)
+    return {path: (reading.seen[path], digests.get(path)) for path in named}

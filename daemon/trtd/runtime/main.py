@@ -67,11 +67,13 @@ def do_task() -> int:
         with parent_link.task(job["limits"]):
             parent_link.write_json(protocol.RESULT, _attempt(job["task"], job["request"]))
     except Exception as error:
-        traceback.print_exc()
+        with contextlib.suppress(OSError):  # The log is on the same disk.
+            traceback.print_exc()
         return errno.ENOSPC if _is_full(error) else 1
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
     return 0
 
 
