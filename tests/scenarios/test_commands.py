@@ -10,6 +10,7 @@ import pytest
 
 from tests.harness.models import scale_model, sequence_model, shape_tensor_model
 from tests.harness.site import Site
+from tests.precision.graphs import text_model
 from trtd.cli.group import trtd
 
 
@@ -188,6 +189,12 @@ def test_build_takes_either_spelling_of_shapes_and_shares_the_daemons_cache(site
     assert site.once("--models", site.models) == 0
     site.drop("a.toml", "[profiles.default]\nbatch = 7\ndims.sequence = [1, 8, 16]")
     assert "in the cache" in site.trtd("build", model, "--batch", "1,2,4").stderr
+
+
+def test_build_takes_shapes_from_flags_beside_a_fixed_input(site):
+    graph = text_model("g (float[n, 4] x, float[1] k) => (float[n, 4] y) { y = Mul(x, k) }")
+    site.drop("a.toml", "[build]\nfixed.k = 2.0")
+    assert site.trtd("build", site.drop("a.onnx", graph), "--batch", "1,2,4").stdout == "a.engine\n"
 
 
 def test_build_follows_a_sidecar_and_takes_trtexecs_shape_tensor_values(site):

@@ -133,7 +133,8 @@ def _overlaid(base: Profile, flags: Profile, inputs: tuple[Tensor, ...]) -> Prof
         old = lookup(base.inputs, tensor.name) or InputRanges()
         new = lookup(flags.inputs, tensor.name) or InputRanges()
         shape = new.shape or _patched(old.shape, tensor, axes)
-        given[tensor.name] = InputRanges(shape, new.values or old.values)
+        if (values := new.values or old.values) or shape:  # One that is `fixed` has neither.
+            given[tensor.name] = InputRanges(shape, values)
     return Profile(
         flags.batch or base.batch or DEFAULT_BATCH,
         base.dims | flags.dims | dims,
