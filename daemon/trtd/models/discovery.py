@@ -20,6 +20,8 @@ SUFFIX = ".onnx"
 DEEPEST_FOLDER = 64
 # Folders that link to each other can be reached in more ways than could ever be walked.
 MOST_LINKS_TO_A_FOLDER = 16
+# A sidecar, a checksum file or external data, by the names that these usually have.
+_COMPANION = re.compile(r"(?P<stem>.+?)(\.toml|\.data|\.onnx[._]data|\.onnx(?=\.))(\.sha256)?")
 
 
 @dataclass(frozen=True)
@@ -113,13 +115,16 @@ def _is_named_as_a_model(name: str) -> bool:
     return name.lower().endswith(SUFFIX)
 
 
-def _led_to_a_folder(config: Config, link: str) -> bool:
-    """Of a link that leads nowhere. Its name does not settle that: `llama-3.1` has a suffix."""
-    # Slots are named for their folder, unless an alias hides it.
-    has_slots = any(os.path.isdir(config.engines_dir / target / link) for target in config.targets)
-    starts = (re.split(r"[*?[]", each.match)[0] for each in config.overrides if each.name)
-    has_alias = any(is_under(start, link) or f"{link}/".startswith(start) for start in starts)
-    return has_slots or (not _is_named_as_a_model(link) and (has_alias or not Path(link).suffix))
+def _has_slots_below(config: Config, folder: str) -> bool:
+    return any(os.path.isdir(config.engines_dir / target / folder) for target in config.targets)
+
+
+def _is_a_models_own(link: Path) -> bool:
+    """Of a link that leads nowhere. A suffix does not settle that: `llama-3.1` has one."""
+    if _is_named_as_a_model(link.name):
+        return _is_named_as_a_model(os.path.realpath(link))
+    companion = _COMPANION.fullmatch(link.name)
+    return bool(companion and os.path.lexists(link.with_name(companion["stem"] + SUFFIX)))
 
 
 def _is_included(config: Config, file: str) -> bool:
@@ -191,13 +196,14 @@ class _Walk:
     def entry(self, entry: os.DirEntry[str], relative: str, trail: tuple[str, ...]) -> None:
         is_link = entry.is_symlink()
         is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
-        is_lost = is_link and not os.path.exists(entry) and _led_to_a_folder(self.config, relative)
-        if not (is_folder or is_lost) and _is_named_as_a_model(entry.name):
-            if _is_included(self.config, relative):
-                self.files.append(relative)
-        elif _is_ignored(self.config, relative):
+        is_dangling = is_link and not os.path.exists(entry)
+        was_folder = is_dangling and _has_slots_below(self.config, relative)
+        is_model = not (is_folder or was_folder) and _is_named_as_a_model(entry.name)
+        if is_model and _is_included(self.config, relative):
+            self.files.append(relative)
+        if not (is_folder or is_dangling) or _is_ignored(self.config, relative):
             return
-        elif is_folder:
+        if is_folder:
             real = os.path.realpath(entry) if is_link else os.path.join(trail[-1], entry.name)
             if is_link and not self.allowed.contains(real):
                 self.lose(relative, outside(relative, real))
@@ -206,7 +212,7 @@ class _Walk:
             elif real not in trail:
                 self.linked_to[real] += is_link
                 self.folder(relative, (*trail, real))
-        elif is_lost:
+        elif was_folder or not _is_a_models_own(Path(entry.path)):
             self.lose(relative, f'The link "{relative}" leads nowhere. Mend or remove it.')
 
     def lose(self, relative: str, why: str) -> None:
