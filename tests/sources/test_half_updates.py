@@ -6,6 +6,7 @@ import os
 import time
 
 import pytest
+from msgspec import structs
 
 from tests.harness.models import scale_model, split_weights
 from tests.harness.site import sha256
@@ -15,13 +16,17 @@ from trtd.store.history import History
 from trtd.watch.catalogue import Catalogue
 
 
-def version(number):
+def version(number, data="a.data"):
     model = scale_model(number)
     model.doc_string = f"version {number}"
-    return dict(zip(("a.onnx", "a.data"), split_weights(model, "a.data"), strict=True))
+    return dict(zip(("a.onnx", data), split_weights(model, data), strict=True))
 
 
 OLD, NEW = version(2), version(3)
+DAY = 24 * 3600
+EITHER_ORDER = pytest.mark.parametrize(
+    ("first", "second"), [("a.onnx", "a.data"), ("a.data", "a.onnx")]
+)
 
 
 def deliver(site, files, *names):
@@ -57,7 +62,7 @@ def known(site):
     return site
 
 
-@pytest.mark.parametrize(("first", "second"), [("a.onnx", "a.data"), ("a.data", "a.onnx")])
+@EITHER_ORDER
 def test_either_half_waits_for_the_other_across_restarts(known, first, second):
     deliver(known, NEW, first)
     for _ in range(2):
@@ -67,6 +72,59 @@ def test_either_half_waits_for_the_other_across_restarts(known, first, second):
 
     deliver(known, version(4), first)  # The version before it was never published.
     assert second in waits_for(known)
+
+
+def let_the_wait_run_out(site):
+    site.configure(weights_wait="0s", graph_wait="0s")
+    assert not waits_for(site)
+    site.configure()
+
+
+@EITHER_ORDER
+def test_a_late_half_completes_its_update_and_the_next_one_waits(known, first, second):
+    deliver(known, NEW, first)
+    let_the_wait_run_out(known)
+    deliver(known, NEW, first)  # A second try of the same upload.
+    assert not waits_for(known)
+    deliver(known, NEW, second)
+    assert not waits_for(known)
+
+    deliver(known, version(4), second)
+    assert f'for a new "{first}"' in waits_for(known)
+
+
+@EITHER_ORDER
+@pytest.mark.parametrize("sign", ["a day later", "another export", "a temporary copy"])
+def test_a_new_update_is_not_taken_for_a_late_half(known, first, second, sign):
+    deliver(known, NEW, first)
+    let_the_wait_run_out(known)
+    if sign == "a day later":
+        with contextlib.closing(History(known.root / "history")) as history:
+            pair = history.pairs()["a"]
+            history.note_pair("a", structs.replace(pair, wait_ended=pair.wait_ended - DAY))
+    elif sign == "a temporary copy":
+        known.drop(f".{first}.Xb3kQ9", b"growing")
+    deliver(known, version(4), second)
+    if sign == "another export":
+        os.utime(known.models / second, (time.time() - DAY,) * 2)
+
+    assert f'for a new "{first}"' in waits_for(known)
+
+
+def test_weights_named_after_the_graph_are_no_temporary_copy_of_it(site):
+    deliver(site, version(2, "a.onnx.data"))
+    assert not waits_for(site)
+    deliver(site, version(3, "a.onnx.data"), "a.onnx")
+    let_the_wait_run_out(site)
+    deliver(site, version(3, "a.onnx.data"), "a.onnx.data")
+    assert not waits_for(site)
+
+
+def test_the_last_whole_version_can_be_put_back_after_a_wait_ran_out(known):
+    deliver(known, NEW, "a.onnx")
+    let_the_wait_run_out(known)
+    deliver(known, OLD, "a.onnx")
+    assert not waits_for(known)
 
 
 def test_only_a_checksum_file_of_both_vouches_for_a_pair(known):

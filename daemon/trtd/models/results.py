@@ -16,8 +16,14 @@ from trtd.models.discovery import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
 
-# One version of a graph and its external data: each file's digest, and its `mtime_ns` if known.
-Pair = dict[str, tuple[str, int | None]]
+
+class Pair(Struct, frozen=True):
+    """The version of a graph and its external data that was last accepted."""
+
+    files: dict[str, tuple[str, int | None]]  # Each one's digest, and its `mtime_ns` if known.
+    whole: dict[str, str]  # The digests of the last version for which no wait ran out.
+    overdue: frozenset[str] = frozenset()  # The files that were waited for and did not come.
+    wait_ended: float = 0.0
 
 
 class SourceFile(Struct, frozen=True):

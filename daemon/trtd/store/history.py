@@ -1,7 +1,6 @@
 """What the database holds: events, remembered failures, and digests that save rereading models."""
 
 import contextlib
-import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -27,7 +26,7 @@ CREATE TABLE IF NOT EXISTS events (
 CREATE INDEX IF NOT EXISTS events_by_slot ON events (target, model, profile);
 CREATE TABLE IF NOT EXISTS failures (job TEXT PRIMARY KEY, message TEXT, timeout REAL);
 CREATE TABLE IF NOT EXISTS source_files (path BLOB PRIMARY KEY, facts BLOB);
-CREATE TABLE IF NOT EXISTS pairs (model TEXT PRIMARY KEY, files TEXT);
+CREATE TABLE IF NOT EXISTS accepted_pairs (model TEXT PRIMARY KEY, pair BLOB);
 CREATE TABLE IF NOT EXISTS times (name TEXT PRIMARY KEY, at REAL);
 CREATE TABLE IF NOT EXISTS pins (slot TEXT PRIMARY KEY, entry TEXT);
 """
@@ -85,15 +84,16 @@ class History(Database):
         self._change("DELETE FROM source_files WHERE path = ?", [(path,) for path in paths])
 
     def pairs(self) -> dict[str, Pair]:
-        """The last whole version of each model that has external data."""
-        rows = self._select("SELECT model, files FROM pairs")
-        return {model: msgspec.convert(json.loads(files), Pair) for model, files in rows}
+        """The last accepted version of each model that has external data."""
+        rows = self._select("SELECT model, pair FROM accepted_pairs")
+        return {model: msgspec.json.decode(pair, type=Pair) for model, pair in rows}
 
     def note_pair(self, model: str, pair: Pair | None) -> None:
         if pair:
-            self._change("REPLACE INTO pairs VALUES (?, ?)", [(model, json.dumps(pair))])
+            row = (model, msgspec.json.encode(pair))
+            self._change("REPLACE INTO accepted_pairs VALUES (?, ?)", [row])
         else:
-            self._change("DELETE FROM pairs WHERE model = ?", [(model,)])
+            self._change("DELETE FROM accepted_pairs WHERE model = ?", [(model,)])
 
     def pins(self) -> dict[str, str]:
         """A second copy of each pin, by slot, which shows that a slot's record has been lost."""

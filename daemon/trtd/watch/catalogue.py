@@ -208,8 +208,8 @@ class Catalogue:
     async def _take_reading(self, model: TrackedModel, at_start: bool) -> None:
         async with self._readers:
             model.scanned_meanwhile, began = False, time.monotonic()
-            whole, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
-            reading, half = await in_thread(_read, self._config, model.found, self._known, whole)
+            last, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
+            reading, half = await in_thread(_read, self._config, model.found, self._known, last)
         model.task = None
         self._remember(reading)
         if model.scanned_meanwhile and reading.is_outdated():
@@ -224,6 +224,8 @@ class Catalogue:
             elif half:
                 reading = self._hold(model, reading, half, poll, at_start)
             self._accept(model, reading, None if at_start else time.monotonic() - began)
+            if isinstance(reading.outcome, SourceModel) and reading.outcome.external:
+                self._keep_once_settled(model, pair_of(reading.outcome, half, last))
         model.changed = False
         self._on_change(model.found.name)
 
@@ -271,8 +273,6 @@ class Catalogue:
             self._read_later(model, disk.RACY_SECONDS)
         if isinstance(reading.outcome, SourceModel):
             model.pending = None
-            if reading.outcome.external:
-                self._keep_once_settled(model, pair_of(reading.outcome))
 
     def _keep_once_settled(self, model: TrackedModel, pair: Pair) -> None:
         name, left = model.found.name, model.settles_at - time.monotonic()
@@ -293,10 +293,10 @@ class Catalogue:
 
 
 def _read(
-    config: Config, found: ModelFile, known: dict[str, SourceFile], whole: Pair | None
+    config: Config, found: ModelFile, known: dict[str, SourceFile], last: Pair | None
 ) -> tuple[ReadResult, HalfUpdate | None]:
     reading = read_model(config, found, known)
-    return reading, half_update(config, reading, whole)
+    return reading, half_update(config, reading, last)
 
 
 def _with_new_audiences(

@@ -7,7 +7,7 @@ import contextlib
 import glob
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +26,10 @@ _GRAPH = ""  # In a pair. External data goes by its location.
 
 @dataclass(frozen=True)
 class HalfUpdate:
-    """Some of a model's files are new, and others are still those of its last whole version."""
+    """Some of a model's files are new, and others are still those of its last accepted version."""
 
     graph: SourceFile
+    last: Pair
     new: dict[str, SourceFile]
     old: dict[str, SourceFile]
     copying_age: float  # Of the latest write to a temporary copy of an old file. Else infinite.
@@ -55,27 +56,69 @@ class HalfUpdate:
         )
 
 
-def pair_of(model: SourceModel) -> Pair:
-    return {place: (file.sha256, file.stamp.mtime_ns) for place, file in _files(model).items()}
+def pair_of(model: SourceModel, half: HalfUpdate | None, last: Pair | None) -> Pair:
+    """What to remember of a version. `half` is given if the wait for the rest of it ran out."""
+    files: dict[str, tuple[str, int | None]] = {
+        place: (file.sha256, file.stamp.mtime_ns) for place, file in _files(model).items()
+    }
+    if half:
+        return Pair(files, half.last.whole, frozenset(half.old), time.time())
+    digests = _digests(model)
+    if last and not model.is_vouched_for and digests == {p: f[0] for p, f in last.files.items()}:
+        overdue = frozenset(place for place in last.overdue if files[place] == last.files[place])
+        if overdue:
+            return Pair(files, last.whole, overdue, last.wait_ended)
+    return Pair(files, digests)
 
 
-def half_update(config: Config, reading: ReadResult, whole: Pair | None) -> HalfUpdate | None:
-    """`whole` is the model's last whole version, if that is remembered."""
+def half_update(config: Config, reading: ReadResult, last: Pair | None) -> HalfUpdate | None:
+    """`last` is the model's last accepted version, if that is remembered."""
     model = reading.outcome
     if not isinstance(model, SourceModel) or not model.external or model.is_vouched_for:
         return None
-    whole = whole or _published_pair(config, reading.found.name)
+    last = last or _published_pair(config, reading.found.name)
+    if _digests(model) == last.whole:
+        return None
     new, old = {}, {}
     for place, file in _files(model).items():
-        sha256, mtime_ns = whole.get(place, (None, None))
+        sha256, mtime_ns = last.files.get(place, (None, None))
         if sha256 != file.sha256:
             new[place] = file
         elif mtime_ns in (None, file.stamp.mtime_ns):  # Else it was delivered again, as it was.
             old[place] = file
     if not (new and old):
         return None
-    ages = (age for file in old.values() for age in _ages_of_copies(Path(file.path)))
-    return HalfUpdate(model.graph, new, old, min(ages, default=math.inf))
+    copied = {
+        place: min(_ages_of_copies(Path(file.path), reading.seen), default=math.inf)
+        for place, file in old.items()
+    }
+    if _is_late_half(new, last, _most_lateness(config, reading.found.source)):
+        # The files that came early are not waited for, unless they are being replaced again.
+        since_wait = time.time() - last.wait_ended
+        old = {p: file for p, file in old.items() if p in last.overdue or copied[p] < since_wait}
+    return HalfUpdate(model.graph, last, new, old, min(copied[p] for p in old)) if old else None
+
+
+def _most_lateness(config: Config, source: str | None) -> float:
+    """A source's files arrive only at its next poll."""
+    interval = next((each.interval for each in config.sources if each.name == source), 0.0)
+    return max(config.watch.weights_wait, config.watch.graph_wait) + interval
+
+
+def _is_late_half(new: dict[str, SourceFile], last: Pair, most_lateness: float) -> bool:
+    """Whether `new` completes the update whose wait ran out, rather than begins another."""
+    if not new.keys() <= last.overdue:
+        return False
+    first = min((file.stamp for file in new.values()), key=lambda stamp: stamp.ctime_ns)
+    # A copy that keeps files' times shows a later export, however soon it arrives. The limit
+    # is doubled for a copy that does not, whose times are also a wait apart.
+    early = (mtime for place, (_, mtime) in last.files.items() if place not in last.overdue)
+    apart = min((abs(first.mtime_ns - mtime) / 1e9 for mtime in early if mtime), default=0.0)
+    return first.ctime_ns / 1e9 - last.wait_ended <= most_lateness and apart <= 2 * most_lateness
+
+
+def _digests(model: SourceModel) -> dict[str, str]:
+    return {place: file.sha256 for place, file in _files(model).items()}
 
 
 def _files(model: SourceModel) -> dict[str, SourceFile]:
@@ -91,12 +134,13 @@ def _published_pair(config: Config, name: str) -> Pair:
             recipe = msgspec.json.decode(content, type=manifest.Manifest).recipe
             found.append((link.lstat().st_mtime_ns, {_GRAPH: recipe.model, **recipe.external}))
     _, digests = max(found, key=lambda each: each[0], default=(0, {}))
-    return {place: (sha256, None) for place, sha256 in digests.items()}
+    return Pair({place: (sha256, None) for place, sha256 in digests.items()}, digests)
 
 
-def _ages_of_copies(path: Path) -> Iterator[float]:
+def _ages_of_copies(path: Path, own_files: Container[str]) -> Iterator[float]:
     """rsync writes `.NAME.RANDOM` and then renames it. Other tools add `.part` or the like."""
     for prefix in (".", ""):
         for copy in path.parent.glob(f"{prefix}{glob.escape(path.name)}.*"):
-            if stamp := disk.stamp(copy):
+            # `m.onnx.data` and `m.onnx.sha256` are not copies of `m.onnx`.
+            if str(copy) not in own_files and (stamp := disk.stamp(copy)):
                 yield abs(stamp.age(time.time()))
