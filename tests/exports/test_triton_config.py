@@ -93,6 +93,8 @@ def test_the_exports_config_is_merged_into_the_generated_one(model):
     assert model.seen.config("a").input[0].dims == [-1, 4]
     with pytest.raises(TrtdError, match=r"export's config does not fit.*at most 8"):
         model.place(config={"a": "max_batch_size: 9"})
+    with pytest.raises(TrtdError, match="preferred_batch_size of 2 is above"):
+        model.place(config={"a": "max_batch_size: 0 dynamic_batching { preferred_batch_size: 2 }"})
 
 
 def test_config_takes_every_field_of_tritons_schema():

@@ -13,12 +13,12 @@ def start(site, valve, jobs, model):
 
 
 def has_been_checked(site):
-    return any(site.state.glob("jobs/*/samples/0.expected.npz"))
+    return any(site.state.glob("jobs/*/check_graph-*/result.json"))
 
 
 def test_the_check_does_not_wait_for_the_builder(site, valve):
     start(site, valve, 2, graphs.dense_model())
-    site.eventually(lambda: any(site.state.glob("jobs/*/beside/result.json")))
+    site.eventually(lambda: has_been_checked(site))
     assert site.row("a")["state"] == "building"
     valve.release()
     site.until("a", state="ready")
@@ -28,7 +28,6 @@ def test_the_check_does_not_wait_for_the_builder(site, valve):
 def test_with_room_for_one_job_the_check_comes_first(site, valve):
     start(site, valve, 1, graphs.dense_model())
     assert has_been_checked(site)
-    assert not any(site.state.glob("jobs/*/beside"))
     valve.release()
     site.until("a", state="ready")
 

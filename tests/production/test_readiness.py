@@ -20,6 +20,9 @@ def test_a_lost_engine_counts_and_is_built_again_and_a_junk_file_does_not_count(
     assert [get(port, f"/readyz{query}")[0] for query in ("", "?model=junk")] == [200, 503]
 
     site.trtd("pause")
+    site.drop("new.onnx", scale_model(4, (1, 4)))
+    site.until("new", state="queued")
+    assert [get(port, f"/readyz{query}")[0] for query in ("", "?model=*")] == [200, 503]
     site.engine("a").unlink()
     status, body = get(port, "/readyz")
     assert (status, "model.engine is missing" in body) == (503, True)

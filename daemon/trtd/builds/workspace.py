@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtd.base.concurrency import Wakeup
+from trtd.launcher.errors import Crashed, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.launcher.processes import Resident
 from trtd.models.results import SourceModel
@@ -111,12 +112,17 @@ class Workspaces:
             await workspace.open()
             yield workspace
             has_ended_well = True
+        except (Crashed, TryLater, OSError):  # Its files may be gone, so a retry gets a new one.
+            self._retire(version, workspace)
+            raise
         finally:
             workspace.users -= 1
-            if not workspace.users and has_ended_well and self._may_linger:
+            may_linger = self._may_linger and self._open.get(version) is workspace
+            if not workspace.users and has_ended_well and may_linger:
                 workspace.left_at = time.monotonic()
-            elif not workspace.users:  # Its files may be what fills the disk, or be gone.
-                await self._open.pop(version).close()
+            elif not workspace.users:
+                self._retire(version, workspace)
+                await workspace.close()
             self._wakeup.set()
 
     async def run(self) -> None:
@@ -129,6 +135,10 @@ class Workspaces:
         finally:
             self._may_linger = False
             await self._tidy(math.inf)
+
+    def _retire(self, version: object, workspace: Workspace) -> None:
+        if self._open.get(version) is workspace:
+            del self._open[version]
 
     async def _tidy(self, before: float) -> None:
         unused = [version for version, each in self._open.items() if not each.users]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.logs import log
 from trtd.config.metrics import Address, Metrics
-from trtd.metrics.exposition import Counters
+from trtd.metrics.counters import Counters
 from trtd.status.report import Report
 from trtd.store.layout import Slot
 from trtd.store.manifest import Manifest
@@ -38,6 +38,7 @@ class Endpoint:
         self.counters = Counters()
         self.before_readiness: list[Callable[[], Awaitable[None]]] = []
         self._served: set[Slot] = set()
+        self._were_ready: set[tuple[str, ...]] = set()  # By the target that was asked about.
         self._server: Server | None = None
         self._problem: str | None = None
         self._problem_changed = Wakeup()
@@ -92,7 +93,11 @@ class Endpoint:
             await self.check_liveness()  # So that a model that was just found has its slots.
             report = self.report()
             self._served = served_slots(report, self._served)
-            return Content(readiness(report, query, self._served))
+            target = tuple(query.get("target", ()))
+            answer = readiness(report, query, self._served, target in self._were_ready)
+            if "model" not in query:
+                self._were_ready.add(target)
+            return Content(answer)
 
         async def data(query: Query) -> Content:
             return page_data(self.report(), self.manifests())

@@ -2,9 +2,8 @@
 
 import functools
 import importlib.metadata
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import generate_latest
@@ -17,40 +16,12 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from trtd.base.text import escape_controls
+from trtd.metrics.counters import BUCKETS, Counters
 from trtd.status.report import Report, Row, State
-from trtd.store.events import Event
-from trtd.store.layout import Slot
 
-# Builds take from under a second to `workers.timeout`, which is two hours by default.
-BUCKETS = (1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 7200.0, float("inf"))
 LONGEST_MESSAGE = 300
 
 Series = Mapping[tuple[str | None, ...], float]
-
-
-@dataclass
-class TargetCounters:
-    hits: int = 0
-    failures: int = 0
-    build_seconds: float = 0.0
-    builds_within: Counter[float] = field(default_factory=Counter)  # Each of the BUCKETS.
-
-
-class Counters:
-    """From the daemon's start, so that metrics turned on by a reload have missed nothing."""
-
-    def __init__(self) -> None:
-        self.by_target: defaultdict[str, TargetCounters] = defaultdict(TargetCounters)
-
-    def count(self, slot: Slot, event: Event) -> None:
-        target = self.by_target[slot.target]
-        if event.kind == "reused":
-            target.hits += 1
-        elif event.kind == "failed":
-            target.failures += 1
-        elif event.kind == "built" and event.seconds is not None:
-            target.build_seconds += event.seconds
-            target.builds_within.update(bound for bound in BUCKETS if event.seconds <= bound)
 
 
 @dataclass

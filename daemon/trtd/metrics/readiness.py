@@ -23,8 +23,13 @@ def served_slots(report: Report, before: Set[Slot]) -> set[Slot]:
     return served | {slot for slot in before if slot[:2] in models}
 
 
-def readiness(report: Report, query: Mapping[str, Sequence[str]], served: Set[Slot]) -> bytes:
-    """A stale engine counts while it loads: taking its host out of service would cure nothing."""
+def readiness(
+    report: Report, query: Mapping[str, Sequence[str]], served: Set[Slot], was_ready: bool
+) -> bytes:
+    """A stale engine counts while it loads: taking its host out of service would cure nothing.
+
+    Once a host `was_ready`, a new model does not count, since every host may get it at once.
+    """
     models, targets = query.get("model", ()), query.get("target", ())
     if query.keys() - {"model", "target"} or "" in (*models, *targets) or len(targets) > 1:
         raise PageUnavailable(
@@ -37,7 +42,8 @@ def readiness(report: Report, query: Mapping[str, Sequence[str]], served: Set[Sl
         raise PageUnavailable(escape_controls(str(error))) from None
     rows = [row for row in report.wanted if row.slot in chosen]
     if not models and any(map(_is_usable, rows)):
-        rows = [row for row in rows if row.slot in served or not _is_bad_model(row, report)]
+        awaited = set() if was_ready else {r.slot for r in rows if not _is_bad_model(r, report)}
+        rows = [row for row in rows if row.slot in served or row.slot in awaited]
     lacks = [_lack(row) for row in rows if not _is_usable(row)]
     lacks += [not_fetched(name) for name in report.unfetched if may_be_under(models, name)]
     if not chosen:

@@ -61,8 +61,13 @@ def _misfits(config: Message, name: str, plan: Interface) -> Iterator[str]:
     batched = [b for b in inputs if not b.is_shape_tensor and b.name not in ragged | elsewhere]
     if batch > (most := min(map(_largest_batch, batched), default=batch)):
         yield f"its max_batch_size is {batch}, and the plan takes at most {most}"
-    for batcher in messages(config, "dynamic_batching"):
-        if 0 < batch < (preferred := max(numbers(batcher, "preferred_batch_size"), default=0)):
+    # Triton fills in a max_batch_size, unless the dims that are given leave it no axis.
+    ranks = {(b.name, len(b.shape)) for b in batched}
+    stated = {
+        (text(each, "name"), len(numbers(each, "dims"))) for each in messages(config, "input")
+    }
+    for batcher in messages(config, "dynamic_batching") if batch or ranks & stated else ():
+        if batch < (preferred := max(numbers(batcher, "preferred_batch_size"), default=0)):
             yield f"its preferred_batch_size of {preferred} is above its max_batch_size, {batch}"
 
 
