@@ -58,7 +58,7 @@ def test_verify_keeps_what_loads_and_rebuilds_what_does_not(site, host, classic)
     host.set(driver=NEW)
     site.trtd("audit")
     site.restart().wait()
-    assert [call.driver for call in classic.calls("load")] == [OLD, OLD, NEW]
+    assert [call.driver for call in classic.calls("load")] == [OLD, OLD, NEW, NEW]
     assert (site.entry("a"), site.row("a")["serving"]) == (first, "current")
 
     host.set(driver=NEWER, gpus=[replace(A100, free_memory=1 << 20)])

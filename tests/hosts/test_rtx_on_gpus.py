@@ -1,17 +1,20 @@
 """TensorRT-RTX on a GPU host. Only the stand-in can run a plan, and there is no PyCUDA anywhere."""
 
 import json
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import trtd
 from tests.harness.models import scale_model
+from tests.precision.graphs import text_model
 from tests.standins.host import A100, H100, L4
 from tests.standins.interpreter import CLASSIC, RTX, Interpreter
-from trtd.client import Client
+from trtd.client import Client, NoEngine
 
 SESSION = """
 import sys; sys.path.insert(0, sys.argv[1])
@@ -30,10 +33,14 @@ def rtx(site, host, tmp_path):
     return interpreter
 
 
+def run_session(site, rtx):
+    command = [rtx.python, "-c", SESSION, Path(trtd.__file__).parents[1]]
+    return subprocess.run(command, cwd=site.root, env=site.env, capture_output=True, text=True)
+
+
 def compiled_by_a_session(site, rtx):
     before = len(rtx.calls("compile"))
-    command = [rtx.python, "-c", SESSION, Path(trtd.__file__).parents[1]]
-    done = subprocess.run(command, cwd=site.root, env=site.env, capture_output=True, text=True)
+    done = run_session(site, rtx)
     assert done.stdout == "128.0\n", done.stderr
     return len(rtx.calls("compile")) - before
 
@@ -81,8 +88,87 @@ def test_a_stored_plan_must_run_on_each_new_kind_of_gpu(site, host, rtx):
     site.once(expect=1)
     row = site.row("a")
     assert (row["state"], row["serving"], row["loadable"]) == ("failed", "stale", False)
-    assert (cache_of(site), on_a100.exists()) == (None, True)
+    assert list(on_a100.parent.glob(f"*{on_a100.suffix}")) == [on_a100]
     site.trtd("path", "a", "--usable", expect=1)
+
+
+@pytest.mark.parametrize("change", [{"gpus": [L4]}, {"driver": "590.44.01"}], ids=["GPU", "driver"])
+def test_nobody_is_given_an_engine_that_turns_out_wrong(site, host, rtx, change):
+    site.configure(rtx.target() + '[audit]\non_driver_change = "verify"')
+    site.once()
+    host.set(**change)
+    rtx.misbehave(wrong_outputs=True)
+    site.once(expect=1)
+    site.drop("a.onnx", "no longer a model")
+    site.once(expect=1)
+
+    site.trtd("path", "a", "--usable", expect=1)
+    assert "fails on this host" in run_session(site, rtx).stderr
+    with pytest.raises(NoEngine, match="fails on this host"):
+        Client(engines_dir=site.engines).engine("a")
+
+
+def test_a_piece_that_turns_out_wrong_runs_on_onnx_runtime(site, host, rtx):
+    graph = "g (float[n, 64] x) => (float[n, 64] y) { t = MatMul(x, w) [cpu] y = Abs(t) }"
+    site.drop("a.onnx", text_model(graph, w=2 * np.eye(64, dtype=np.float32)))
+    site.drop("a.toml", '[build]\npartition = true\ncpu_nodes = ["cpu"]')
+    site.once()
+    host.set(gpus=[L4])
+    rtx.misbehave(wrong_outputs=True)
+    site.once()
+    runs = len(rtx.calls("execute"))
+    assert (run_session(site, rtx).stdout, len(rtx.calls("execute"))) == ("128.0\n", runs)
+    assert "left on ONNX Runtime" in site.row("a")["notes"][-1]
+
+
+def test_an_imported_engine_is_run_once_there_is_a_gpu(site, host, rtx):
+    site.once()
+    site.trtd("export", "a", "-o", archive := site.root / "a.tar")
+    for folder in (site.engines, site.state):
+        shutil.rmtree(folder)
+    host.set(gpus=[])
+    site.trtd("import", archive)
+    assert site.once() == 0
+
+    host.set(gpus=[A100])
+    rtx.misbehave(wrong_outputs=True)
+    site.once(expect=1)
+
+
+def test_a_rollback_runs_an_engine_that_has_not_run_here(site, host, rtx):
+    host.set(gpus=[])
+    for scale in (2, 3):
+        site.drop("a.onnx", scale_model(scale))
+        site.once()
+    host.set(gpus=[A100])
+    site.start().until("a", state="ready")
+    runs = len(rtx.calls("execute"))
+    site.trtd("rollback", "a")
+    assert len(rtx.calls("execute")) > runs
+
+    host.set(gpus=[L4])
+    rtx.misbehave(fail_compilation=True)
+    assert "its pinned entry fails on this host" in site.trtd("audit", expect=1).stderr
+    rtx.misbehave()
+    site.trtd("unpin", "a")
+    site.until("a", state="ready")
+    assert "fails on this host" in site.trtd("rollback", "a", expect=1).stderr
+
+
+def test_an_engine_of_an_earlier_driver_is_tested_before_it_returns(site, host, rtx):
+    for scale in (2, 3):
+        site.drop("a.onnx", scale_model(scale))
+        site.once()
+    host.set(driver="590.44.01")
+    site.once()
+    serving = site.entry("a")
+    rtx.misbehave(enqueue_error="out of memory")
+    model = site.drop("a.onnx", scale_model(2))
+    site.once(expect=1)
+    assert site.entry("a") == serving
+
+    rtx.misbehave(fail_compilation=True)
+    assert "JIT" in site.trtd("build", model, "--config", site.config, expect=1).stderr
 
 
 def test_an_engine_that_cannot_be_run_yet_is_kept_but_not_published(site, rtx):

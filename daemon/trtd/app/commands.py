@@ -201,7 +201,7 @@ class Commands:
         chosen = self.rollback.pin_earlier(chosen, request.force)
         for state in chosen:
             self.dirty.mark(state.slot.model)
-        await self._until(lambda state: not isinstance(state.action, Publish), chosen)
+        await self._until(lambda state: not isinstance(state.action, LoadTest | Publish), chosen)
         return chosen
 
     def _unpin(self, selection: messages.Selection) -> list[SlotState]:

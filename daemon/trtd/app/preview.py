@@ -42,7 +42,9 @@ async def preview(config: Config) -> dict[Slot, tuple[Action, str | None]]:
         names = {*table.models(), *catalogue.models}
         plans = await builds.analyser.answered(lambda ask: [planner.plan(n, ask) for n in names])
     load_tests = LoadTests(builds.entries, builds.pipeline)
-    observer = Observer(lambda: config, builds.entries, load_tests, failures, heeds_window=False)
+    observer = Observer(
+        lambda: config, builds.entries, builds.prober, load_tests, failures, heeds_window=False
+    )
     steps: dict[Slot, tuple[Action, str | None]] = {}
     for slot, desired in (each for plan in plans for each in plan.items()):
         state = table.state(slot)

@@ -20,6 +20,7 @@ from trtd.config.layers import Layers
 from trtd.config.loader import require_extra
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config
+from trtd.controller.load_tests import LoadTests
 from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError
 from trtd.models.discovery import ModelFile
@@ -154,6 +155,8 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
 
     entry = await in_thread(entries.newest_intact, spec.key)
     try:
+        if entry and spec.gate and spec.gate.gpu and entries.verdict(entry.id, spec.gate.id):
+            entry = await _if_still_fit(entry, job, LoadTests(entries, builds.pipeline))
         entry = entry or await (fleet.obtain(job, build) if fleet else build())
         if spec.gate and not entries.verdict(entry.id, spec.gate.id):
             entry = await builds.pipeline.check(job, entry, build)
@@ -168,3 +171,11 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
     notes += interface_notes(spec, entry.manifest)
     return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict)
+
+
+async def _if_still_fit(entry: Entry, job: Job, load_tests: LoadTests) -> Entry | None:
+    """The driver or the library may have changed since it was checked."""
+    if (known := load_tests.verdict(entry, job.spec.target)) and not known.error:
+        return entry
+    found = await load_tests.run(job, entry, "compare", may_wait=True)
+    return found if isinstance(found, Entry) else None

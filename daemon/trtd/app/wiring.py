@@ -115,7 +115,7 @@ def wire_daemon(
         return others.obtain(job, states, build) if (others := fleet.get()) else build()
 
     # The reconcile loop.
-    observer = Observer(config, entries, load_tests, failures, heeds_window=not once)
+    observer = Observer(config, entries, prober, load_tests, failures, heeds_window=not once)
     pieces = PiecePlanner(catalogue, table, prober, learned, entries, observer)
     on_end = OutcomeHandler(dirty, table, catalogue, pieces, tasks, host_failed_a_job).step_ended
     jobs = Jobs(pipeline, queue, load_tests, failures, recorder, tasks, on_end, obtain)

@@ -69,7 +69,7 @@ async def gate(turn: BuildTurn, entry: Entry, graph: Graph) -> Verdict:
     error = last.error
     if last.is_inaccurate and graph.search_error:
         error = f"{error} {graph.search_error}"
-    return Verdict(error, notes, cosine, last.cure, last.is_inaccurate)
+    return Verdict(error, notes, cosine, last.cure, last.is_inaccurate, last.fails_here)
 
 
 async def with_search(turn: BuildTurn, graph: Graph, verdict: Verdict) -> Verdict:
@@ -128,9 +128,13 @@ async def _compare(
     outputs = CheckOutputs(
         cases=str(cases), precision=spec.gate.precision, min_cosine=spec.gate.min_cosine
     )
+    found = await turn.take(outputs, turn.folder / "compared")
+    # To ask for more than is usual must not take a serving engine away.
+    usual = PRECISIONS[spec.gate.precision].min_cosine
+    is_strict = (spec.gate.min_cosine or 0) > usual and (found.cosine or 0) >= usual
+    is_wrong = bool(found.error) and not is_strict
     # No search can cure an engine whose graph passes.
-    of_engine = await turn.take(outputs, turn.folder / "compared")
-    return [of_graph, structs.replace(of_engine, is_inaccurate=False)]
+    return [of_graph, structs.replace(found, is_inaccurate=False, fails_here=is_wrong)]
 
 
 async def _keeping(

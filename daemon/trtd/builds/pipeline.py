@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from msgspec import structs
 
@@ -18,16 +19,17 @@ from trtd.builds.capacity import ResourceRequest
 from trtd.builds.graphs import Graph, Repairs
 from trtd.builds.job_status import Phase
 from trtd.builds.runner import BuildTurn, Job, Runner
-from trtd.builds.spec import BuildSpec
+from trtd.builds.spec import BuildSpec, host_check
 from trtd.compiler.steps import Save
 from trtd.launcher.errors import Faulted, JobError, Rejected
-from trtd.recipes.gates import Gate
 from trtd.runtime import protocol
 from trtd.store.entries import Entry, Verdict
 from trtd.store.manifest import Manifest
 
 # Checking an engine from another host takes no build turn, so it needs a limit of its own.
 ADOPTIONS_AT_ONCE = 4
+# How far a load test goes. Only an entry of the job's own model can be compared.
+Depth = Literal["load", "run", "compare"]
 _NO_BUILD = ResourceRequest(is_build=False)
 
 
@@ -68,7 +70,7 @@ class Pipeline:
                 with contextlib.suppress(JobError):
                     verdict = await accuracy.gate(turn, entry, graph)
                     await engines.keep_runtime_cache(turn, entry)
-                    await self._save(spec.gate, entry, verdict)
+                    await self._save(spec, entry, verdict)
             return entry
 
     async def adopt(self, job: Job, files: Path, manifest: Manifest) -> Entry:
@@ -91,10 +93,9 @@ class Pipeline:
                 verdict = await accuracy.gate(turn, entry, graph)
                 verdict = await accuracy.with_search(turn, graph, verdict)
                 await engines.keep_runtime_cache(turn, entry)
-        assert turn.spec.gate
         # The failure is saved last, since the slots that see it give up this job.
         better = await rebuild() if verdict.cure else entry
-        await self._save(turn.spec.gate, entry, verdict)
+        await self._save(turn.spec, entry, verdict)
         return better
 
     async def save_graph(
@@ -106,7 +107,7 @@ class Pipeline:
             await turn.take(Save(model=graph.path, name=name), out := turn.folder / protocol.OUT)
             await in_thread(deliver, out)
 
-    async def load(self, job: Job, entry: Entry) -> Verdict:
+    async def load(self, job: Job, entry: Entry, depth: Depth) -> Verdict:
         """A verdict with an error means that the engine itself is at fault."""
         spec = replace(job.spec, recipe=entry.manifest.recipe)
         resources = ResourceRequest(
@@ -120,13 +121,22 @@ class Pipeline:
             if cache := runtime_cache.found(entry.folder, spec.target.gpu_name):
                 await in_thread(shutil.copyfile, cache, turn.folder / protocol.RUNTIME_CACHE)
             try:
+                runs = depth != "load" or spec.backend.compiles_on_load
                 found = await engines.run(
-                    turn,
-                    turn.stored(entry.main),
-                    "bounds" if spec.backend.compiles_on_load else "nothing",
+                    turn, turn.stored(entry.main), "bounds" if runs else "nothing"
                 )
             except Rejected as refusal:
                 return Verdict(error=str(refusal))
+            with contextlib.suppress(Rejected):  # A fault of the model's is the gate's to report.
+                # Without a verdict, the gate comes next anyway.
+                if (
+                    depth == "compare"
+                    and spec.gate
+                    and self._entries.verdict(entry.id, spec.gate.id)
+                ):
+                    graph = await graphs.built_from(turn, entry.manifest)
+                    if (verdict := await accuracy.gate(turn, entry, graph)).fails_here:
+                        return verdict
             if not found["had_cache"]:
                 await engines.keep_runtime_cache(turn, entry)
         return Verdict()
@@ -143,8 +153,13 @@ class Pipeline:
                     await graphs.converted(turn, graphs.original(turn))
             job.status.report("waiting for the GPU")
 
-    async def _save(self, gate: Gate, entry: Entry, verdict: Verdict) -> None:
-        await in_thread(self._entries.save_verdict, entry.id, gate.id, verdict)
+    async def _save(self, spec: BuildSpec, entry: Entry, verdict: Verdict) -> None:
+        assert spec.gate
+        save = functools.partial(self._entries.save_verdict, entry.id)
+        if spec.gate.gpu:  # This one outlasts the model and its settings.
+            of_host = Verdict(verdict.error, fails_here=True) if verdict.fails_here else Verdict()
+            await in_thread(save, host_check(spec.target), of_host)
+        await in_thread(save, spec.gate.id, structs.replace(verdict, without_gpu=not spec.gate.gpu))
 
 
 async def _compile_cured(turn: BuildTurn, graph: Graph, retune: bool) -> tuple[Manifest, Graph]:
@@ -183,7 +198,7 @@ async def _failure_to_run(turn: BuildTurn, entry: Entry) -> Verdict | None:
         try:
             await engines.run(turn, turn.stored(entry.main), "bounds")
         except Rejected as refusal:
-            return Verdict(error=str(refusal), does_not_run=True)
+            return Verdict(error=str(refusal), fails_here=True)
     return None
 
 

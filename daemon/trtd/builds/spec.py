@@ -1,5 +1,6 @@
 """From a model, its settings and a target to what each of its slots should hold."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,6 +106,12 @@ def runs_on(recipe: Recipe, target: Target) -> bool:
     if not target.library or target.incompatibility or (backend.uses_gpu and not target.gpu):
         return False
     return backend.can_load(recipe, target.library, target.gpu)
+
+
+def host_check(target: Target) -> str:
+    """Names the verdict on whether an engine works with this GPU, driver and library."""
+    library = target.library.version if target.library else None
+    return re.sub(r"[^\w.]+", "-", f"load {target.gpu_name} {target.driver} {library}")
 
 
 def make_spec(

@@ -53,10 +53,14 @@ class Engine:
         return runtime_cache.found(self.path.parent, gpus.get(self._target.name))
 
 
+def entry_of(engine: Engine) -> str:
+    return "/".join(engine.path.parts[-3:-1])
+
+
 class Candidate:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.entry = "/".join(engine.path.parts[-3:-1])
+        self.entry = entry_of(engine)
         inputs = engine.manifest["inputs"]
         if profiles := engine.manifest.get("profiles"):
             shapes, values = (profiles[engine.profile_index][kind] for kind in ("shapes", "values"))

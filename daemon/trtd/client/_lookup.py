@@ -59,6 +59,7 @@ def find(
         if now >= deadline or miss.is_final:
             raise miss.error
         time.sleep(POLL)
+    report.refuse_if_unfit(published, engine)
     site.note_use(published, engine)
     return engine
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trtd.base.errors import quoted
 from trtd.base.names import composed, models_with_file, suggest_model, without_suffix
-from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes
+from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes, entry_of
 
 Row = dict[str, Any]
 
@@ -22,7 +22,10 @@ class Choice(NamedTuple):
 class ReportIndex:
     """One version of the report, arranged so that no lookup grows with the number of models."""
 
-    def __init__(self, targets: Iterable[Row] = (), rows: Iterable[Row] = ()) -> None:
+    def __init__(
+        self, targets: Iterable[Row] = (), rows: Iterable[Row] = (), unfit: Iterable[list[str]] = ()
+    ) -> None:
+        self._unfit = set(map(tuple, unfit))
         self.gpus: dict[str, str | None] = {each["name"]: each.get("gpu") for each in targets}
         self.targets = frozenset(self.gpus)
         self._rows: dict[str, list[Row]] = {}
@@ -81,6 +84,16 @@ class ReportIndex:
                 fallback = fallback or candidate.engine
         return Choice(fallback, False)
 
+    def is_unfit(self, published: PublishedEngines, engine: Engine) -> bool:
+        return bool(self._unfit) and (published.target, entry_of(engine)) in self._unfit
+
+    def refuse_if_unfit(self, published: PublishedEngines, engine: Engine) -> None:
+        if self.is_unfit(published, engine):
+            raise NoEngine(
+                f'The engine of "{published.model}" is damaged, or fails on this host. '
+                f"See `trtd explain {published.model}`."
+            )
+
     def hint(self, published: PublishedEngines) -> str:
         """A sentence to append to a miss, if its target or model looks mistyped."""
         if self.targets and published.target not in self.targets:
@@ -103,7 +116,8 @@ class ReportCache:
             stat = os.stat(self._path)
             if (stamp := (stat.st_ino, stat.st_ctime_ns)) != self._last[0]:
                 report = json.loads(Path(self._path).read_bytes())
-                self._last = (stamp, ReportIndex(report["targets"], report["engines"]))
+                unfit = report["detail"].get("unfit", ())
+                self._last = (stamp, ReportIndex(report["targets"], report["engines"], unfit))
         except (OSError, ValueError, KeyError, TypeError):
             self._last = (None, ReportIndex())
         return self._last[1]

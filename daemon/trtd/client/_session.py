@@ -59,6 +59,7 @@ class Session:
             published = self._site.published(report, self._model, self._target)
             if not (engine := self._choose(report, published, arrays)):
                 return self._run_source(published, arrays)
+            report.refuse_if_unfit(published, engine)
             check_inputs(self._model, engine, arrays)
             self._site.note_use(published, engine)
             if _is_partitioned(engine):
@@ -115,13 +116,17 @@ class Session:
             shapes, values = measure(arrays)
             if not (engine := stage.published.covering(shapes, values)):
                 self._site.report_miss(stage.published, shapes, values)
-            elif not self._runners.has_given_up_on(engine):
+            elif self._may_run(stage.published, engine):
                 self._site.note_use(stage.published, engine)
                 try:
                     return engine, self._runners.run_engine(stage.published, engine, arrays)
                 except CannotLoad as error:
                     warnings.warn(f"{error} That piece runs on ONNX Runtime.", stacklevel=4)
         return None, self._runners.run_graph(stage.graph, arrays)
+
+    def _may_run(self, published: PublishedEngines, engine: Engine) -> bool:
+        is_unfit = self._site.reports.read().is_unfit(published, engine)
+        return not is_unfit and not self._runners.has_given_up_on(engine)
 
 
 def _is_partitioned(engine: Engine) -> bool:

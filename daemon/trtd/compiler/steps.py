@@ -173,6 +173,7 @@ class Finding(Struct, frozen=True):
     cosine: float | None = None
     cure: tuple[str, ...] = ()  # Nodes that end the error if they are kept in a higher precision.
     is_inaccurate: bool = False  # The error is of outputs that differ.
+    fails_here: bool = False  # The error is of an engine that is wrong on this host.
     seconds: float | None = None  # That a search took.
 
 

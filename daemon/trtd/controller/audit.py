@@ -105,4 +105,4 @@ class Auditor:
         # A stale entry may need plugins that are no longer to be had.
         if entry.manifest.recipe.plugins != spec.recipe.plugins:
             return found
-        return await self.load_tests.run(Job(spec, JobStatus(Priority.ROUTINE)), entry)
+        return await self.load_tests.run(Job(spec, JobStatus(Priority.ROUTINE)), entry, "load")

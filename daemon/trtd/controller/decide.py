@@ -12,6 +12,7 @@ from trtd.store.entries import Damaged, Entry, Verdict
 from trtd.store.layout import Slot
 
 SETTLING = "waiting for its files to settle"
+_UNPIN = "Run `trtd rollback` or `trtd unpin`."
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Observation:
     # The entry that would do for the order: the published one, else the newest in the store.
     candidate: Entry | None = None
     verdict: Verdict | None = None  # Of the accuracy gate, on the candidate.
-    load_test_due: bool = False
+    load_test_due: bool = False  # Of the pin, if there is one, or else of the candidate.
+    pin_fault: str | None = None  # What it did when it was run on this host.
     settles_at: float = 0.0
     cancelled: bool = False
     window: str | None = None  # Set while builds of this slot must wait for the window.
@@ -52,6 +54,8 @@ class Check:
 class LoadTest:
     id: str
     entry: Entry
+    is_pin: bool = False  # Its model may be gone, so it can be neither compared nor built again.
+    is_published: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,11 @@ def _hold(held: Held, observed: Observation) -> Hold:
 
 def _for_pin(pin: Entry | Damaged, observed: Observation) -> Action:
     if isinstance(pin, Damaged):
-        return Fail(f"its pinned entry is {pin.reason}. Run `trtd rollback` or `trtd unpin`.")
+        return Fail(f"its pinned entry cannot be used: {pin.reason}. {_UNPIN}")
+    if fault := observed.pin_fault:
+        return Fail(f"its pinned entry fails on this host: {fault.rstrip('.')}. {_UNPIN}")
+    if observed.load_test_due:
+        return LoadTest(f"load {pin.id}", pin, is_pin=True)
     return NoOp() if observed.published == pin else _publish(pin, observed)
 
 
@@ -160,9 +168,10 @@ def _for_spec(spec: BuildSpec, observed: Observation) -> Action:
         label = observed.slot.owner if observed.slot.is_piece else observed.slot.label
         return Fail(f"cancelled. Run `trtd rebuild {label}` to build it.")
     # On a GPU that has never been read, no stored engine has been run.
-    needs_gpu = isinstance(step, Build | Check) or not spec.target.gpu
+    is_serving = isinstance(step, LoadTest) and step.is_published
+    needs_gpu = not (is_serving or isinstance(step, Publish)) or not spec.target.gpu
     if problem := spec.target.library_problem or (needs_gpu and spec.gpu_problem):
-        return NoOp() if isinstance(step, LoadTest) else Wait(problem, stuck=True)
+        return NoOp() if is_serving else Wait(problem, stuck=True)
     if isinstance(step, Build) and observed.window:
         return Wait(f"held until the build window, {observed.window}")
     return step
@@ -173,7 +182,7 @@ def _next_step(spec: BuildSpec, observed: Observation) -> Action:
     if not entry:
         return Build(spec.key)
     if observed.load_test_due:
-        return LoadTest(f"load {entry.id}", entry)
+        return LoadTest(f"load {entry.id}", entry, is_published=entry == observed.published)
     if spec.gate and not observed.verdict:
         return Check(f"check {entry.id} {spec.gate.id}", entry)
     if observed.verdict and observed.verdict.error:

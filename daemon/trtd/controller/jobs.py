@@ -122,10 +122,13 @@ class Jobs:
 
     async def _do(self, running: _Running) -> Damaged | None:
         work, job = running.work, running.job
-        if isinstance(work, LoadTest):
-            found = await self.load_tests.run(job, work.entry)
+        if isinstance(work, LoadTest) and work.is_pin:
+            await self.load_tests.try_out(job, work.entry, "run")
+        elif isinstance(work, LoadTest):
+            waits = not work.is_published
+            found = await self.load_tests.run(job, work.entry, "compare", may_wait=waits)
             return found if isinstance(found, Damaged) else None
-        if isinstance(work, Check):
+        elif isinstance(work, Check):
             await self.pipeline.check(job, work.entry, lambda: self._build_here(running))
         else:
             await self.obtain(job, running.claims, lambda: self._build_here(running))

@@ -137,7 +137,8 @@ def wait_for(states: Sequence[SlotState], is_published: bool) -> Wait | None:
 def failure_notes(states: Sequence[SlotState]) -> Iterator[str]:
     for state in states:
         if isinstance(state.action, Fail):
-            place = "its earlier engine" if state.entry else "ONNX Runtime"
+            has_engine = state.entry and not (state.row and state.row.detail.is_unfit)
+            place = "its earlier engine" if has_engine else "ONNX Runtime"
             yield f"left on {place}: {state.action.message}"
 
 

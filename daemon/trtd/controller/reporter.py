@@ -94,6 +94,7 @@ class Reporter:
                 self.prober.files_by_target(),
                 bool(self.config().exports),
                 self.prober.digests,
+                tuple(self._unfit()) if states is None else (),
             ),
         )
 
@@ -129,6 +130,11 @@ class Reporter:
         else:
             fate = f"it retires after {format_duration(self.config().watch.retire_after)}"
         return structs.replace(row, reason=f"{row.reason}; {fate}")
+
+    def _unfit(self) -> Iterable[tuple[str, str]]:
+        for row in filter(None, (state.row for state in self.table.everything())):
+            if row.detail.is_unfit and row.detail.entry:
+                yield row.target, row.detail.entry
 
     def _problems(self) -> Iterable[str]:
         listing = self.catalogue.listing

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
+from trtd.builds.spec import host_check
 from trtd.controller import staleness
 from trtd.controller.desired import Idle
 from trtd.controller.slot_table import SlotState, SlotTable
@@ -77,6 +78,11 @@ class Rollback:
             cause = "is no longer in the store" if older else "is not known"
             raise TrtdError(f"{state.slot}: an earlier engine {cause}. Put the earlier model back.")
         target = self.prober.targets.get(state.slot.target)
+        if target and (found := self.entries.verdict(entry.id, host_check(target))) and found.error:
+            raise TrtdError(
+                f"{state.slot}: the earlier engine fails on this host: {found.error.rstrip('.')}. "
+                "Put the earlier model back, and run `trtd rebuild`."
+            )
         if staleness.is_loadable(entry, target) is False and not force:
             recipe, gpu = entry.manifest.recipe, entry.manifest.built_with.gpu
             raise TrtdError(

@@ -21,7 +21,7 @@ from trtd.host.prober import HostProber
 from trtd.models.results import ReadResult
 from trtd.recipes import diff
 from trtd.status.report import WARNING, Progress, Row, RowDetail, Serving, State
-from trtd.store.entries import Entry
+from trtd.store.entries import Damaged, Entry
 from trtd.store.layout import Layout
 
 SMALL_SHARE = 0.5
@@ -77,7 +77,7 @@ class RowBuilder:
         is_idle = isinstance(state.desired, Idle)
         verdict = assessment.observed.verdict if assessment.observed.candidate == entry else None
         loadable = None if is_idle else staleness.is_loadable(state.published, target)
-        if verdict and verdict.does_not_run:
+        if assessment.fails_here:
             loadable = False
         serving, stale = _serving(state, assessment, loadable)
         cause = stale or (state.cause if state.forced else None)
@@ -114,6 +114,7 @@ class RowBuilder:
                 _sources(state, reading),
                 held.version if held else None,
                 origin=reading.found.source if reading else None,
+                is_unfit=assessment.fails_here or isinstance(state.published, Damaged),
             ),
         )
 
@@ -191,10 +192,10 @@ def _serving(
         return ("current" if same and loadable is not False else "stale"), None
     if not state.spec or assessment.stale:
         return "stale", assessment.stale
-    if state.spec.incompatibility:
+    if state.spec.incompatibility or assessment.fails_here:
         return "stale", None
     if verdict and verdict.error and assessment.observed.candidate == published:
-        return "stale", None if verdict.does_not_run else "it fails the accuracy gate"
+        return "stale", "it fails the accuracy gate"
     return "current", None
 
 

@@ -49,10 +49,6 @@ class Backend(Protocol):
     def load(self, request: protocol.RunRequest) -> Engine: ...
 
 
-if TYPE_CHECKING:
-    from trtd.runtime.checks import Arrays
-
-
 def run_engine(engine: Engine, request: protocol.RunRequest) -> protocol.RunResult:
     if request["run"] == "nothing":
         return {"verified": "loaded", "notes": [], "milliseconds": [], "had_cache": False}

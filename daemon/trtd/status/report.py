@@ -48,6 +48,7 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     held: str | None = None  # The digest of the graph that waits to be accepted.
     export: ExportState = ExportState()
     origin: str | None = None  # The name of the source that its model comes from.
+    is_unfit: bool = False  # Its engine is damaged, or has failed or been wrong on this host.
 
 
 class Row(Struct, frozen=True):
@@ -125,6 +126,7 @@ class ReportDetail(Struct, frozen=True):
     host_files: dict[str, dict[str, Stamp | None]] = {}
     has_exports: bool = True  # So that, without a report, nothing counts as exported.
     host_digests: dict[str, str] = {}  # Of those files: a plugin's whole, and a library's ends.
+    unfit: tuple[tuple[str, str], ...] = ()  # The target and entry of each such row, pieces too.
 
 
 class Report(Struct, frozen=True):

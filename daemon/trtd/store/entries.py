@@ -55,7 +55,8 @@ class Verdict(Struct, frozen=True):
     cosine: float | None = None
     cure: tuple[str, ...] = ()  # Nodes that end the error if they are kept in a higher precision.
     is_inaccurate: bool = False  # The error is of a graph whose outputs differ.
-    does_not_run: bool = False  # The error is of an engine that fails on this host.
+    fails_here: bool = False  # The error is of an engine that fails, or is wrong, on this host.
+    without_gpu: bool = False  # Says that no GPU ran it, where an earlier release would not say.
     seconds: float | None = None  # That a search took.
     format: int = 1
 
