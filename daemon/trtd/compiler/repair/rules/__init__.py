@@ -11,7 +11,7 @@ _KINDS = {
     "axes": ("axes",),
     "types": ("integers",),
     "sequences": ("control_flow", "sequences"),
-    "fused": ("attention", "blocked_layout", "fused", "grouped_attention"),
+    "fused": ("attention", "blocked_layout", "fused"),
     "quantisation": ("dynamic_quantisation", "packed_weights", "qlinear", "quantisation"),
     "masks": ("masks",),
     "operators": (

@@ -1,4 +1,4 @@
-"""ONNX Runtime's Attention and MultiHeadAttention, as MatMul and Softmax, which TensorRT fuses."""
+"""ONNX Runtime's forms of attention, as MatMul and Softmax, which TensorRT fuses."""
 
 from trtd.compiler.repair.replacement import (
     FLOAT,
@@ -12,6 +12,8 @@ from trtd.compiler.repair.replacement import (
     rank_of,
     static_size,
 )
+
+_GROWING = "the attention cache grows with each call: past and present cannot share a buffer"
 
 
 def attention(op: Replacement) -> Outputs:
@@ -116,7 +118,110 @@ def _visible(op: Replacement, mask: Value, places: Value, query: Value) -> Value
     return op.And(op.Less(places, ends), op.GreaterOrEqual(places, starts))
 
 
+def rotary_embedding(op: Replacement) -> Outputs:
+    op.refuse_attributes("is_packed_batching")
+    x, positions, cos, sin = op.inputs(4)
+    has_heads = rank_of(x) == 4
+    if not has_heads:
+        heads = op.attribute("num_heads") or static_size(x, 2) // (2 * static_size(cos, 1))
+        x = split_heads(op, x, heads)
+    if rank_of(positions) < 2:  # Only the first is given.
+        positions = op.Add(op.reshape(positions, 1, 1), op.arange(op.size(x, 2)))
+    half = op.attribute("rotary_embedding_dim", 0) // 2 or static_size(cos, 1)
+    y = _rotate(op, x, positions, (cos, sin), half, op.attribute("interleaved"))
+    return y if has_heads else merge_heads(op, y)
+
+
+def group_query(op: Replacement) -> Outputs:
+    """The cache grows, as it does where the past and the present do not share a buffer."""
+    op.refuse_attributes("qk_output", "kv_cache_bit_width", "sliding_window_cache")
+    query, key, value, past_key, past_value, last, _, cos, sin, positions, bias, sink = op.inputs(
+        12
+    )
+    if any(extra is not None for extra in op.node.inputs[12:]):
+        raise Unrepairable("it quantises its cache, or normalises its queries")
+    heads, groups = op.attribute("num_heads"), op.attribute("kv_num_heads")
+    if key is None:
+        packed = split_heads(op, query, heads + 2 * groups)
+        query, key, value = op.emit("Split", 3, packed, [heads, groups, groups], axis=1)
+    else:
+        query = split_heads(op, query, heads)
+        key, value = split_heads(op, key, groups), split_heads(op, value, groups)
+    length = op.size(query, 2)
+    ends = op.Add(op.reshape(op.cast(last, INT64), -1, 1), 1)
+    starts = op.Max(op.Sub(ends, length), 0)  # A padded prompt is longer than its tokens.
+    own = op.Add(starts, op.arange(length))
+    if op.attribute("do_rotary"):
+        at, half = own if positions is None else positions, static_size(cos, 1)
+        query, key = (
+            _rotate(op, x, at, (cos, sin), half, op.attribute("rotary_interleaved"))
+            for x in (query, key)
+        )
+    if past_key is not None:
+        op.notes.append(_GROWING)
+        key, value = _append(op, past_key, key, starts), _append(op, past_value, value, starts)
+
+    shared = [head // (heads // groups) for head in range(heads)]
+    scores = scaled_scores(op, query, op.Gather(key, shared, axis=1))
+    if cap := op.attribute("softcap"):
+        scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
+    places, own = op.arange(op.size(key, 2)), op.Unsqueeze(own, [1, 3])
+    visible = op.Less(places, op.Unsqueeze(ends, [1, 3]))
+    if op.attribute("causal", 1):
+        visible = op.And(visible, op.LessOrEqual(places, own))
+    if (window := op.attribute("local_window_size", -1)) >= 0:
+        visible = op.And(visible, op.Greater(places, op.Sub(own, window)))
+    scores = op.Where(visible, op.plus(scores, bias), lowest(op.float_type))
+    weights = _softmax(op, scores, sink)
+    return merge_heads(op, op.MatMul(weights, op.Gather(value, shared, axis=1))), key, value
+
+
+def _softmax(op: Replacement, scores: Value, sink: Value | None) -> Value:
+    if sink is None and op.attribute("smooth_softmax", 0) != 1:
+        return op.Softmax(scores, axis=-1)
+    extra = op.reshape(op.constant(0.0) if sink is None else sink, -1, 1, 1)
+    extra = op.Expand(extra, op.sizes(op.Shape(scores, end=3), 1))
+    return op.slice(op.Softmax(op.Concat(scores, extra, axis=3), axis=-1), 3, 0, -1)
+
+
+def _append(op: Replacement, past: Value, new: Value, starts: Value) -> Value:
+    """Each sample's new rows follow its own past ones, and zeros fill the rest."""
+    both = op.Concat(past, new, axis=2)
+    places, total = op.arange(op.size(both, 2)), op.size(both, 2)
+    source = op.Where(
+        op.Less(places, starts), places, op.Add(op.Sub(places, starts), op.size(past, 2))
+    )
+    source = op.Unsqueeze(source, [1, 3])
+    index = op.Expand(op.Min(source, op.Sub(total, 1)), op.Shape(both))
+    return op.Where(op.Less(source, total), op.GatherElements(both, index, axis=2), 0.0)
+
+
+def _rotate(
+    op: Replacement,
+    x: Value,
+    positions: Value,
+    tables: tuple[Value, Value],
+    half: int,
+    interleaved: int | None,
+) -> Value:
+    cos, sin = (op.Unsqueeze(op.slice(op.Gather(t, positions), 2, 0, half), [1]) for t in tables)
+    if interleaved:
+        first, second = (op.slice(x, 3, start, 2 * half, 2) for start in (0, 1))
+    else:
+        first, second = (op.slice(x, 3, start, start + half) for start in (0, half))
+    parts = [
+        op.Sub(op.Mul(first, cos), op.Mul(second, sin)),
+        op.Add(op.Mul(second, cos), op.Mul(first, sin)),
+    ]
+    if interleaved:
+        pairs = op.Concat(*(op.Unsqueeze(part, [4]) for part in parts), axis=4)
+        parts = [op.Reshape(pairs, [0, 0, 0, -1])]
+    return op.Concat(*parts, op.slice(x, 3, 2 * half), axis=3)
+
+
 RULES: dict[str, Rule] = {
     "com.microsoft.Attention": attention,
+    "com.microsoft.GroupQueryAttention": group_query,
     "com.microsoft.MultiHeadAttention": multi_head,
+    "com.microsoft.RotaryEmbedding": rotary_embedding,
 }

@@ -62,9 +62,8 @@ def _linear(op: Replacement, count: int) -> Value:
 
 def _transformed(op: Replacement, scores: Value) -> Value:
     kind = op.attribute("post_transform", "NONE")
-    if not (
-        operator := {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}.get(kind)
-    ):
+    operator = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}.get(kind)
+    if not operator:
         raise Unrepairable(f"its post_transform {kind} has no repair")
     return op.emit(operator, 1, scores)[0]
 

@@ -108,10 +108,8 @@ def convolution(
 ) -> Value:
     y = op.Conv(x, weights, bias, **op.attributes("activation", "activation_params"))
     y = op.plus(y, addend)
-    activation, values = (
-        op.attribute("activation", "Identity"),
-        op.attribute("activation_params", []),
-    )
+    activation = op.attribute("activation", "Identity")
+    values = op.attribute("activation_params", [])
     if activation == "Clip":
         return op.Clip(y, *values)
     names = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}.get(activation, ())

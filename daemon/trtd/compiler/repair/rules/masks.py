@@ -22,6 +22,7 @@ from trtd.compiler.repair.replacement import (
     producer,
     rank_of,
 )
+from trtd.compiler.repair.rules.quantisation import is_one
 
 ELEMENTWISE = BROADCASTING | {
     *("Abs", "Cast", "Ceil", "Clip", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not"),
@@ -97,11 +98,8 @@ def _search_of_vector(indices: Value | None) -> ir.Node | None:
     source = operands(flatten)[0] if flatten else None
     turned = producer(source, "Transpose")
     search = producer(turned.inputs[0] if turned else source, "NonZero")
-    return (
-        search
-        if search and indices and rank_of(operands(search)[0]) == rank_of(indices) == 1
-        else None
-    )
+    is_vector = search and indices and rank_of(operands(search)[0]) == rank_of(indices) == 1
+    return search if is_vector else None
 
 
 def _reduce_selected(op: Replacement, gather: ir.Node, search: ir.Node) -> Outputs:
@@ -160,7 +158,7 @@ def _selection(x: Value, depth: int = 8) -> tuple[Value, int] | None:
 
 def _dense(op: Replacement, x: Value, mask: Value, extra: int) -> Value | None:
     """What `x` would hold at every place of the mask, were none left out."""
-    if x.shape is not None and (len(x.shape) <= extra or all(size == 1 for size in x.shape)):
+    if x.shape is not None and (len(x.shape) <= extra or is_one(x)):
         return x
     if not (node := x.producer()):
         return None
@@ -189,9 +187,8 @@ def _filled(x: Value) -> Value | None:
     while node := producer(x, "Reshape", "Slice"):
         x = operands(node)[0]
     expand = producer(x, "Expand")
-    shape = operands(expand)[0].shape if expand else None
-    is_one = shape is not None and all(size == 1 for size in shape)
-    return x if is_one or producer(x, "ConstantOfShape") else None
+    is_repeated = expand and is_one(operands(expand)[0])
+    return x if is_repeated or producer(x, "ConstantOfShape") else None
 
 
 def origin(mask: Value) -> Origin:

@@ -138,10 +138,7 @@ def _reduce(op: Replacement, x: Value, rows: Value, updates: Value) -> Value:
 
 
 def _scatter_rows(op: Replacement, x: Value, rows: Value, updates: Value, join: str) -> Value:
-    """Combines the updates of each row in logarithmic time: a radix sort, then a segmented scan.
-
-    `x` and `updates` are matrices, and `rows` says which row of `x` each update is for.
-    """
+    """Like `_reduce`, in logarithmic time: a radix sort, then a segmented scan."""
     dtype, spare, count = dtype_of(op.inputs(1)[0]), op.size(x, 0), op.size(rows, 0)
     places = op.arange(count)
 
