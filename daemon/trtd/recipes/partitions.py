@@ -17,16 +17,13 @@ REVISION = 1
 def partition_of(build: BuildConfig, info: ModelInfo, digests: dict[Path, str]) -> Partition | None:
     if not build.partition:
         return None
-    if build.fixed:
-        raise ModelError("fixed and partition = true cannot be used together. Remove one of them.")
-    if build.dynamic_batch:
-        raise ModelError(
-            "dynamic_batch and partition = true cannot be used together. Remove one of them."
-        )
-    if build.io_precision == "fp16":
-        raise ModelError(
-            "io_precision and partition = true cannot be used together. Remove one of them."
-        )
+    conflicts = {
+        "fixed": build.fixed,
+        "dynamic_batch": build.dynamic_batch,
+        "io_precision": build.io_precision == "fp16",
+    }
+    if key := next(filter(conflicts.get, conflicts), None):
+        raise ModelError(f"{key} and partition = true cannot be used together. Remove one of them.")
     if needs_calibration(build, info):
         raise ModelError(
             f'precision "{build.precision}" cannot be calibrated for the pieces of a partitioned '

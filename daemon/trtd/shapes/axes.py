@@ -47,6 +47,10 @@ def plain_names(names: Iterable[str | None]) -> list[str]:
     return list(dict.fromkeys(part for part in parts if not part.isdecimal()))
 
 
+def total(spans: Iterable[Span]) -> Span:
+    return Span(*map(sum, zip(*spans, strict=True)))
+
+
 def lookup(table: Mapping[str, T], name: str) -> T | None:
     """An exact name beats a glob, and a longer glob beats a shorter, whatever their order."""
     if name in table:
@@ -110,7 +114,7 @@ class Axes:
         if isinstance(dim, str):
             parts = [self.named(term, (*trail, name)) for term in terms(dim) or [dim.strip()]]
             known = [part for part in parts if part]
-            return Span(*map(sum, zip(*known, strict=True))) if known == parts else None
+            return total(known) if known == parts else None
         return dim or (self._profile.batch if name in self._leading else None)
 
 
@@ -150,15 +154,21 @@ def resolve(
         if not span and place[:2] not in chosen:
             raise Uncovered(place)
     by_position = {place[:2]: span or chosen[place[:2]] for place, span in spans.items()}
-    shapes = {
+    return Resolved(shape_ranges(inputs, by_position), written_values(profile, inputs))
+
+
+def shape_ranges(
+    inputs: tuple[Tensor, ...], spans: Mapping[tuple[str, int], Span]
+) -> dict[str, Range]:
+    """Of the dynamic inputs. `spans` has each dynamic axis, by input and position."""
+    return {
         t.name: Range.of(
-            Span(axis, axis, axis) if isinstance(axis, int) else by_position[t.name, position]
+            Span(axis, axis, axis) if isinstance(axis, int) else spans[t.name, position]
             for position, axis in enumerate(t.shape or ())
         )
         for t in inputs
         if dynamic_axes([t])
     }
-    return Resolved(shapes, written_values(profile, inputs))
 
 
 def written_spans(profile: Profile, inputs: tuple[Tensor, ...]) -> dict[DynamicAxis, Span | None]:

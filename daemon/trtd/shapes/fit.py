@@ -26,6 +26,7 @@ from trtd.shapes.axes import (
     dynamic_axes,
     resolve,
     terms,
+    total,
     written_spans,
     written_values,
 )
@@ -192,12 +193,8 @@ def _dims(
     axes = Axes(Profile(batch, dict(plain)), inputs)
     for name, span in named.items():
         if terms(name) and axes.named(name) != span:  # Its label is not the sum that it is.
-            pairs = (p for p in combinations(plain, 2) if _sum(plain[p[0]], plain[p[1]]) == span)
+            pairs = (p for p in combinations(plain, 2) if total(plain[n] for n in p) == span)
             yield name, next((" + ".join(pair) for pair in pairs), span)
-
-
-def _sum(one: Span, other: Span) -> Span:
-    return Span(*map(sum, zip(one, other, strict=True)))
 
 
 def _bounds(given: Range) -> str:

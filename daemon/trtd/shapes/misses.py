@@ -1,7 +1,7 @@
 """Shapes that a client asks for: whether they are possible, and the profile learned of them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -10,7 +10,16 @@ from trtd.base.names import LEARNED
 from trtd.config.profiles import LARGEST_AXIS, InputRanges, Profile, Range, Span
 from trtd.models.info import Tensor
 from trtd.recipes.recipe import fingerprint
-from trtd.shapes.axes import DynamicAxis, Resolved, describe, dynamic_axes, resolve, terms
+from trtd.shapes.axes import (
+    DynamicAxis,
+    Resolved,
+    describe,
+    dynamic_axes,
+    resolve,
+    shape_ranges,
+    terms,
+    total,
+)
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -100,16 +109,15 @@ def learn(
 ) -> Resolved:
     """`sums` corrects mislabelled axes. Axes that a trace found constant, or tied, stay so."""
     spans = _spans(inputs, shapes, sums, traced.shapes)
-    ranges = {t.name: _shape_range(t, spans) for t in inputs if dynamic_axes([t])}
     value_ranges = {
         name: _value_range(values.get(name, ()), limits) for name, limits in traced.values.items()
     }
-    return Resolved(ranges, value_ranges)
+    return Resolved(shape_ranges(inputs, spans), value_ranges)
 
 
 def _spans(
     inputs: tuple[Tensor, ...], shapes: Shapes, sums: Mapping[str, str], traced: Mapping[str, Range]
-) -> dict[DynamicAxis, Span]:
+) -> dict[tuple[str, int], Span]:
     named = named_sizes(inputs, shapes)
     sizes = {place: _size(place, shapes, named) for place in dynamic_axes(inputs)}
     seen = {p: traced[p.input].spans()[p.position] for p in sizes if p.input in traced}
@@ -117,12 +125,12 @@ def _spans(
     spans = {}
     for place, size in sizes.items():
         if summed := _summed(size, terms(sums.get(place.name or "", place.name)), named):
-            spans[place] = summed
+            spans[place[:2]] = summed
         elif place in seen:
             followed = (_following(size, seen[place], *leader) for leader in leaders)
-            spans[place] = next(filter(None, followed), _around(size, seen[place]))
+            spans[place[:2]] = next(filter(None, followed), _around(size, seen[place]))
         else:
-            spans[place] = bucket(size)
+            spans[place[:2]] = bucket(size)
     return spans
 
 
@@ -134,8 +142,7 @@ def _summed(size: int, parts: list[str], named: Mapping[str, int]) -> Span | Non
         return None
     if constant + sum(named[name] for name in names) != size:
         return None
-    spans = [Span(constant, constant, constant), *(bucket(named[name]) for name in names)]
-    return Span(*map(sum, zip(*spans, strict=True)))
+    return total([Span(constant, constant, constant), *(bucket(named[name]) for name in names)])
 
 
 def _size(place: DynamicAxis, shapes: Shapes, named: Mapping[str, int]) -> int:
@@ -161,20 +168,7 @@ def _following(size: int, traced: Span, leader: int, leader_traced: Span) -> Spa
     return Span(*(max(0, factor * n + offset) for n in bucket(leader)))
 
 
-def _shape_range(tensor: Tensor, spans: Mapping[DynamicAxis, Span]) -> Range:
-    return _range(
-        Span(axis, axis, axis)
-        if isinstance(axis, int)
-        else spans[DynamicAxis(tensor.name, at, axis)]
-        for at, axis in enumerate(tensor.shape or ())
-    )
-
-
 def _value_range(numbers: Sequence[int], traced: Range) -> Range:
     if len(numbers) != len(traced.min):
         return traced
-    return _range(map(_around, numbers, traced.spans()))
-
-
-def _range(spans: Iterable[Span]) -> Range:
-    return Range(*zip(*spans, strict=True))
+    return Range.of(map(_around, numbers, traced.spans()))

@@ -1,7 +1,7 @@
 """A written profile beside one model: the names that match, its constants, and flags over it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trtd.base.errors import ModelError, did_you_mean, quoted
@@ -17,11 +17,7 @@ def unmatched(profile: Profile, inputs: tuple[Tensor, ...]) -> list[str]:
     """A sentence for each name in the profile that the model lacks."""
     names, axes = [tensor.name for tensor in inputs], _named_axes(inputs)
     used_inputs, used_dims = _used_inputs(profile, inputs), _used_dims(profile, axes)
-    sentences = [
-        f'it has no input "{key}".{did_you_mean(key, names)} Its inputs: {quoted(names)}.'
-        for key in profile.inputs
-        if key not in used_inputs
-    ]
+    sentences = [_no_input(key, names) for key in profile.inputs if key not in used_inputs]
     sentences += [_no_axis(key, axes) for key in profile.dims if key not in used_dims]
     return sentences + broken_sums(profile, inputs)
 
@@ -67,6 +63,10 @@ def _unknown_parts(profile: Profile, axes: list[str]) -> Iterator[tuple[str, str
             yield from ((key, part) for part in plain_names([dim.strip()]) if part not in known)
 
 
+def _no_input(name: str, inputs: list[str]) -> str:
+    return f'it has no input "{name}".{did_you_mean(name, inputs)} Its inputs: {quoted(inputs)}.'
+
+
 def _no_axis(name: str, axes: list[str]) -> str:
     hint = did_you_mean(name, axes)
     return f'it has no dynamic axis "{name}".{hint} Its named axes: {quoted(axes)}.'
@@ -78,13 +78,10 @@ def fixed_inputs(
     """A name that the model lacks is an error in its sidecar, and is skipped anywhere else."""
     fixed = (build.fixed or {}) | layers.profiles[profile].fixed
     own = layers.sidecar.profiles.get(profile)
-    in_sidecar: Mapping[str, Constant] = (layers.sidecar.build.fixed or {}) | (
-        own.fixed if own else {}
-    )
+    in_sidecar = (layers.sidecar.build.fixed or {}) | (own.fixed if own else {})
     names = [tensor.name for tensor in inputs]
     for name in sorted(fixed.keys() & in_sidecar.keys() - set(names)):
-        hint = did_you_mean(name, names)
-        raise ModelError(f'fixed: it has no input "{name}".{hint} Its inputs: {quoted(names)}.')
+        raise ModelError(f"fixed: {_no_input(name, names)}")
     if inputs and fixed.keys() >= set(names):
         raise ModelError(
             "fixed names every input, which leaves an engine nothing to do. Remove one."

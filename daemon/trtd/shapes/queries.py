@@ -61,10 +61,8 @@ Lookup = Callable[[ShapeQuery, SourceModel], ShapeAnswer | None]
 
 
 def axis_queries(profile: Profile, inputs: tuple[Tensor, ...]) -> tuple[AxisQuery, ...]:
-    axes, sums = (
-        Axes(profile, inputs),
-        {n: d for n, d in profile.dims.items() if isinstance(d, str)},
-    )
+    axes = Axes(profile, inputs)
+    sums = {n: d for n, d in profile.dims.items() if isinstance(d, str)}
     return tuple(
         AxisQuery(*place, axes.at(place), sums.get(place.name or ""))
         for place in dynamic_axes(inputs)
