@@ -5,7 +5,6 @@ other axes. Sizes chosen through these rules keep every relation that the traces
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from operator import add, mul
 from statistics import median_high
 
@@ -23,50 +22,26 @@ from trtd.runtime.protocol import Range
 _HEADROOM = 2
 
 Choice = Callable[[tuple[int, ...]], int]  # a size for a free axis, given those in the samples
-
-
-@dataclass(frozen=True)
-class Settled:
-    """Follows the profile."""
-
-    sizes: Sizes
-
-    def size(self, corner: Bound, choose: Choice) -> int:
-        return self.sizes.at(corner)
-
-
-@dataclass(frozen=True)
-class Free:
-    sizes: Sizes
-
-    def size(self, corner: Bound, choose: Choice) -> int:
-        return choose(self.sizes.samples)
-
-
-@dataclass(frozen=True)
-class Combined:
-    """What joining two axes gives, or flattening them."""
-
-    combine: Callable[[int, int], int]
-    left: "Rule"
-    right: "Rule"
-
-    def size(self, corner: Bound, choose: Choice) -> int:
-        return self.combine(self.left.size(corner, choose), self.right.size(corner, choose))
-
-
-@dataclass(frozen=True)
-class Scaled:
-    scale: int
-    base: "Rule"
-    offset: int
-
-    def size(self, corner: Bound, choose: Choice) -> int:
-        return max(self.scale * self.base.size(corner, choose) + self.offset, 0)
-
-
-Rule = Settled | Free | Combined | Scaled
+Rule = Callable[[Bound, Choice], int]  # an axis's size at one corner of the range
 Rules = Mapping[str, list[Rule]]  # for each axis of each dynamic input
+
+
+def _settled(sizes: Sizes) -> Rule:
+    """Follows the profile."""
+    return lambda corner, _: sizes.at(corner)
+
+
+def _free(sizes: Sizes) -> Rule:
+    return lambda _, choose: choose(sizes.samples)
+
+
+def _combined(combine: Callable[[int, int], int], left: Rule, right: Rule) -> Rule:
+    """What joining two axes gives, or flattening them."""
+    return lambda corner, choose: combine(left(corner, choose), right(corner, choose))
+
+
+def _scaled(scale: int, base: Rule, offset: int) -> Rule:
+    return lambda corner, choose: max(scale * base(corner, choose) + offset, 0)
 
 
 def shape_ranges(
@@ -81,37 +56,35 @@ def shape_ranges(
         return {name: shapes[name] for name in names if name in shapes}
 
     loose = {axis.sizes for axes in traced.values() for axis in axes if axis.may_follow_data}
-    explained = _explain(loose, boundaries.from_shapes, boundaries.counts)
+    explained, has_free = _explain(loose, boundaries.from_shapes, boundaries.counts)
     rules = {
-        name: [explained[a.sizes] if a.may_follow_data else Settled(a.sizes) for a in axes]
+        name: [explained[a.sizes] if a.may_follow_data else _settled(a.sizes) for a in axes]
         for name, axes in traced.items()
     }
-    below: Choice = _half
-    above: Choice = _double
-    if any(isinstance(rule, Free) for rule in explained.values()):
-        below, above = _runnable_headroom(piece, rules, values)
+    below, above = _runnable_headroom(piece, rules, values) if has_free else (_half, _double)
     corners = _at(rules, "min", below), _at(rules, "opt", _usual), _at(rules, "max", above)
     return {name: _rising(*(corner[name] for corner in corners)) for name in rules}
 
 
 def _explain(
     axes: Collection[Sizes], from_shapes: Collection[Sizes], counts: Collection[Sizes]
-) -> dict[Sizes, Rule]:
+) -> tuple[dict[Sizes, Rule], bool]:
     """Axes that were equal in every run share a rule, whether or not they must be equal.
 
     `from_shapes` are axes that data cannot reach. `counts` follow data even if they never changed.
+    Also returns whether any axis is free.
     """
-    settled = {sizes: Settled(sizes) for sizes in sorted(from_shapes) if sizes.varies}
+    settled = {sizes: _settled(sizes) for sizes in sorted(from_shapes) if sizes.varies}
     free: dict[Sizes, Rule] = {}
     rules: dict[Sizes, Rule] = {}
     # Smallest first, so that the others are whole multiples of those that are free.
     for sizes in sorted(axes, key=lambda each: (sum(each.runs), each)):
         if sizes in settled or not (sizes.varies or sizes in counts):
-            rules[sizes] = Settled(sizes)
+            rules[sizes] = _settled(sizes)
             continue
         fits = (_fit(sizes.runs, *term) for term in _terms(free, settled))
-        rules[sizes] = next(filter(None, fits), None) or free.setdefault(sizes, Free(sizes))
-    return rules
+        rules[sizes] = next(filter(None, fits), None) or free.setdefault(sizes, _free(sizes))
+    return rules, bool(free)
 
 
 def _terms(
@@ -122,16 +95,17 @@ def _terms(
     for sizes, rule in free.items():
         for other, its_rule in {**settled, **free}.items():
             for combine in (mul, add):
-                yield tuple(map(combine, sizes.runs, other.runs)), Combined(combine, rule, its_rule)
+                runs = tuple(map(combine, sizes.runs, other.runs))
+                yield runs, _combined(combine, rule, its_rule)
 
 
-def _fit(runs: tuple[int, ...], term: tuple[int, ...], base: Rule) -> Scaled | None:
+def _fit(runs: tuple[int, ...], term: tuple[int, ...], base: Rule) -> Rule | None:
     pairs = sorted(zip(term, runs, strict=True))
     (low, at_low), (high, at_high) = pairs[0], pairs[-1]
     scale = (at_high - at_low) // (high - low) if high > low else 0
     offset = at_low - scale * low
     fits = scale > 0 and all(scale * x + offset == y for x, y in pairs)
-    return Scaled(scale, base, offset) if fits else None
+    return _scaled(scale, base, offset) if fits else None
 
 
 def _runnable_headroom(
@@ -164,7 +138,7 @@ def _runnable_headroom(
 
 
 def _at(rules: Rules, corner: Bound, choose: Choice) -> dict[str, list[int]]:
-    return {name: [rule.size(corner, choose) for rule in axes] for name, axes in rules.items()}
+    return {name: [rule(corner, choose) for rule in axes] for name, axes in rules.items()}
 
 
 def _rising(*corners: list[int]) -> Range:

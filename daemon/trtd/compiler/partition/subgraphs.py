@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
+from trtd.compiler.graph.inference import declared
 from trtd.compiler.graph.structure import bodies, reads, results, walk
 
 
@@ -68,7 +69,8 @@ def extract(
             value.type = value.shape = None
     for body in graph.subgraphs():
         for value in (*body.inputs, *made_by(body)):
-            _forget_axis_names(value)
+            unnamed = declared(value).shape
+            value.shape = None if unnamed is None else ir.Shape(unnamed)
     return piece
 
 
@@ -80,10 +82,3 @@ def extract_upstream(
     for value in piece.graph.outputs:
         value.type = value.shape = None
     return piece
-
-
-def _forget_axis_names(value: ir.Value) -> None:
-    if value.shape is not None and isinstance(value.type, ir.TensorType):
-        value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-    else:
-        value.shape = None

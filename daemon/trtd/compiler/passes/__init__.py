@@ -1,1 +1,1 @@
-"""Rewrites of a graph, the same for every backend. Each pass is a module with a class `Pass`."""
+"""Rewrites of a graph, the same for every backend. Each pass is a module with an `apply`."""

@@ -7,7 +7,7 @@ garbage.
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -85,7 +85,11 @@ class Quantisation:
         self.layers = self._find(model.graph, weights)
         limits, moments = {}, {}
         if data and not self.weights_only:
-            self._require_layers()
+            if not self.layers:
+                raise Refused(
+                    f"{format.name} has nothing to quantise: {self._takes()}. "
+                    'Use precision = "fp16".'
+                )
             limits = calibrate(model, [layer.source for layer in self.layers], data, self._method)
         elif data and self.layers:
             moments = measure_moments(model, self.layers, data)
@@ -114,13 +118,6 @@ class Quantisation:
     def _find(self, nodes: Iterable[ir.Node], weights: Constants) -> list[Layer]:
         free = (node for node in nodes if not is_exempt(node, self._keep_fp32))
         return find_layers(free, weights, self._format)
-
-    def _require_layers(self) -> None:
-        if not self.layers:
-            raise Refused(
-                f"{self._format.name} has nothing to quantise: {self._takes()}. "
-                'Use precision = "fp16".'
-            )
 
     def _takes(self) -> str:
         *others, last = self._format.operators
@@ -156,11 +153,7 @@ class Quantisation:
 
 # What Q/DQ nodes give in one graph, by name. Layers share those of a tensor that they both read.
 Made = dict[str, ir.Value]
-
-
-class _Rounded(NamedTuple):
-    steps: Array
-    scales: Array  # Of the same rank.
+_Rounded = tuple[Array, Array]  # Steps, and scales of the same rank.
 
 
 @dataclass
@@ -228,12 +221,12 @@ class Quantiser:
             order = (1 - layer.axis, layer.axis)
             moments = self.moments.get(layer.name)
             parts = self.format.blocks.round(values.transpose(order), layer.block, dtype, moments)
-            rounded = _Rounded(*(np.ascontiguousarray(each.transpose(order)) for each in parts))
+            steps, scales = (np.ascontiguousarray(each.transpose(order)) for each in parts)
         else:
             others = tuple(other for other in range(values.ndim) if other != layer.axis)
             scales = self.format.scales(np.abs(values).max(others, keepdims=True, initial=0), dtype)
-            rounded = _Rounded(self.format.steps(values, scales), scales)
-        return self._rounded.setdefault(name, rounded)
+            steps = self.format.steps(values, scales)
+        return self._rounded.setdefault(name, (steps, scales))
 
     def _dtype(self, layer: Layer, half: Half | None) -> np.dtype[Any]:
         return (half.element_type if half else self.weights[layer.weight].dtype).numpy()

@@ -40,12 +40,9 @@ class Chooser:
         self._share_positions()
         self._fit_memory()
         if not narrows_by_runs:  # Halving would only guess at a limit that runs can find.
-            for fault in filter(None, map(self._fault_at, (_OPT, _MIN, _MAX))):
-                if fault.step == RUNTIME_STEP:
-                    return fault
-                break
-            else:
-                return None
+            fault = next(filter(None, map(self._fault_at, (_OPT, _MIN, _MAX))), None)
+            if not fault or fault.step == RUNTIME_STEP:
+                return fault
         return self.narrow_until_it_runs()
 
     def corner(self, bound: int) -> dict[str, int]:

@@ -130,10 +130,8 @@ class Evidence:
             return _exactly(final)
         if flags.get("do_resize", 1):
             size = stated(f"size.{side}", "size")
-            shortest, longest = (
-                stated("size.shortest_edge"),
-                stated("size.longest_edge", "max_size"),
-            )
+            shortest = stated("size.shortest_edge")
+            longest = stated("size.longest_edge", "max_size")
             if size and not longest and not flags.get("keep_aspect_ratio"):
                 return _exactly(size)
             if longest:

@@ -49,7 +49,7 @@ class Space:
             namesakes = (r for other, r in pairs if axis["name"] and other["name"] == axis["name"])
             role = min(namesakes, key=order.index, default=role)
             label = axis["name"] or f"{axis['input']}[{axis['position']}]"
-            written = _span(axis["span"])
+            written = (span[0], span[1], span[2]) if (span := axis["span"]) else None
             # A decoder's dozens of unnamed caches would take too long to relate one by one.
             is_merged = role in (Role.BATCH, Role.PAST) and not is_meaningful(axis["name"])
             position = axis["position"] * (role is Role.PAST)
@@ -116,7 +116,3 @@ class Space:
             if not mask.written and not any(self._depends(v.name, mask.name) for v in pasts):
                 mask.terms = {v.name: 1 for v in (*pasts, *new[:1])}
                 mask.offset = 0 if new else mask.offset or 1
-
-
-def _span(numbers: list[int] | None) -> Span | None:
-    return (numbers[0], numbers[1], numbers[2]) if numbers else None
