@@ -12,6 +12,9 @@ from trtd.models.wire import Region, Wire
 
 # Beyond what the file itself holds.
 MOST_INLINED_NODES = 100_000
+# Checking a node takes 1 ms and 40 KB, so a small file gets fewer: the first figure, the second
+# for each node and weight that it holds, and one for each so many of its bytes.
+_FREE_NODES, _NODES_EACH, _BYTES_A_NODE = 5_000, 50, 1_000
 MOST_INLINED_BYTES = 256 << 20
 DEEPEST_CALLS = 64  # Subgraphs count too.
 
@@ -29,7 +32,7 @@ class _Attribute(IntEnum):
     NAME, GRAPH, GRAPHS, REFERENCE = 1, 6, 11, 21
 
 
-_GRAPH_NODE = 1
+_GRAPH_NODE, _GRAPH_WEIGHT = 1, 5
 
 
 class _Unit(Enum):
@@ -45,15 +48,17 @@ def check_inlined_size(wire: Wire, graphs: list[Region], functions: list[Region]
     sizes = _Sizes(wire, functions)
     size = _total(sizes.of_nodes(graph, _GRAPH_NODE, 0) for graph in graphs)
     stored = sum(map(_length, (*graphs, *functions)))
-    if size[_Unit.NODES] > sizes.nodes_read + MOST_INLINED_NODES:
-        excess = f"{MOST_INLINED_NODES:,} nodes"
+    held = sizes.nodes_read + sum(1 for graph in graphs for _ in wire.parts(graph, _GRAPH_WEIGHT))
+    most = min(MOST_INLINED_NODES, _FREE_NODES + _NODES_EACH * held + stored // _BYTES_A_NODE)
+    if size[_Unit.NODES] > sizes.nodes_read + most:
+        excess = f"{most:,} nodes"
     elif size[_Unit.BYTES] > stored + MOST_INLINED_BYTES:
         excess = f"{MOST_INLINED_BYTES >> 20} MiB"
     else:
         return
     raise ModelError(
-        f"inlining its functions would add more than {excess}, which is past trtd's limit. "
-        "Split the model, or export its repeated calls as a Loop."
+        f"inlining its functions would add more than {excess}, which is past trtd's limit for "
+        "a file of its size. Split the model, or export its repeated calls as a Loop."
     )
 
 
