@@ -100,6 +100,18 @@ def test_the_brightest_image_gives_a_folder_its_bits_unless_the_sidecar_does(sit
 
 
 @pytest.mark.parametrize(
+    ("spots", "is_12_bits"),
+    [([65535] * 20, True), ([5000], True), (range(4096, 65535, 3000), False)],
+    ids=["hot", "warm", "stars"],
+)
+def test_hot_pixels_do_not_decide_the_bits(site, spots, is_12_bits):
+    pixels = np.full((100, 100), 4000, np.uint16)
+    pixels[0, : len(spots)] = spots
+    shades = first(images(site, ANY, RAW, files={"a.png": saved(Image.fromarray(pixels))}))
+    assert np.median(shades) == (249 if is_12_bits else 16)
+
+
+@pytest.mark.parametrize(
     ("mode", "kind"),
     [("RGB", "JPEG"), ("RGB", "TIFF"), ("RGB", "WEBP"), ("I;16", "PNG"), ("I;16", "TIFF")],
 )

@@ -32,6 +32,22 @@ def test_a_photos_shape_comes_from_its_header(site):
         assert dataset(site).shapes() == [{"x": (1, 3, 6000, 8000)}]
 
 
+def test_a_huge_photo_is_run_only_if_it_is_resized(site):
+    files = {"a.png": saved(Image.new("1", (4000, 3000)))}
+    with in_megabytes(20), pytest.raises(Refused, match="set `size`"):
+        next(dataset(images(site, ANY, RAW, files=files)).cases())
+    (case,) = dataset(images(site, ANY, RAW + "size = 32", files=files)).cases()
+    assert case["x"].shape == (1, 3, 32, 32)
+
+
+@pytest.mark.parametrize(("shape", "order"), [((1, 3, 3000, 3000), "C"), ((9, 3, 1000, 1000), "F")])
+def test_a_small_file_is_not_unpacked_to_a_huge_sample(site, shape, order):
+    put(site, taking(tensor("x", ANY)), "s.npz", {})
+    np.savez_compressed(site.models / "s.npz", x=np.zeros(shape, np.uint8, order))
+    with in_megabytes(20), pytest.raises(Refused, match="unpacks to 102 MiB"):
+        next(dataset(site).cases())
+
+
 def test_an_arrays_shape_comes_from_its_header(site):
     put(site, taking(tensor("x", ANY)), "s.npz", {})
     shape = (1, 3, 2048, 2048)

@@ -24,6 +24,8 @@ from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
 _HOW = "Write it with numpy.savez: one array per input, with samples along the first axis."
+# What is read at once is too large if it is past both: its bytes, and its ratio to the file's.
+_MOST_UNPACKED, _MOST_PACKING = 100 << 20, 10
 
 
 class _NotNpz(Exception):
@@ -36,6 +38,7 @@ class _StoredArray:
     member: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    is_column_major: bool  # its rows are spread over the whole file
 
     def read(self) -> Array:
         with _archive(self.path) as archive, archive.open(self.member) as file:
@@ -44,8 +47,8 @@ class _StoredArray:
     def rows(self) -> Iterator[Array]:
         """The slices along the first axis. Raw bytes only: nothing is ever unpickled."""
         with _archive(self.path) as archive, archive.open(self.member) as file:
-            _, column_major, _ = _read_header(file)
-            if column_major:  # its rows are spread over the whole file
+            _read_header(file)
+            if self.is_column_major:
                 yield from np.frombuffer(file.read(), self.dtype).reshape(self.shape, order="F")
                 return
             size = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -58,8 +61,10 @@ def _list_arrays(path: Path) -> dict[str, _StoredArray]:
     with _archive(path) as archive:
         for member in archive.namelist():
             with archive.open(member) as file:
-                shape, _, dtype = _read_header(file)
-            arrays[member.removesuffix(".npy")] = _StoredArray(path, member, shape, dtype)
+                shape, by_column, dtype = _read_header(file)
+            arrays[member.removesuffix(".npy")] = _StoredArray(
+                path, member, shape, dtype, by_column
+            )
     return arrays
 
 
@@ -95,6 +100,11 @@ class _Column:
 
     def samples(self) -> Iterable[Array]:
         return [self.array.read()] if self.is_one_sample else self.array.rows()
+
+    def bytes_at_once(self) -> int:
+        is_whole = self.is_one_sample or self.array.is_column_major
+        width = max(self.array.dtype.itemsize, self.input.dtype.itemsize)
+        return math.prod(self.array.shape[0 if is_whole else 1 :]) * width
 
     def shape(self, step: int) -> tuple[int, ...]:
         """Of the input's value, when a case takes `step` samples."""
@@ -163,7 +173,13 @@ class ArrayFile:
             yield case
 
     def _samples(self, column: _Column) -> Iterator[Array]:
-        dtype = column.input.dtype
+        dtype, size = column.input.dtype, column.bytes_at_once()
+        if size > max(_MOST_UNPACKED, _MOST_PACKING * column.array.path.stat().st_size):
+            raise Refused(
+                f'"{column.input.name}" in {self.title} unpacks to {size >> 20:,} MiB at once, and '
+                f"the limit for a compressed file is {_MOST_UNPACKED >> 20} MiB. "
+                "Use smaller samples, or save them with numpy.savez."
+            )
         try:
             for index, row in enumerate(column.samples()):
                 subject = f'sample {index} of "{column.input.name}" in {self.title}'

@@ -6,17 +6,31 @@ import numpy as np
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
+from trtd.runtime.arrays import Array
+
 FULL = 16
+_MOST_GUESSED = 12  # Bits. Only a value past these can be a hot pixel.
+# One value in so many may be a hot pixel, and more if they stand far above all the others.
+_RARE, _RARE_IF_APART = 100_000, 200
 _WIDE_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 
 
 def brightest(image: ImageFile) -> int | None:
     """None unless it has 16 bits and leaves their range open. Call it before it is loaded."""
     if _is_wide_colour(image):  # Pillow keeps only the high bytes.
-        return int(np.asarray(image)[..., :3].max()) << 8 | 0xFF
+        return _without_hot_pixels(np.asarray(image)[..., :3], _MOST_GUESSED - 8) << 8 | 0xFF
     if _is_wide_grey(image) and not _states_its_range(image):
-        return int(np.asarray(image).max())
+        return _without_hot_pixels(np.asarray(image), _MOST_GUESSED)
     return None
+
+
+def _without_hot_pixels(values: Array, bits: int) -> int:
+    """The largest value. The highlights of a dim picture, such as stars, fade down to the rest."""
+    lit, above = int(np.count_nonzero(values)), int(np.count_nonzero(values >= 1 << bits))
+    is_apart = above == np.count_nonzero(values >= 2 << bits)
+    if above < lit and above <= max(3, lit // (_RARE_IF_APART if is_apart else _RARE)):
+        return int(values.max(initial=0, where=values < 1 << bits))
+    return int(values.max())
 
 
 def in_8_bits(image: ImageFile, bits: int, again: ImageFile) -> Image.Image:

@@ -24,6 +24,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LETTERBOX_GREY = 114
 _CHEAP_PIXELS = 4_000_000
+_MOST_UNRESIZED = 9_000_000  # Pixels, as in a 4K frame. A run needs about 100 bytes for each.
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF's orientations
 
 
@@ -62,15 +63,29 @@ class ImageFiles:
             size = np.max([sizing.final(size, self.steps) for size in sizes], axis=0).tolist()
             shape = (*size, channels) if self.steps["channels_last"] else (channels, *size)
             yield {self.pixels.name: (step, *shape) if len(self.pixels.dims or ()) == 4 else shape}
-            if any(self.steps.get(name) for name in ("stretch", "letterbox", "crop", "pad")):
+            if self._has_one_size:
                 return
 
     def _batch_size(self, batches: Mapping[str, int]) -> int:
         dims = self.pixels.dims or ()
         return (dims[0] or batches.get(self.pixels.name, 1)) if len(dims) == 4 else 1
 
+    def _check_size(self, path: Path, title: str) -> None:
+        size = _upright_size(path, title)
+        is_own = sizing.final(size, self.steps) == size and not self._has_one_size
+        if is_own and size[0] * size[1] > _MOST_UNRESIZED:
+            raise Refused(
+                f"{title} has over {_MOST_UNRESIZED:,} pixels, and nothing resizes it, so it is "
+                "too large to run on the CPU. Shrink it, or set `size` under [images]."
+            )
+
+    @property
+    def _has_one_size(self) -> bool:
+        return any(self.steps.get(name) for name in ("stretch", "letterbox", "crop", "pad"))
+
     def cases(self, fitting: Fitting) -> Iterator[Case]:
         for file in self.files:  # The gate takes only the first few.
+            self._check_size(*file)
             _check(*file)
         dims, step = self.pixels.dims or (), self._batch_size(fitting.batches)
         channels, is_last = self.steps["channels"], self.steps["channels_last"]

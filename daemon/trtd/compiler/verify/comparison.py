@@ -121,7 +121,9 @@ def _measure_floats(subject: str, pairs: list[Pair], min_cosine: float) -> Compa
         compared = np.isfinite(expected) & ~masked
         if not np.isfinite(actual[compared]).all():
             return Comparison(f"{subject} has infinities or NaN where the original has none")
-        finite.append((np.where(compared, expected, 0), np.where(compared, actual, 0)))
+        if not compared.all():  # An output may be too large to copy for nothing.
+            expected, actual = np.where(compared, expected, 0), np.where(compared, actual, 0)
+        finite.append((expected, actual))
     notes: tuple[str, ...] = ()
     if not all(np.isfinite(expected).all() for expected, _ in pairs):
         notes = (f"the original's {subject} has infinities or NaN, which were not compared",)
@@ -203,10 +205,8 @@ def _by_channel(pairs: Sequence[Pair]) -> Iterator[tuple[int, Array, Array]]:
         for axis in sorted({1, expected.ndim - 1}) if expected.size else ():
             groups[axis, expected.shape[axis]].append((expected, actual))
     for (axis, count), group in groups.items():
-        sides = [
-            np.hstack([np.moveaxis(values, axis, 0).reshape(count, -1) for values in side])
-            for side in zip(*group, strict=True)
-        ]
+        rows = [[np.moveaxis(side, axis, 0).reshape(count, -1) for side in pair] for pair in group]
+        sides = list(map(np.hstack, zip(*rows, strict=True))) if rows[1:] else rows[0]
         yield axis, sides[0], sides[1]
 
 
