@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness.models import sequence_model
 from tests.limits.graphs import endless, parsed
+from tests.samples.forms import read
+from trtd.launcher.time_limits import TimeLimits
 
 
 def is_running(row):
@@ -62,6 +64,13 @@ def test_no_step_runs_an_endless_loop_for_long(site, fast_timer):
     for row in rows:
         assert (row["state"], row["path"]) == ("failed", None), row
         assert "did not end within its limit of processor time, 15s" in row["error"], row
+        assert "If it has a Loop" in row["error"], row
+
+
+def test_a_slow_run_of_a_graph_with_no_loop_blames_none(site):
+    site.drop("a.onnx", sequence_model())
+    overrun = TimeLimits.for_step(read(site).outcome, 0).overrun(-signal.SIGPROF, "proving")
+    assert ("Loop" in str(overrun), "smaller" in str(overrun)) == (False, True)
 
 
 def test_a_loop_that_grows_for_ever_fails_before_the_host_runs_short(site):

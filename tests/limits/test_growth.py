@@ -3,8 +3,10 @@
 import tracemalloc
 
 import msgspec
+import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx import TensorProto
 
 from tests.limits.graphs import calling, feeding_det, parsed
 from tests.units.test_model_info import info_of
@@ -12,6 +14,7 @@ from trtd.base.errors import ModelError
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.session import Session
 from trtd.compiler.repair import simplification
+from trtd.compiler.verify.oracle import Oracle
 from trtd.models.access import AllowedPaths
 from trtd.models.files import ModelFiles
 from trtd.models.info import ModelInfo
@@ -22,17 +25,17 @@ BRANCH = "branch () => (float[2] o) { o = %s }"
 IF = "c = Constant<value = bool {1}>() %s = If(c) <then_branch%s, else_branch%s>"
 CALLED, GIVEN = f" = {BRANCH % 'NEXT(a)'}", ": graph = @g"
 PASSED_TWICE = f"b = NEXT<g = branch () => (float[2] o) {{ {IF % ('o', GIVEN, GIVEN)} }}>(a)"
-WEIGHT = f"w = Constant<value = float[5000] {{{', '.join('1' * 5000)}}}>() b = Relu(a)"
+WEIGHT = f"w = Constant<value = float[70000] {{{', '.join('1' * 70000)}}}>() b = Relu(a)"
 
 
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (calling(30, TWICE), "100,000 nodes"),
-        (calling(20, IF % ("b", CALLED, CALLED)), "100,000 nodes"),
+        (calling(30, TWICE), "nodes, which is past"),
+        (calling(20, IF % ("b", CALLED, CALLED)), "nodes, which is past"),
         (
             calling(30, TWICE, main=(IF % ("y", CALLED, CALLED)).replace("NEXT(a)", "f.F0(x)")),
-            "100,000",
+            "nodes, which is past",
         ),
         (
             calling(
@@ -42,9 +45,10 @@ WEIGHT = f"w = Constant<value = float[5000] {{{', '.join('1' * 5000)}}}>() b = R
                 last=IF % ("b", GIVEN, GIVEN),
                 attributes="<g>",
             ),
-            "100,000 nodes",
+            "nodes, which is past",
         ),
-        (calling(14, TWICE, last=WEIGHT), "256 MiB"),
+        (calling(15, TWICE), "6,60. nodes"),
+        (calling(10, TWICE, last=WEIGHT), "256 MiB"),
         (calling(3, "b = NEXT(a)", last="b = f.F1(a)"), '"F1" calls itself'),
         (calling(2000, "b = NEXT(a)"), "deeper than 64"),
     ],
@@ -55,10 +59,17 @@ def test_functions_that_inline_to_too_much_are_refused_on_reading(model, cause):
 
 
 def test_ordinary_functions_are_read():
-    model = calling(14, TWICE)
+    model = calling(10, TWICE)
     model.functions[-1].name = "Relu"  # As an exporter names a module that wraps the operator.
     for call in model.functions[-2].node:
         call.op_type = "Relu"
+    assert "Relu" in info_of(model.SerializeToString()).operators
+
+
+def test_a_model_with_many_weights_may_inline_to_more():
+    """As a language model does, whose layers call one function."""
+    model = calling(14, TWICE)
+    model.graph.initializer.extend(TensorProto(name=f"w{n}", data_type=1) for n in range(1000))
     assert "Relu" in info_of(model.SerializeToString()).operators
 
 
@@ -98,11 +109,28 @@ def makers(count):
     ]
 
 
-@pytest.mark.parametrize("model", makers(50_000_000))
+@pytest.mark.parametrize("model", makers(12_500_000))
 def test_a_graph_that_makes_a_huge_constant_is_not_run(model):
     normalise(graph := ir.from_proto(model))
-    with pytest.raises(Refused, match="makes 762 MiB from constants"):
+    with pytest.raises(Refused, match="makes 190 MiB"):
         Session(graph)
+
+
+def oracle_of(body, constants):
+    model = parsed(f"""g (float[batch] x) => (float y) <{constants}> {{
+        rows = Shape(x) shape = Concat<axis = 0>(rows, sides) {body}
+        y = ReduceMax<keepdims = 0>(c) }}""")
+    normalise(graph := ir.from_proto(model))
+    return Oracle(graph)
+
+
+@pytest.mark.parametrize("maker", ["ConstantOfShape(shape)", "Expand(top, shape)"])
+def test_a_mask_is_made_but_not_a_huge_tensor_that_follows_the_batch(maker):
+    oracle = oracle_of(f"top = ReduceMax(x) c = {maker}", "int64[2] sides = {4096, 4096}")
+    assert oracle.run({"x": np.zeros(1, np.float32)})["y"] == 0
+    for run in (oracle.run, oracle.extremes):
+        with pytest.raises(Refused, match="makes 768 MiB"):
+            run({"x": np.zeros(12, np.float32)})
 
 
 @pytest.mark.parametrize("model", makers(2_000_000))
@@ -116,11 +144,18 @@ def test_folding_computes_nothing_that_it_would_not_keep(model):
         tracemalloc.stop()
 
 
-def test_a_huge_constant_before_a_refused_operator_fails_in_little_memory(site):
-    model = site.drop("a.onnx", makers(50_000_000)[0])
+BATCHED = parsed("""g (float[batch] x) => (float[batch] y)
+    <int64[1] many = {200000000}, int64[3] pairs = {-1, 2, 2}> {
+    rows = Shape(x) shape = Concat<axis = 0>(rows, many) c = ConstantOfShape(shape)
+    m = Reshape(c, pairs) d = Det(m) s = ReduceSum<keepdims = 0>(d) y = Add(x, s) }""")
+
+
+@pytest.mark.parametrize("model", [makers(50_000_000)[0], BATCHED], ids=["static", "batched"])
+def test_a_huge_constant_before_a_refused_operator_fails_in_little_memory(site, model):
+    model = site.drop("a.onnx", model)
     capped = ["prlimit", f"--data={600 << 20}"]
     error = site.trtd("build", model, expect=1, prefix=capped).stderr
-    assert ('operator "Det"' in error, "762 MiB" in error) == (True, True), error
+    assert ('operator "Det"' in error, "MiB, and trtd runs no" in error) == (True, True), error
 
 
 def test_a_run_that_its_data_makes_too_large_is_given_up(site):

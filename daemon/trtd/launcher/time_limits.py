@@ -12,6 +12,9 @@ from trtd.models.results import SampleSet, SourceModel
 _MB = 1e6
 # Each is seconds, and seconds for each MB.
 _RUN, _STEP, _ANALYSIS = (15, 15), (300, 10), (180, 1)
+_END_THE_LOOP = (
+    "If it has a Loop, export it with one that ends, or set the input that ends it with `fixed`."
+)
 _MORE = "If it only needs more, raise workers.timeout, and this limit grows with it."
 
 
@@ -23,6 +26,7 @@ class TimeLimits:
     step: float = 0  # Of the whole task.
     step_counts_runs: bool = False
     step_cure: str = "Simplify the graph."
+    may_loop: bool = True
 
     @classmethod
     def for_runs(cls, model_size: int, timeout: float) -> "TimeLimits":
@@ -34,7 +38,8 @@ class TimeLimits:
         sets = (each for each in model.data.values() if isinstance(each, SampleSet))
         samples = (*model.data.values(), *(f for each in sets for f in each.members.values()))
         size = model.size + sum(file.stamp.size for file in samples)
-        return cls(_scaled(_RUN, model.size, timeout), _scaled(_STEP, size, timeout))
+        run, step = _scaled(_RUN, model.size, timeout), _scaled(_STEP, size, timeout)
+        return cls(run, step, may_loop="Loop" in model.info.operators)
 
     @classmethod
     def for_analysis(cls, model_size: int, timeout: float) -> "TimeLimits":
@@ -46,10 +51,10 @@ class TimeLimits:
         numbers = (-code, code - 128)  # Directly, or as a container runner says it.
         if self.run and (signal.SIGPROF in numbers or code == errno.ENOMEM):
             time = f"processor time, {format_duration(round(self.run))} or more"
+            cure = _END_THE_LOOP if self.may_loop else "Make its tensors smaller."
             return Overran(
                 f"a run of the graph did not end within its limit of "
-                f"{'memory' if code == errno.ENOMEM else time}, while {phase}. If it has a Loop, "
-                f"export it with one that ends, or set the input that ends it with `fixed`. {_MORE}"
+                f"{'memory' if code == errno.ENOMEM else time}, while {phase}. {cure} {_MORE}"
             )
         if self.step and signal.SIGVTALRM in numbers:
             return Overran(

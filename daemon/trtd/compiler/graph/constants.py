@@ -4,7 +4,8 @@ A few bytes of ConstantOfShape, Expand, Tile or Range can ask for any amount of 
 """
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -33,9 +34,35 @@ from trtd.compiler.graph.structure import (
 )
 from trtd.runtime.failures import Refused
 
+_ALWAYS_ALLOWED = 4096 * 4096  # Elements: a causal mask for as many tokens.
+_MOST_GROWTH = 64
+
 
 class ConstantTooLarge(Refused):
     pass
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How large a tensor a run may make from a shape. It is too large if it is past both."""
+
+    elements: int
+    byte_size: int
+
+    @classmethod
+    def of(cls, weights: Collection[ir.TensorProtocol], input_bytes: int) -> "Allowance":
+        elements = max(_ALWAYS_ALLOWED, sum(each.size for each in weights))
+        given = input_bytes + sum(each.nbytes for each in weights)
+        return cls(elements, 4 * _ALWAYS_ALLOWED + _MOST_GROWTH * given)
+
+    def check(self, node: ir.Node, made: Value) -> None:
+        if made.byte_size > self.byte_size and math.prod(made.sizes or ()) > self.elements:
+            raise ConstantTooLarge(
+                f'{node.op_type} node "{label(node)}" makes {made.byte_size >> 20:,} MiB, and trtd '
+                f"runs no graph of this size that makes over {self.byte_size >> 20:,} MiB. "
+                "Export the model with a smaller tensor there, or with that one as a weight. "
+                "If it grows with the inputs, give it a smaller profile."
+            )
 
 
 def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
@@ -77,7 +104,7 @@ def _described(tensor: ir.TensorProtocol, is_followed: bool) -> Value:
 
 
 def check_constant_sizes(model: ir.Model) -> None:
-    """Without making them. A tensor with no more elements than the weights is never too large."""
+    """Without making them, and whatever the values of the inputs are."""
     weights, every = constants(model.graph), list(walk(model.graph))
     literals = {node.outputs[0]: found for node in every if (found := literal(node))}
     # A static shape is a constant too.
@@ -89,18 +116,15 @@ def check_constant_sizes(model: ir.Model) -> None:
     values.update([*static.items(), *literals.items()])
     for read in weights.keys() & {value for node in nodes for value in node.inputs}:
         values[read] = _described(weights[read], read in needed)
-    stored = sum(tensor.size for tensor in weights.values())
+    allowance = Allowance.of(
+        weights.values(), sum(declared(x).byte_size for x in model.graph.inputs)
+    )
+    allowance = replace(allowance, byte_size=min(allowance.byte_size, MOST_CONSTANT_BYTES))
     for node in nodes:
         infer = NodeInference(node, opset_of(model), not needed.isdisjoint(node.outputs))
         outputs = infer.outputs([values.get(value, UNKNOWN) for value in node.inputs])
         for output, value in zip(node.outputs, outputs, strict=False):
-            if value.byte_size > MOST_CONSTANT_BYTES and math.prod(value.sizes or ()) > stored:
-                raise ConstantTooLarge(
-                    f'{node.op_type} node "{label(node)}" makes {value.byte_size >> 20:,} MiB from '
-                    "constants, and trtd runs no graph that makes over "
-                    f"{MOST_CONSTANT_BYTES >> 20} MiB. "
-                    "Export the model with a smaller tensor there, or with that one as a weight."
-                )
+            allowance.check(node, value)
             values[output] = value
 
 

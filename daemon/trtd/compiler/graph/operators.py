@@ -6,6 +6,7 @@ COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 # Near ties decide the order of the output.
 RANKING = frozenset({"NonMaxSuppression", "TopK"})
 
+INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 # These read only their input's shape.
 MEASURING = frozenset({"Shape", "Size"})
 

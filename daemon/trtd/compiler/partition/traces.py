@@ -10,6 +10,7 @@ from zlib import crc32
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.inference import UNKNOWN, Value
 from trtd.compiler.graph.operators import RANDOM
 from trtd.compiler.graph.session import CannotRunGraph, Session
@@ -84,7 +85,7 @@ def trace(
         least = least_batches(shapes)
         cases = dataset.cases(least, shapes) if dataset else maker.seeded(shapes, values)
         remaining = islice(cases, _MOST_SAMPLES if dataset else _SEEDED_SAMPLES)
-        first = next(remaining)
+        Growth(model).check(first := next(remaining))
         samples = [_run(session, case, values) for case in chain([first], remaining)]
     except CannotRunGraph as error:
         tried = "the sample data" if dataset else "made-up inputs"

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.precision.halves import peak
@@ -38,6 +39,7 @@ _ROWS_AT_ONCE = 512
 def _open(model: ir.Model, tensors: Sequence[str], data: Path) -> tuple[Session, Dataset]:
     try:
         dataset = Dataset.open(data, model_inputs(model.graph), "the calibration data")
+        Growth(model).check(next(dataset.cases()))
         return Session(model, tensors), dataset
     except CannotRunGraph as error:
         raise Refused(

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
 from trtd.compiler.graph.inputs import Input, model_inputs
+from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import constants, name_of, shape_sources
 from trtd.compiler.samples.source import Case
@@ -22,7 +23,6 @@ Bound = Literal["min", "opt", "max"]
 Ranges = Mapping[str, Range]
 Shapes = Mapping[str, tuple[int, ...]]
 
-INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _SAME_VALUES = frozenset(
     {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze"}
     | {"Tile", "Transpose", "Unsqueeze"}

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import element_type, name_of
+from trtd.compiler.graph.tracer import Fault, load_for_tracing
 from trtd.compiler.samples.dataset import Dataset
 from trtd.compiler.shapes.chooser import Choice, Chooser, prove_corner
 from trtd.compiler.shapes.evidence import DEFAULT_BATCH, Evidence, Wanted
@@ -15,7 +16,6 @@ from trtd.compiler.shapes.limits import explore, find_anchor, first_sizes
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
 from trtd.compiler.shapes.roles import Role
 from trtd.compiler.shapes.space import Space, Variable
-from trtd.compiler.shapes.tracer import Fault, load_for_tracing
 from trtd.runtime.failures import Refused
 from trtd.runtime.protocol import AxisRequest, ChosenAxis, Range, ShapesRequest, ShapesResult
 

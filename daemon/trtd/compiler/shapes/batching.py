@@ -9,8 +9,8 @@ from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import reads
+from trtd.compiler.graph.tracer import Trace, Tracer, load_for_tracing
 from trtd.compiler.shapes.roles import FLOATS
-from trtd.compiler.shapes.tracer import Trace, Tracer, load_for_tracing
 from trtd.runtime.batching import Shapes, are_batchable
 from trtd.runtime.protocol import Recipe, profiles_of
 

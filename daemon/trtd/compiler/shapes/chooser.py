@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from trtd.base.patterns import NOT_A_BATCH
+from trtd.compiler.graph.tracer import Fault
 from trtd.compiler.shapes.batching import items_taken
 from trtd.compiler.shapes.evidence import Evidence, Wanted
 from trtd.compiler.shapes.limits import Limits
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
 from trtd.compiler.shapes.roles import SIDES, Role
 from trtd.compiler.shapes.space import Sizes, Space, Span, Variable
-from trtd.compiler.shapes.tracer import Fault
 
 MOST_MEMORY = 2 << 30  # The same on every host, so that the choice is.
 _FAR = 1 << 17  # Past any table of positions.

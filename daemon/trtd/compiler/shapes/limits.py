@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from trtd.compiler.graph.tracer import Fault
 from trtd.compiler.shapes.evidence import Evidence
 from trtd.compiler.shapes.prover import Prover
 from trtd.compiler.shapes.roles import SIDES, Role
 from trtd.compiler.shapes.space import Sizes, Space, Variable
-from trtd.compiler.shapes.tracer import Fault
 
 # Small, so that runs are quick, and unequal, so that no two axes agree by chance.
 _SHORT = {Role.BATCH: 1, Role.TOKENS: 16, Role.PAST: 10, Role.ENCODED: 12, Role.LENGTH: 20}

@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.constants import ConstantTooLarge
+from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.inference import MOST_ELEMENTS, Value
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.graph.normalisation import infer_shapes
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.structure import name_of, shape_sources
+from trtd.compiler.graph.tracer import Fault, Trace, Tracer
 from trtd.compiler.samples.seeds import InputMaker, Role, Shapes
-from trtd.compiler.shapes.tracer import Fault, Trace, Tracer
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -87,9 +88,10 @@ class Prover:
         parent_link.report(f"running it on the CPU{sizes and ' with '}{sizes}")
         inputs = {each.name: self._made_up(each, shapes) for each in self.inputs}
         try:
+            self._growth.check(inputs)
             with parent_link.limited_memory(_MOST_MEMORY_TO_RUN):
                 self._session.run(inputs)
-        except parent_link.PastMemoryLimit:
+        except (parent_link.PastMemoryLimit, ConstantTooLarge):
             self._too_large.append(shapes)
         except CannotRunGraph as error:
             return Fault(_failure(str(error)), step=RUNTIME_STEP)
@@ -121,6 +123,10 @@ class Prover:
             all(a >= b for name in known for a, b in zip(shapes[name], known[name], strict=True))
             for known in self._too_large
         )
+
+    @cached_property
+    def _growth(self) -> Growth:
+        return Growth(self.model)
 
     @cached_property
     def _session(self) -> Session | str:

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from trtd.base.patterns import NOT_A_BATCH
 from trtd.compiler.graph.constants import bind_inputs
+from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.operators import COUNTING, RANDOM, RANKING
 from trtd.compiler.graph.session import CannotRunGraph, Session
@@ -125,6 +126,10 @@ class Oracle:
         return InputMaker(self.model.graph)
 
     @cached_property
+    def _growth(self) -> Growth:
+        return Growth(self.model)
+
+    @cached_property
     def unstable(self) -> UnstableOutputs:
         return unstable_outputs(self.model.graph)
 
@@ -213,6 +218,7 @@ class Oracle:
         if measures or self._probed:
             with suppress(CannotRunGraph):  # It may still run without probes.
                 return self._measure(case, key)
+        self._growth.check(case)
         self._plain = self._plain or Session(self.model)
         return self._keep(key, self._plain.run(case))
 
@@ -223,6 +229,7 @@ class Oracle:
         return self._extremes[key]
 
     def _measure(self, case: Case, key: bytes) -> Outputs:
+        self._growth.check(case)
         if not self._probed:
             self.close()
             self._probed = ProbedSession(self.model, self.floats, sizes=True)

@@ -71,10 +71,12 @@ def prove(
         cases = list(proof_cases(oracle.model.graph, after.graph, spec, traced_batch))
     except CannotRunGraph as error:
         raise CannotProve(f"No repair can be proved: {error}.") from None
-    with oracle:
-        ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
     try:
+        with oracle:
+            ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
         actual = list(map(Session(after).run, _with_progress(ran, 0.5)))
+    except ConstantTooLarge as error:
+        raise CannotProve(f"No repair can be proved: {error}") from None
     except CannotRunGraph as error:
         raise CannotProve(f"Its repair does not run where the original does: {error}.") from None
     joined = [_join(parts, like) for parts, like in zip(expected, actual, strict=True)]
@@ -126,8 +128,6 @@ def _references(
         raise CannotProve(
             f"No repair can be proved: ONNX Runtime cannot load it: {error}."
         ) from None
-    except ConstantTooLarge as error:
-        raise CannotProve(f"No repair can be proved: {error}") from None
     results, cause = [], "no inputs could be made up"
     tries_max = True
     for case in _with_progress(cases, 0):
@@ -137,7 +137,9 @@ def _references(
         try:
             with parent_link.limited_memory(_MOST_MEMORY_AT_MAX) if is_max else nullcontext():
                 results.append((case, [oracle.run(x) for x in _split(case, batched, traced_batch)]))
-        except parent_link.PastMemoryLimit:
+        except (parent_link.PastMemoryLimit, ConstantTooLarge):
+            if not is_max:
+                raise
             tries_max = False
         except CannotRunGraph as error:
             cause = str(error)

@@ -21,7 +21,7 @@ from trtd.compiler.graph.inference import (
 )
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.normalisation import normalise
-from trtd.compiler.graph.operators import BROADCASTING, MEASURING
+from trtd.compiler.graph.operators import BROADCASTING, INDEXING, MEASURING
 from trtd.compiler.graph.storage import array, read_model
 from trtd.compiler.graph.structure import (
     bodies,
@@ -33,7 +33,6 @@ from trtd.compiler.graph.structure import (
     sizing_inputs,
     walk,
 )
-from trtd.compiler.samples.seeds import INDEXING
 
 _Inference = Callable[[Sequence[Value]], list[Value] | Violation]
 _GATHERS = ("Gather", "GatherElements", "GatherND")
