@@ -10,7 +10,7 @@ from trtd.base.disk import Stamp
 from trtd.config.fleet import Remote
 from trtd.config.profiles import Range
 from trtd.exports.hooks.ledger import Ledger
-from trtd.exports.triton.contents import Receipt
+from trtd.exports.triton.folder import Receipt
 from trtd.exports.triton.records import ModelRecord
 from trtd.fleet.validation import why_unshared
 from trtd.models.results import SourceFile

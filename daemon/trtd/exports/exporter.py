@@ -26,9 +26,8 @@ E = TypeVar("E", bound=Export)
 class Claim(NamedTuple):
     slot: Slot
     retiring: bool = False
-    combined: tuple[
-        str, ...
-    ] = ()  # Its plan's profiles, if several. It is exported from the first.
+    # Its plan's profiles, if several. It is exported from the first.
+    combined: tuple[str, ...] = ()
     is_empty: bool = False  # It has no engine, and none has been planned.
 
 

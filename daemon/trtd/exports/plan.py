@@ -1,7 +1,7 @@
 """What an export's folder should hold, given the slots. A combined plan is exported only once."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,7 +89,8 @@ def claims_of(views: Sequence[SlotView], export: Export, holders: Container[Slot
         slot, first = claim.slot, claim.slot._replace(profile=claim.combined[0])
         if not export.takes(first.model, first.profile):
             continue
-        carrier = next(_carriers(slot, exporting[slot.model]), None)
+        carriers = (c.slot.profile for c in exporting[slot.model] if slot.profile in c.combined)
+        carrier = next(carriers, None)
         may_wait = not carrier and first != slot and slot not in holders
         if may_wait and _is_next_for(by_slot.get(first), by_slot[slot]):
             continue
@@ -105,10 +106,6 @@ def _claim(view: SlotView) -> Claim:
     recipe = view.entry.manifest.recipe if view.entry else planned
     combined = tuple(profile.name for profile in recipe.profiles) if recipe else ()
     return Claim(view.slot, view.is_retiring, combined, is_empty=not recipe)
-
-
-def _carriers(slot: Slot, exporting: list[Claim]) -> Iterator[str]:
-    return (claim.slot.profile for claim in exporting if slot.profile in claim.combined)
 
 
 def _is_next_for(first: SlotView | None, later: SlotView) -> bool:

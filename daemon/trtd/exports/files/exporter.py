@@ -10,8 +10,7 @@ from trtd.controller.published import Publication
 from trtd.controller.retries import summarise
 from trtd.exports import names, ownership
 from trtd.exports.exporter import Assignment, Claim, Exporter, make_writable, why_refused
-from trtd.exports.files.folder import ExportFolder
-from trtd.exports.files.receipts import Receipt
+from trtd.exports.files.folder import ExportFolder, Receipt
 from trtd.exports.formats import FORMATS
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import NAME, Manifest

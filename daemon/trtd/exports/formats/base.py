@@ -117,9 +117,13 @@ def write_content(file: ExportFile, entry: Entry, sink: BinaryIO, replaces: Path
         with file.cache.open("rb") as cache:
             disk.copy(cache, sink)
     if file.has_plan:
-        with entry.main.open("rb") as plan:
-            if disk.digest(plan, sink) != entry.manifest.files[entry.manifest.main].sha256:
-                raise TrtdError("its engine does not match its digest. Run `trtd audit --deep`.")
+        copy_plan(entry, sink)
+
+
+def copy_plan(entry: Entry, sink: BinaryIO) -> None:
+    with entry.main.open("rb") as plan:
+        if disk.digest(plan, sink) != entry.manifest.files[entry.manifest.main].sha256:
+            raise TrtdError("its engine does not match its digest. Run `trtd audit --deep`.")
 
 
 def split_additions(path: Path) -> tuple[bytes, bytes]:

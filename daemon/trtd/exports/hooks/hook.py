@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
@@ -45,8 +45,8 @@ class Hook(RetryLoop):
         slots.subscribe(self._on_event)
 
     @property
-    @abstractmethod
-    def command(self) -> tuple[str, ...]: ...
+    def command(self) -> Sequence[str]:
+        return tuple(getattr(self.config().hooks, self._key))
 
     @abstractmethod
     def look_at(self, view: SlotView, event: Event | None) -> None:
@@ -112,10 +112,6 @@ class Hook(RetryLoop):
 class PublishHook(Hook):
     event = "publish"
 
-    @property
-    def command(self) -> tuple[str, ...]:
-        return self.config().hooks.on_publish
-
     def look_at(self, view: SlotView, event: Event | None) -> None:
         if view.publication and view.publication.mark != self.ledger.latest.get(view.slot):
             slot, entry, mark, _ = view.publication
@@ -134,10 +130,6 @@ class PublishHook(Hook):
 
 class FailureHook(Hook):
     event = "failure"
-
-    @property
-    def command(self) -> tuple[str, ...]:
-        return self.config().hooks.on_failure
 
     def look_at(self, view: SlotView, event: Event | None) -> None:
         event = event or self._look_up(view)

@@ -26,17 +26,17 @@ from trtd.exports.exporter import Assignment, Claim, Exporter, why_refused
 from trtd.exports.formats.base import Loader
 from trtd.exports.triton import pbtxt, profiles
 from trtd.exports.triton.batching import BatchProofs
-from trtd.exports.triton.contents import (
+from trtd.exports.triton.control import TritonRefused, ask_triton, why_unroutable
+from trtd.exports.triton.folder import (
     CONFIG,
     RECEIPT,
     FolderContents,
+    ModelFolder,
     Receipt,
     newest_receipts,
     read_contents,
     users_version,
 )
-from trtd.exports.triton.control import TritonRefused, ask_triton, why_unroutable
-from trtd.exports.triton.folder import ModelFolder
 from trtd.exports.triton.interface import Interface, misfit
 from trtd.exports.triton.pbtxt import merged
 from trtd.exports.triton.records import ModelRecords, prunable
