@@ -1,4 +1,4 @@
 """Engines from other hosts: a shared cache, a pool of builders, and archives.
 
-Only `bucket` imports obstore, only `pool` temporalio, and only `signing` cryptography.
+Only `bucket` imports obstore, only `pool` temporalio, and only `signatures` cryptography.
 """

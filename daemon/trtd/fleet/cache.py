@@ -3,7 +3,7 @@
 manifests/<key>.json    written last, so an entry is there whole or not at all
 files/<sha256>          named by content, so two uploaders of one key cannot mix
 sources/<sha256>        what builders build from
-samples/<job>/<copy>/   calibration samples by <sha256>, see `pool.sent_samples`
+samples/<job>/<copy>/   calibration samples by <sha256>, see `pool.sources`
 hosts/<name>.json       see `reports`
 """
 
@@ -36,7 +36,6 @@ def open_bucket(remote: Remote) -> "Bucket":
 class SharedCache:
     def __init__(self, remote: Remote, keyring: Keyring | None = None) -> None:
         """Call it in a thread, as for `open_bucket`."""
-        self.remote = remote
         self.keyring = keyring or Keyring(remote)
         self._bucket = open_bucket(remote)
         self._is_known_to_exist = False

@@ -27,7 +27,7 @@ from trtd.fleet.errors import (
     in_the_pool,
     untrusted,
 )
-from trtd.fleet.pool.samples import delete_abandoned
+from trtd.fleet.pool.sources import delete_abandoned
 from trtd.fleet.remote import RemoteClient
 from trtd.fleet.resolver import EngineResolver
 from trtd.store.entries import Damaged, Entry
@@ -64,10 +64,8 @@ class FleetSubscriber(RetryLoop):
         models = (self._catalogue.models.get(state.slot.owner) for state in states)
         seen = (model.reading.audience for model in models if model and model.reading)
         readers = audience.widest((audience.PRIVATE, *filter(None, seen)))
-        return await self._resolver.obtain(
-            job, build_here, needs_this_driver=needs_this_driver, until_settled=settled,
-            may_leave=self._resolver.may_leave(readers),
-        )  # fmt: skip
+        may_leave = self._resolver.may_leave(readers)
+        return await self._resolver.obtain(job, build_here, needs_this_driver, settled, may_leave)
 
     async def round(self) -> None:
         link = self._resolver.link()

@@ -7,7 +7,7 @@ import signal
 import stat
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from trtd.base import audience
@@ -66,6 +66,12 @@ def audience_outside(config: Config, place: Path) -> audience.Audience:
     above_models = set[str]().union(*map(audience.folders_to, roots))
     left = (above_models & audience.folders_to(config.engines_dir)) - audience.folders_to(place)
     return audience.narrowest(map(audience.of_folder, left))
+
+
+def leads_out(location: str) -> bool:
+    """Whether a graph names external data that is not below its own folder."""
+    path = PurePosixPath(location)
+    return not path.parts or path.is_absolute() or ".." in path.parts or "\0" in location
 
 
 def outside(name: str, real_path: str) -> str:

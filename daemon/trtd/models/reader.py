@@ -16,7 +16,7 @@ from trtd.config.layers import Layers, layer
 from trtd.config.schema import Config, Images, Sidecar
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
-from trtd.models.access import AllowedPaths
+from trtd.models.access import AllowedPaths, leads_out
 from trtd.models.copies import Copy
 from trtd.models.discovery import ModelFile
 from trtd.models.files import ModelFiles, NotYet, Unreadable
@@ -193,9 +193,7 @@ class _Reader(ModelFiles):
         return (next(read, None) or self.source(path, "the listed file")).sha256
 
     def external(self, location: str, size: int) -> SourceFile:
-        relative = PurePosixPath(location)
-        leads_out = relative.is_absolute() or ".." in relative.parts
-        if leads_out or not relative.parts or "\0" in location:
+        if leads_out(location):
             raise ModelError(
                 f'its external data "{location}" is outside the model\'s folder. '
                 "Export it with the data beside or below the model."

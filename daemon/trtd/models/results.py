@@ -56,14 +56,17 @@ class SourceModel:
         sets = (self.data[path] for path in data_files)
         return sorted({note for each in sets if isinstance(each, SampleSet) for note in each.notes})
 
+    @property
+    def files(self) -> tuple[SourceFile, ...]:
+        return self.graph, *self.external.values()
+
     def audience_in(self, place: Path) -> Audience:
         """Who may read what is made from it and put in this folder, as its files are now."""
-        files = (self.graph, *self.external.values())
-        return audience.for_copy((file.path for file in files), place)
+        return audience.for_copy((file.path for file in self.files), place)
 
     @property
     def size(self) -> int:
-        return sum(file.stamp.size for file in (self.graph, *self.external.values()))
+        return sum(file.stamp.size for file in self.files)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from trtd.backends.readings import Target
 from trtd.base import disk
@@ -20,11 +20,11 @@ from trtd.fleet import signatures, validation
 from trtd.fleet.cache import SharedCache
 from trtd.fleet.errors import FleetUnavailable, Unusable
 from trtd.fleet.pool.messages import PoolBuildRequest, queues_of
-from trtd.fleet.pool.samples import with_members
+from trtd.fleet.pool.sources import with_members
 from trtd.fleet.specs import spec_for
 from trtd.launcher.errors import Rejected
 from trtd.launcher.folders import job_folder
-from trtd.models.access import AllowedPaths
+from trtd.models.access import AllowedPaths, leads_out
 from trtd.models.info import ModelInfo, read_info
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes import passes
@@ -108,7 +108,7 @@ class Builder:
         files = await _fetch(self.cache.download_source, folder, wanted)
         info = await in_thread(_info, folder / recipe.model)
         # The host has checked this too, but a builder does not trust its hosts.
-        if info.external.keys() != recipe.external.keys() or any(map(_escapes, recipe.external)):
+        if info.external.keys() != recipe.external.keys() or any(map(leads_out, recipe.external)):
             raise Unusable("the model has external data outside its snapshot")
         external = {location: files[sha256] for location, sha256 in recipe.external.items()}
         data = {}
@@ -149,11 +149,6 @@ def _will_do(manifest: Manifest, request: PoolBuildRequest) -> bool:
 def _info(graph: Path) -> ModelInfo:
     try:
         with graph.open("rb") as file:
-            return read_info(file, frozenset())
+            return read_info(file)
     except ModelError as error:
         raise Rejected(str(error)) from None
-
-
-def _escapes(location: str) -> bool:
-    path = PurePosixPath(location)
-    return not path.parts or path.is_absolute() or ".." in path.parts or "\0" in location

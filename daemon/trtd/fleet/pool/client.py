@@ -14,8 +14,14 @@ from trtd.config.schema import Config
 from trtd.config.units import format_duration
 from trtd.fleet.errors import POOL, FleetUnavailable, FleetWarnings, Unusable, in_the_pool
 from trtd.fleet.pool.messages import Heartbeat, PoolBuildRequest, PoolBuildResult, Proof, Reuse
-from trtd.fleet.pool.samples import delete_abandoned, sent_copy, with_names
-from trtd.fleet.pool.sources import send_model, send_samples, sizes_of
+from trtd.fleet.pool.sources import (
+    delete_abandoned,
+    send_model,
+    send_samples,
+    sent_copy,
+    sizes_of,
+    with_names,
+)
 from trtd.fleet.remote import RemoteClient, RemoteProgress
 from trtd.launcher.errors import Rejected
 from trtd.models.results import SampleSet, SourceFile
