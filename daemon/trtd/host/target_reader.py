@@ -9,12 +9,21 @@ from msgspec import structs
 from trtd.backends import AUTO, backend_named
 from trtd.backends.readings import Gpus, Library, Target, Trial
 from trtd.backends.targets import ProbeFailed, TargetRecord, assess, eligible
+from trtd.compiler.steps import WriteSample
+from trtd.config.profiles import Range
 from trtd.config.schema import TargetConfig
 from trtd.config.units import format_size
-from trtd.host import probes, trial
-from trtd.launcher.errors import TryLater
+from trtd.host import probes
+from trtd.launcher.child import Child, Interpreter
+from trtd.launcher.errors import Crashed, Rejected, TryLater
+from trtd.launcher.folders import job_folder
+from trtd.recipes.recipe import Recipe
+from trtd.runtime import protocol
+from trtd.runtime.selftest import IMAGE, INPUT, MODEL
 
 Reading = tuple[Target, TargetRecord | None]
+NEEDS_MEMORY = 1 << 30
+_SHAPE = (1, *IMAGE)
 
 
 @dataclass
@@ -62,14 +71,14 @@ class TargetReader:
         gpu = max(own, key=lambda gpu: gpu.free_memory or 0)
         subject = (self.name, library.version, library.cuda, kind, target.driver)
         if not (result := self.failed_trials.get(subject)):
-            if gpu.free_memory is not None and gpu.free_memory < trial.NEEDS_MEMORY:
+            if gpu.free_memory is not None and gpu.free_memory < NEEDS_MEMORY:
                 problem = (
                     f"{library.backend} does not list {kind}, so a small model must be tried on "
-                    f"it. Free {format_size(trial.NEEDS_MEMORY)} of its memory for that."
+                    f"it. Free {format_size(NEEDS_MEMORY)} of its memory for that."
                 )
                 return structs.replace(target, gpu_problem=problem), self.before
             try:
-                result = await trial.try_gpu(self.jobs_dir, self.config, library, gpu.id, hosts)
+                result = await _try_gpu(self.jobs_dir, self.config, library, gpu.id, hosts)
                 if result.error:
                     self.failed_trials[subject] = result
             except TryLater as error:
@@ -84,3 +93,48 @@ class TargetReader:
 def _is_unserved(target: Target) -> bool:
     """All that is wrong is that its library cannot run on its GPU."""
     return bool(target.problem) and target.problem == target.incompatibility
+
+
+async def _try_gpu(
+    jobs_dir: Path,
+    config: TargetConfig,
+    library: Library,
+    gpu: str,
+    hosts: list[dict[str, str | int]],
+) -> Trial:
+    """Builds a small model and runs it on a GPU that the library does not list, which may still do.
+
+    Tries a recipe with each of `hosts` in turn. Raises TryLater if that settled nothing.
+    """
+    errors: list[Exception] = []
+    try:
+        async with job_folder(jobs_dir) as folder, asyncio.timeout(probes.TIMEOUT * len(hosts)):
+            (folder / protocol.OUT).mkdir()
+            await Child(folder, Interpreter()).perform(WriteSample())
+            for host in hosts:
+                try:
+                    await _build_and_run(Child(folder, Interpreter.of(config), gpu), library, host)
+                except (Rejected, Crashed, TryLater) as error:
+                    errors.append(error)
+                else:
+                    return Trial(capabilities=str(host["capabilities"]))
+    except (TimeoutError, OSError, Rejected, Crashed) as error:
+        raise TryLater(f"it did not finish: {error or 'no answer in time'}") from None
+    if unsettled := next((error for error in errors if isinstance(error, TryLater)), None):
+        raise unsettled
+    return Trial(error=str(errors[0]).replace(protocol.SEE_LOGS, "").strip())
+
+
+async def _build_and_run(child: Child, library: Library, host: dict[str, str | int]) -> None:
+    recipe = Recipe(
+        format=0,
+        model="",
+        shapes={INPUT: Range(_SHAPE, _SHAPE, _SHAPE)},
+        backend=library.backend,
+        library=library.version,
+        host=host,
+    )
+    request = {"recipe": recipe.with_defaults(), "plugins": []}
+    await child.run("build", request | {"model": f"{protocol.OUT}/{MODEL}"}, object)
+    run = {"engine": f"{protocol.OUT}/model.engine", "run": "bounds", "runtime_cache": None}
+    await child.run("run_engine", request | run | {"library": library.version}, object)

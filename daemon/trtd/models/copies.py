@@ -1,4 +1,4 @@
-"""This host's copy of a source. Only the child in `downloads` writes one.
+"""This host's copy of a source. Only the child in `sources` writes one.
 
 state_dir/downloads/NAME/current -> RANDOM/    renamed into place
                          RANDOM/files/         one whole revision

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from trtd.base.disk import stop_if_abandoned
-from trtd.base.names import composed
+from trtd.base.names import composed, is_model_file
 from trtd.base.patterns import matches
 from trtd.base.text import printable
 from trtd.config.layers import alias_for
@@ -100,7 +100,7 @@ def copied_models(config: Config) -> frozenset[str]:
 def find_arrival(config: Config, listing: Listing, real_path: str) -> ModelFile | None:
     """What the next walk will make of one file, where that is certain without a walk."""
     real_folder, base = os.path.split(real_path)
-    if real_folder not in listing.folders or base.startswith(".") or not _is_named_as_a_model(base):
+    if real_folder not in listing.folders or base.startswith(".") or not is_model_file(base):
         return None
     file = os.path.join(listing.folders[real_folder], base)
     name = alias_for(config, file[: -len(SUFFIX)])
@@ -111,18 +111,14 @@ def find_arrival(config: Config, listing: Listing, real_path: str) -> ModelFile 
     return None
 
 
-def _is_named_as_a_model(name: str) -> bool:
-    return name.lower().endswith(SUFFIX)
-
-
 def _has_slots_below(config: Config, folder: str) -> bool:
     return any(os.path.isdir(config.engines_dir / target / folder) for target in config.targets)
 
 
 def _is_a_models_own(link: Path) -> bool:
     """Of a link that leads nowhere. A suffix does not settle that: `llama-3.1` has one."""
-    if _is_named_as_a_model(link.name):
-        return _is_named_as_a_model(os.path.realpath(link))
+    if is_model_file(link.name):
+        return is_model_file(os.path.realpath(link))
     companion = _COMPANION.fullmatch(link.name)
     return bool(companion and os.path.lexists(link.with_name(companion["stem"] + SUFFIX)))
 
@@ -130,11 +126,7 @@ def _is_a_models_own(link: Path) -> bool:
 def _is_included(config: Config, file: str) -> bool:
     names = (file, file[: -len(SUFFIX)])
     wanted = any(_matches_any(name, config.watch.include) for name in names)
-    return wanted and not any(_is_ignored(config, name) for name in names)
-
-
-def _is_ignored(config: Config, name: str) -> bool:
-    return _matches_any(name, config.watch.ignore)
+    return wanted and not any(_matches_any(name, config.watch.ignore) for name in names)
 
 
 def _matches_any(name: str, patterns: tuple[str, ...]) -> bool:
@@ -198,10 +190,10 @@ class _Walk:
         is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
         is_dangling = is_link and not os.path.exists(entry)
         was_folder = is_dangling and _has_slots_below(self.config, relative)
-        is_model = not (is_folder or was_folder) and _is_named_as_a_model(entry.name)
+        is_model = not (is_folder or was_folder) and is_model_file(entry.name)
         if is_model and _is_included(self.config, relative):
             self.files.append(relative)
-        if not (is_folder or is_dangling) or _is_ignored(self.config, relative):
+        if not (is_folder or is_dangling) or _matches_any(relative, self.config.watch.ignore):
             return
         if is_folder:
             real = os.path.realpath(entry) if is_link else os.path.join(trail[-1], entry.name)

@@ -14,11 +14,7 @@ from trtd.base.text import printable
 from trtd.models import hints
 from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.info import REVISION, read_info
-from trtd.models.results import (
-    BeingWritten,
-    Incomplete,
-    SourceFile,
-)
+from trtd.models.results import BeingWritten, Incomplete, SourceFile
 
 LARGEST_SIDECAR = 1 << 20
 

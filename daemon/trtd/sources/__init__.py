@@ -1,4 +1,4 @@
 """Keeps a copy of each of `[[sources]]`: models on Hugging Face or in a bucket.
 
-The daemon imports `poller`, `launching` and `messages`. The rest runs in a child, from `child`.
+The daemon imports `poller` and `messages`. The rest runs in a child, from `child`.
 """

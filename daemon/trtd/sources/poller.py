@@ -222,8 +222,8 @@ def _remove_other_copies(config: Config) -> None:
 async def poll_in_child(
     source: Source, folder: Path, on_progress: Callable[[Working], None]
 ) -> Finished:
-    # A service's user may have no home for the hub's caches.
     """It is the only child that is given credentials."""
+    # A service's user may have no home for the hub's caches.
     own = {"HF_XET_CACHE": str(folder / SCRATCH / "xet"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     # The hub's client trusts this host with a token, and renews a saved login there.
     endpoint = {"HF_ENDPOINT": source.endpoint} if source.endpoint else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from trtd.base.errors import ConfigError, ModelError, quoted
-from trtd.base.names import spellings
+from trtd.base.names import is_model_file, spellings
 from trtd.base.sample_index import MOST_SAMPLES
 from trtd.base.text import escape_controls
 from trtd.config.decoder import decode
@@ -43,7 +43,7 @@ def _is_visible(name: str) -> bool:
 class Choice:
     def __init__(self, source: Source, listed: Collection[str]) -> None:
         self._names = set(filter(is_safe, listed))
-        graphs = sorted(name for name in listed if name.lower().endswith(SUFFIX))
+        graphs = sorted(filter(is_model_file, listed))
         offered = [name for name in graphs if name in self._names and _is_visible(name)]
         self.models = tuple(filter(source.takes, offered))
         self.unsafe = [ascii(n[:100])[1:-1] for n in graphs if not is_safe(n) and source.takes(n)]
@@ -118,7 +118,7 @@ class Choice:
 
 def _external_data(graph: Path, model: Path) -> Iterator[tuple[Path, int]]:
     with contextlib.suppress(ModelError), graph.open("rb") as file:
-        for location, size in read_info(file, frozenset()).external.items():
+        for location, size in read_info(file).external.items():
             if is_safe(str(Path(location))):
                 yield model.parent / location, size
 
