@@ -29,11 +29,6 @@ class TimeLimits:
     may_loop: bool = True
 
     @classmethod
-    def for_runs(cls, model_size: int, timeout: float) -> "TimeLimits":
-        """For a builder, whose own time depends on much besides the model."""
-        return cls(_scaled(_RUN, model_size, timeout))
-
-    @classmethod
     def for_step(cls, model: SourceModel, timeout: float) -> "TimeLimits":
         sets = (each for each in model.data.values() if isinstance(each, SampleSet))
         samples = (*model.data.values(), *(f for each in sets for f in each.members.values()))
