@@ -45,6 +45,19 @@ POLL = 0.1
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SHAPES = Parsed("shapes", parse_trtexec_shapes)
+batch_option = click.option(
+    "--batch", type=Parsed("range", parse_span), help="The first axis, like 1,8,32."
+)
+dim_option = click.option(
+    "--dim",
+    "dims",
+    type=Parsed("name=range", parse_named_dim),
+    multiple=True,
+    help="A named axis, like sequence_length=1,128,512.",
+)
+profile_option = click.option(
+    "--profile", metavar="NAME", help="Only this one of the sidecar's profiles."
+)
 calibration_option = click.option(
     "--calibration",
     type=click.Path(exists=True, path_type=Path),
@@ -68,18 +81,12 @@ calibration_option = click.option(
     default="plan",
     help="Which consumer the files are for.",
 )
-@click.option("--batch", type=Parsed("range", parse_span), help="The first axis, like 1,8,32.")
-@click.option(
-    "--dim",
-    "dims",
-    type=Parsed("name=range", parse_named_dim),
-    multiple=True,
-    help="A named axis, like sequence_length=1,128,512.",
-)
+@batch_option
+@dim_option
 @click.option("--minShapes", "min_shapes", type=_SHAPES, help="As in trtexec: x:1x3,y:1x4.")
 @click.option("--optShapes", "--shapes", "opt_shapes", type=_SHAPES, help="As in trtexec.")
 @click.option("--maxShapes", "max_shapes", type=_SHAPES, help="As in trtexec.")
-@click.option("--profile", metavar="NAME", help="Only this one of the sidecar's profiles.")
+@profile_option
 @click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False))
 @calibration_option
 @click.option(

@@ -3,34 +3,54 @@
 import asyncio
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
-import msgspec
+from msgspec import Struct, structs
 
-from trtd.app import comparison
-from trtd.app.comparison import Figures
-from trtd.app.single import Built
+from trtd.app.single import Built, FailedGate
 from trtd.base import logs
 from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.cli import options
-from trtd.cli.build import calibration_option, for_one_file, with_progress, with_settings
-from trtd.cli.build_settings import ShapeFlags, parse_named_dim
-from trtd.cli.figures import milliseconds
+from trtd.cli.build import (
+    batch_option,
+    calibration_option,
+    dim_option,
+    for_one_file,
+    profile_option,
+    with_progress,
+    with_settings,
+)
+from trtd.cli.build_settings import ShapeFlags
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import Parsed
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.loader import load
-from trtd.config.profiles import Span, parse_span
+from trtd.config.profiles import Span
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.models.discovery import SUFFIX, ModelFile, find_models
 from trtd.status.location import located, named_file, origin_of, without_models
+from trtd.store.manifest import Latency, Memory
 
 _HEADINGS = ("PRECISION", "PROFILE", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "LATENCY", "")
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    """`--json` prints these, so fields may be added but never changed."""
+
+    precision: Precision
+    profile: str | None = None  # None if nothing was built.
+    key: str | None = None
+    size: int | None = None
+    memory: Memory = Memory()
+    cosine: float | None = None  # None if nothing was converted, and the engine cannot run here.
+    latency: Latency | None = None
+    error: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 def _parse_precisions(text: str) -> list[str]:
@@ -51,15 +71,9 @@ def _parse_precisions(text: str) -> list[str]:
     help="With commas between them. Default: fp32,fp16",
 )
 @calibration_option
-@click.option("--batch", type=Parsed("range", parse_span), help="The first axis, like 1,8,32.")
-@click.option(
-    "--dim",
-    "dims",
-    type=Parsed("name=range", parse_named_dim),
-    multiple=True,
-    help="A named axis, like sequence_length=1,128,512.",
-)
-@click.option("--profile", metavar="NAME", help="Only this one of the sidecar's profiles.")
+@batch_option
+@dim_option
+@profile_option
 @json_option
 @options.backend_option
 @options.python_option
@@ -101,7 +115,7 @@ def compare(
     logs.configure()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     wanted = dict.fromkeys(precision for given in precisions for precision in given)
-    rows = asyncio.run(comparison.compare(wanted, build))
+    rows = asyncio.run(_measure(wanted, build))
     was_built = any(row.key for row in rows)
     if as_json:
         print_json({"model": model, "engines": rows, "error": None if was_built else rows[0].error})
@@ -122,7 +136,7 @@ def _find(
     if origin.file or origin.models:
         given = origin_of(None, **flags)
         chosen = {name: getattr(given, name) or getattr(origin, name) for name in flags}
-        config = load(msgspec.structs.replace(origin, **chosen))
+        config = load(structs.replace(origin, **chosen))
         models = (listing := find_models(config)).models
         if found := models.get(model) or models.get(model.removesuffix(SUFFIX)):
             return config, found if found.source else found.path(config)
@@ -130,6 +144,41 @@ def _find(
             raise TrtdError(f'"{model}" cannot be read. {why}')
     hint = did_you_mean(model, models) or " Pass an .onnx file."
     raise ConfigError(f'"{model}" is neither a file nor a model in models_dir.{hint}')
+
+
+async def _measure(
+    precisions: Iterable[Precision], build: Callable[[Precision], Awaitable[dict[str, Built]]]
+) -> list[Figures]:
+    """One at a time, so that no build disturbs another's latency."""
+    rows: list[Figures] = []
+    for precision in precisions:
+        try:
+            built = await build(precision)
+        except FailedGate as failure:
+            built = failure.built
+        except ConfigError:
+            raise
+        except TrtdError as error:
+            rows.append(Figures(precision=precision, error=str(error)))
+            continue
+        rows += (_figures(precision, profile, one) for profile, one in built.items())
+    return rows
+
+
+def _figures(precision: Precision, profile: str, built: Built) -> Figures:
+    manifest = built.entry.manifest
+    own = next((each for each in manifest.profiles if each.name == profile), None)
+    return Figures(
+        precision=precision,
+        profile=profile,
+        key=manifest.key,
+        size=built.entry.size,
+        memory=Memory(manifest.memory.weights, own.activations) if own else manifest.memory,
+        cosine=built.verdict.cosine,
+        latency=(own or manifest).latency,
+        error=built.verdict.error,
+        notes=tuple(dict.fromkeys(built.notes)),
+    )
 
 
 def _table(rows: Sequence[Figures]) -> Iterator[str]:
@@ -148,7 +197,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
         row.profile or "-",
         *("-" if size is None else format_size(size) for size in sizes),
         "-" if row.cosine is None else f"{row.cosine:.6f}",
-        milliseconds(row.latency) if row.latency else "-",
+        str(row.latency or "-"),
         ("fails its gate" if row.key else "not built") if row.error else "",
     )
 

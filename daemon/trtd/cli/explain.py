@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from trtd.base.names import piece_name
-from trtd.base.text import escape_controls, timestamp
-from trtd.cli.figures import figure_lines
+from trtd.base.text import escape_controls, plural, timestamp
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option, required_selectors, target_option
 from trtd.client._engines import PublishedEngines
@@ -16,10 +15,11 @@ from trtd.control.messages import Selection
 from trtd.recipes import diff
 from trtd.status.location import locate
 from trtd.status.reader import fetch
-from trtd.status.report import Report, Row, SourceStatus
+from trtd.status.report import Row, SourceStatus
 from trtd.store.entries import Entries, Entry
 from trtd.store.events import Event, read_events
 from trtd.store.layout import Layout
+from trtd.store.manifest import Manifest
 
 MOST_EVENTS = 20
 
@@ -42,10 +42,12 @@ def explain(
     """
     config = locate(config_file)
     report = fetch(config, Selection(selectors, target))
+    layout = Layout.of(config)
     if as_json:
-        print_explanation(report, Layout.of(config))
+        rows = zip(report.public()["engines"], report.engines, strict=True)
+        print_json({"engines": [public | _explained(row, layout) for public, row in rows]})
         return
-    texts = ("\n".join(_lines(row, report.sources, Layout.of(config))) for row in report.engines)
+    texts = ("\n".join(_lines(row, report.sources, layout)) for row in report.engines)
     click.echo(escape_controls("\n\n".join(texts)))
 
 
@@ -77,7 +79,23 @@ def _published(entry: Entry, row: Row) -> Iterator[str]:
     yield f"  built     {manifest.built_at} in {took}, {format_size(entry.size)}"
     yield f"  on        {place}"
     yield f"  verified  {manifest.verified}{cosine}"
-    yield from figure_lines(manifest, row.profile)
+    yield from _figures(manifest, row.profile)
+
+
+def _figures(manifest: Manifest, profile: str | None) -> Iterator[str]:
+    for name in ("weights", "activations"):
+        if (size := getattr(manifest.memory, name)) is not None:
+            yield f"  {'memory.' + name:18}  {size} bytes ({format_size(size)})"
+    own = next((each for each in manifest.profiles if each.name == profile), manifest)
+    if latency := own.latency:
+        yield f"  {'latency':18}  {latency} at the opt shape, on {latency.device}"
+    if not manifest.profiles:
+        return
+    width = max(len("PROFILE"), *(len(each.name) for each in manifest.profiles))
+    yield from ("", f"  INDEX  {'PROFILE':{width}}  ACTIVATIONS  LATENCY")
+    for each in manifest.profiles:
+        size = "-" if each.activations is None else format_size(each.activations)
+        yield f"  {each.index:<5}  {each.name:{width}}  {size:11}  {each.latency or '-'}"
 
 
 def _recipe(entry: Entry, row: Row) -> Iterator[str]:
@@ -101,7 +119,7 @@ def _repairs(entry: Entry) -> Iterator[str]:
         )
         yield from ("", f"  REPAIRS{cosine}")
     for repair in repairs:
-        nodes = f"{repair.count} node{'s' * (repair.count != 1)}"
+        nodes = plural(repair.count, "node")
         where = f": {nodes} ({', '.join(repair.operators)})" if repair.count else ""
         yield f"  {repair.name:12}  {repair.summary}{where}{'' if repair.exact else '; not exact'}"
 
@@ -146,11 +164,6 @@ def _history(events: list[Event] | None) -> Iterator[str]:
         took = "" if event.seconds is None else f" in {format_duration(event.seconds)}"
         why = f": {event.reason.splitlines()[0]}" if event.reason else ""
         yield f"  {when}  {(event.key or '')[:8]:8}  {event.kind}{took}{why}"
-
-
-def print_explanation(report: Report, layout: Layout) -> None:
-    rows = zip(report.public()["engines"], report.engines, strict=True)
-    print_json({"engines": [public | _explained(row, layout) for public, row in rows]})
 
 
 def _explained(row: Row, layout: Layout) -> dict[str, object]:

@@ -1,13 +1,17 @@
 """`install`: sets this trtd up as a systemd service."""
 
+import os
 import shlex
+import subprocess
 from pathlib import Path
 
 import click
 
 from trtd.base.errors import TrtdError
-from trtd.cli.installation import activation, files
+from trtd.cli.installation import files
 from trtd.cli.installation.program import runnable_program
+
+Command = tuple[str, ...]
 
 
 @click.command()
@@ -31,11 +35,14 @@ def install(root: Path | None, no_start: bool, dry_run: bool) -> None:
     """
     program = runnable_program()
     if not root and not dry_run:
-        activation.check_host()
+        _check_host()
     _write_files(root or Path("/"), program, dry_run)
-    commands = activation.commands(start=not no_start)
+    commands = _activation(start=not no_start)
     if not root:
-        _run(commands, dry_run)
+        for command in commands:
+            click.echo(f"{'run':10}{shlex.join(command)}")
+            if not dry_run:
+                _run(command)
     if dry_run:
         advice = "This was a dry run. Nothing was changed."
     elif root:
@@ -61,8 +68,36 @@ def _write_files(root: Path, program: Path, dry_run: bool) -> None:
         ) from None
 
 
-def _run(commands: list[activation.Command], dry_run: bool) -> None:
-    for command in commands:
-        click.echo(f"{'run':10}{shlex.join(command)}")
-        if not dry_run:
-            activation.run(command)
+def _activation(start: bool) -> list[Command]:
+    """The commands that make the installed files take effect."""
+    steps: list[Command] = [
+        ("systemd-sysusers", f"/{files.SYSUSERS}"),
+        ("systemd-tmpfiles", "--create", f"/{files.TMPFILES}"),
+        ("systemctl", "daemon-reload"),
+    ]
+    if start:
+        # A restart, so that after an upgrade the daemon is the new trtd.
+        steps += [("systemctl", "enable", "trtd.service"), ("systemctl", "restart", "trtd.service")]
+    return steps
+
+
+def _check_host() -> None:
+    if os.geteuid() != 0:
+        raise TrtdError("Only root can install the service. Use sudo, or look with --dry-run.")
+    if not os.path.isdir("/run/systemd/system"):
+        raise TrtdError(
+            "systemd is not running here. To prepare an image, pass --root /. "
+            "On WSL2, set systemd=true under [boot] in /etc/wsl.conf."
+        )
+
+
+def _run(command: Command) -> None:
+    try:
+        subprocess.run(command, check=True)
+    except OSError as error:
+        raise TrtdError(f"Cannot run {command[0]}: {error.strerror}. Install it.") from None
+    except subprocess.CalledProcessError:
+        where = "`journalctl -u trtd -p err` says why" if "restart" in command else "See above"
+        raise TrtdError(
+            f"`{shlex.join(command)}` failed. {where}. Mend that, and install again."
+        ) from None

@@ -71,6 +71,9 @@ class Latency(Struct, frozen=True):
     milliseconds: float
     device: str
 
+    def __str__(self) -> str:
+        return f"{self.milliseconds:.{3 if self.milliseconds < 1 else 2}f} ms"
+
 
 class PlanProfile(Struct, frozen=True):
     """One of the optimisation profiles of a combined plan."""
