@@ -10,6 +10,7 @@ from trtd.base.errors import TrtdError
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
 from trtd.status.location import folder_alone, locate
+from trtd.status.reader import fetch
 from trtd.status.stored import read_report
 from trtd.store.layout import Layout
 
@@ -32,7 +33,7 @@ def _complete_slots(ctx: click.Context, param: click.Parameter, typed: str) -> l
     with ctx.scope(cleanup=False), contextlib.suppress(TrtdError):
         file, engines = ctx.params.get("config_file"), ctx.params.get("engines")
         if folder := folder_alone(file, engines):
-            rows = folder.report(Selection()).engines
+            rows = fetch(folder, Selection()).engines
         else:
             rows = read_report(Layout.of(locate(file, engines))).engines
         names = {row.slot.label if "@" in typed else row.model for row in rows}

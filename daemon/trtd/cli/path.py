@@ -2,14 +2,18 @@
 
 import os
 import time
+from pathlib import Path
 
 import click
+from msgspec import structs
 
 from trtd.base import audience
 from trtd.base.console import warn
 from trtd.base.errors import TrtdError
+from trtd.base.names import composed, is_model_file
 from trtd.cli.options import Parsed, config_option, engines_option, one_selector, target_option
 from trtd.config.profiles import parse_numbers
+from trtd.config.schema import Config
 from trtd.config.units import parse_duration
 from trtd.control.messages import Selection
 from trtd.status.location import folder_alone, locate
@@ -17,6 +21,9 @@ from trtd.status.reader import fetch
 from trtd.status.report import Row
 from trtd.status.selection import only
 from trtd.status.stored import UNREPORTED
+
+POLL = 0.1
+PUBLISH_POLLS = 20
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -70,10 +77,8 @@ def path(
     report = fetch(config, Selection((selector,), target), recheck=True)
     rows = report.wanted or list(report.engines)
     if shapes:
-        from trtd.cli.coverage import covering
-
         left = None if wait is None else max(began + wait - time.monotonic(), 0.0)
-        row = covering(config, rows, selector, dict(shapes), left)
+        row = _covering(config, rows, selector, dict(shapes), left)
     else:
         row = only([row for row in rows if not row.detail.idle] or rows, selector)
     problem = next((t.problem for t in report.targets if t.name == row.target), None)
@@ -84,6 +89,37 @@ def path(
     if problem:
         warn(problem)
     click.echo(os.path.realpath(row.path) if resolve else row.path)
+
+
+def _covering(
+    config: Config | Path,
+    rows: list[Row],
+    selector: str,
+    shapes: dict[str, tuple[int, ...]],
+    wait: float | None,
+) -> Row:
+    """The row whose profile covers the shapes. The client chooses, so the two cannot differ."""
+    from trtd.client._lookup import find
+    from trtd.client._site import Site
+
+    one_each = {(row.target, row.model): structs.replace(row, profile=None) for row in rows}
+    target, model, _ = only(list(one_each.values()), selector).slot
+    named, _, last = composed(selector).rpartition("@")
+    profile = last if named == composed(model) or is_model_file(named) else None
+    site = (
+        Site(config, None)
+        if isinstance(config, Path)
+        else Site(config.engines_dir, config.state_dir)
+    )
+    engine = find(site, model, profile, shapes, target, wait)
+    selection = Selection((f"{model}@{engine.profile}",), target)
+    # A link appears a moment before the daemon's row says so.
+    for _ in range(PUBLISH_POLLS):
+        row = fetch(config, selection, recheck=True).engines[0]
+        if row.path:
+            break
+        time.sleep(POLL)
+    return row
 
 
 def _refusal(row: Row, problem: str | None, usable: bool) -> str:

@@ -31,6 +31,7 @@ from trtd.control.client import NoAnswer
 from trtd.control.messages import Rebuild, Selection, Status
 from trtd.models.discovery import not_fetched
 from trtd.status.location import folder_alone, locate
+from trtd.status.reader import fetch
 from trtd.status.report import Report, Row, lost_file
 from trtd.status.selection import NoMatch, may_be_under
 from trtd.store.layout import Slot
@@ -108,7 +109,7 @@ def wait(
     deadline, selection = deadline_after(timeout), Selection(selectors, target)
     goal = Goal(usable, exported)
     if folder := folder_alone(config_file, engines):
-        _wait_in_folder(partial(folder.report, selection), selectors, goal, deadline)
+        _wait_in_folder(partial(fetch, folder, selection), selectors, goal, deadline)
         return
     config = locate_starting(config_file, engines, deadline)
     report = ask_daemon(config, Status(selection, refresh=True), Report, deadline, FIRST_LOOK)

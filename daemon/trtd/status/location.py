@@ -3,7 +3,6 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -15,9 +14,6 @@ from trtd.config.loader import Origin, find_file, load, state_home
 from trtd.config.schema import Config
 from trtd.store.layout import Layout
 from trtd.store.locks import is_running
-
-if TYPE_CHECKING:
-    from trtd.status.folder import EnginesFolder
 
 _FLAGS = ("models", "engines", "state", "backend", "python")
 
@@ -37,16 +33,14 @@ def origin_of(file: str | None, **flags: str | None) -> Origin:
     return Origin(file, **{name: value or None for name, value in given.items()})
 
 
-def folder_alone(option: str | None, engines: str | None) -> "EnginesFolder | None":
+def folder_alone(option: str | None, engines: str | None) -> Path | None:
     """For a reader that is told of `engines_dir` and of no configuration."""
     # The variable has always been laid over a file in a usual place. The flag passes that by,
     # since such a file may be another site's.
     origin = origin_of(named_file(option) or (None if engines else find_file()), engines=engines)
     if origin.file or origin.models or not origin.engines:
         return None
-    from trtd.status.folder import EnginesFolder
-
-    return EnginesFolder(Path(origin.engines))
+    return Path(origin.engines)
 
 
 def locate(option: str | None, engines: str | None = None, *, warn: bool = True) -> Config:
