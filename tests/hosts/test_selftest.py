@@ -85,7 +85,7 @@ def selftest(site, host, sample, monkeypatch):
         shutil.copytree(sample, models_dir)
 
     monkeypatch.setattr(os, "environ", site.env)
-    monkeypatch.setattr(steps, "PRECISIONS", ["fp32"])
+    monkeypatch.setattr(steps, "PRECISIONS", {"fp32": PRECISIONS["fp32"]})
     monkeypatch.setattr(run, "_write_sample", copy_sample)
     return lambda: asyncio.run(run.self_test(load(Origin(str(site.config))), lambda step: None))
 
@@ -118,7 +118,7 @@ def test_each_fault_fails_its_own_step(classic, selftest, fault, failed, words):
 
 def test_a_precision_that_the_gpu_lacks_is_skipped_by_name(host, classic, selftest, monkeypatch):
     host.set(gpus=[A100])
-    monkeypatch.setattr(steps, "PRECISIONS", ["fp32", "fp8"])
+    monkeypatch.setattr(steps, "PRECISIONS", {name: PRECISIONS[name] for name in ("fp32", "fp8")})
     report = selftest()
     assert (report.result, list(having("skipped", report))) == ("passed", ["build fp8"])
     assert "fp8 needs a GPU of compute capability 8.9" in having("skipped", report)["build fp8"]

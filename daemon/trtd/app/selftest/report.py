@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -17,7 +17,6 @@ from trtd.base.secrets import HIDDEN, SECRET_NAME
 from trtd.host.prober import HostProber
 
 Outcome = Literal["passed", "failed", "skipped"]
-OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "skipped")
 _IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # Shorter text would match ordinary words.
 _SHORTEST_SECRET, _SHORTEST_ARGUMENT = 4, 8
@@ -47,7 +46,7 @@ class Report(Struct, frozen=True, kw_only=True):
         is_whole = all(step.outcome == "passed" for step in steps if step.applies)
         return cls(
             result="failed" if counts["failed"] else "passed" if is_whole else "incomplete",
-            counts={outcome: counts[outcome] for outcome in OUTCOMES},
+            counts={outcome: counts[outcome] for outcome in get_args(Outcome)},
             host={
                 "trtd": importlib.metadata.version("trtd"),
                 "python": platform.python_version(),

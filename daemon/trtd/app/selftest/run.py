@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec import structs
 
-from trtd.app.selftest.actions import Actions
 from trtd.app.selftest.report import Redactor, Report, Step
 from trtd.app.selftest.steps import TargetSteps
 from trtd.base.errors import TrtdError
@@ -49,7 +48,7 @@ async def self_test(config: Config, on_step: Callable[[Step], None]) -> Report:
             await _write_sample(builds.layout.jobs, config.models_dir)
             await builds.prober.probe()
             for target in builds.prober.targets.values():
-                await TargetSteps(Actions(config, builds), target, note).run()
+                await TargetSteps(config, builds, target, note).run()
     return Report.of(builds.prober, steps)
 
 
