@@ -10,7 +10,6 @@ import click
 
 from trtd.base import audience, logs
 from trtd.base.errors import NoDaemon, TrtdError
-from trtd.base.names import owner_of
 from trtd.base.text import escape_controls, plural
 from trtd.cli import options
 from trtd.cli.connection import LONGEST_SILENCE
@@ -81,12 +80,10 @@ def _whole_config(config_file: str | None) -> Config:
 def _with_pieces(
     published: Collection[Slot], selectors: Sequence[str], target: str | None
 ) -> list[Slot]:
-    pieces = {slot for slot in published if owner_of(slot.model) != slot.model}
+    pieces = {slot for slot in published if slot.is_piece}
     chosen = select(set(published) - pieces, selectors, target)
     owners = {(slot.target, slot.model) for slot in chosen}
-    return sorted(
-        chosen | {slot for slot in pieces if (slot.target, owner_of(slot.model)) in owners}
-    )
+    return sorted(chosen | {slot for slot in pieces if (slot.target, slot.owner) in owners})
 
 
 def _shareable(entries: Entries, slot: Slot, id: str, keyring: Keyring) -> Entry:

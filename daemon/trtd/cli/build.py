@@ -14,6 +14,7 @@ from trtd.app.single import Built, build_single
 from trtd.base import logs
 from trtd.base.console import warn
 from trtd.base.errors import ConfigError
+from trtd.base.names import is_model_file, without_suffix
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
 from trtd.builds.job_status import JobStatus, Phase
@@ -226,14 +227,14 @@ def _result(
 
 
 def for_one_file(config: Config, file: Path, settings: BuildConfig) -> tuple[Config, ModelFile]:
-    if not file.name.lower().endswith(SUFFIX):
+    if not is_model_file(file.name):
         raise ConfigError(f"{file} does not end in {SUFFIX}. Rename it, or pass an ONNX file.")
     file = Path(os.path.abspath(file))
     root = config.models_dir if file.is_relative_to(config.models_dir) else file.parent
     # The user named these files, so they may be links to anywhere, as in a Hugging Face cache.
     config = with_settings(config, settings, file.resolve().parent, *folders_of(file))
     relative = str(file.relative_to(root))
-    return structs.replace(config, models_dir=root), ModelFile(relative[: -len(SUFFIX)], relative)
+    return structs.replace(config, models_dir=root), ModelFile(without_suffix(relative), relative)
 
 
 def with_settings(config: Config, settings: BuildConfig, *roots: Path) -> Config:

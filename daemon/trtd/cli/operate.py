@@ -193,7 +193,7 @@ def accept(selectors: tuple[str, ...], target: str | None, config_file: str | No
         pending = [row for row in shown if not row.is_good]
         display.show_rows(pending)
         hint = " A version is held only once it has been built." if pending else ""
-        click.echo(f"Nothing is held.{hint}", err=True)
+        _say(f"Nothing is held.{hint}")
         sys.exit(1 if pending else 0)
     request = Accept(selection, versions)
     try:
@@ -207,8 +207,8 @@ def accept(selectors: tuple[str, ...], target: str | None, config_file: str | No
         sys.exit(1)
     held = [row for row in shown if row.held]
     for change in dict.fromkeys(f"{r.model}: {each}" for r in held for each in r.interface_changes):
-        click.echo(escape_controls(change), err=True)
-    click.echo(f"Accepted {plural(len(held), 'slot')}.", err=True)
+        _say(change)
+    _say(f"Accepted {plural(len(held), 'slot')}.")
 
 
 def _once_read(config: Config, selection: Selection) -> list[Row]:

@@ -1,7 +1,7 @@
 """The flags that people paste from trtexec: those that `build` takes, and cures for the others."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -44,9 +44,9 @@ _INSTEAD = {
 
 class TakesTrtexecFlags(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        words = tuple(_onnx_as_argument(args))
+        words = [word.removeprefix("--onnx=") for word in args if word != "--onnx"]
         try:
-            return super().parse_args(ctx, list(words))
+            return super().parse_args(ctx, words)
         except click.NoSuchOption as error:
             flag = error.option_name
             for flags, instead in _INSTEAD.items():
@@ -59,10 +59,6 @@ class TakesTrtexecFlags(click.Command):
                     f"No such option: {flag}. Leave it out, or use --set with a [build] key.", ctx
                 ) from None
             raise
-
-
-def _onnx_as_argument(args: list[str]) -> Iterator[str]:
-    return (word.removeprefix("--onnx=") for word in args if word != "--onnx")
 
 
 def parse_pools(text: str) -> int:

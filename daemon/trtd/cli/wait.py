@@ -48,10 +48,10 @@ class Goal:
     exported: bool = False
 
     def is_met(self, row: Row, report: Report) -> bool:
-        return self._has_engine(row) and not self._lacks_export(row, report)
+        return self.has_engine(row) and not self._lacks_export(row, report)
 
     def is_hopeless(self, row: Row) -> bool:
-        if self._has_engine(row):
+        if self.has_engine(row):
             return row.detail.export.is_refused
         # An engine that is only not known to load may become ready when a failed probe recovers.
         cannot_load = row.state in ("pinned", "ready") and row.loadable is False
@@ -61,10 +61,7 @@ class Goal:
         problems = (_export_problem(row) for row in rows if self.exported)
         return list(dict.fromkeys(filter(None, problems)))
 
-    def only_lacking_exports(self, rows: Collection[Row]) -> list[Row]:
-        return list(filter(self._has_engine, rows))
-
-    def _has_engine(self, row: Row) -> bool:
+    def has_engine(self, row: Row) -> bool:
         return bool(row.loadable) or row.detail.idle if self.usable else row.is_good
 
     def _lacks_export(self, row: Row, report: Report) -> bool:
@@ -243,7 +240,7 @@ def follow(
     if not rows and among != set():
         raise TrtdError("The model was removed while trtd waited for it.")
     if shown := hopeless or pending:
-        built = goal.only_lacking_exports(shown)
+        built = list(filter(goal.has_engine, shown))
         problems = goal.export_problems(built)
         problems = problems or [f"{row.slot.label} is not exported yet." for row in built[:20]]
         unbuilt = [row for row in shown if row not in built]

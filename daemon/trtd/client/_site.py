@@ -55,9 +55,8 @@ class Site:
         if "/" in target or not _is_plain(target):
             raise NoEngine(f'"{target}" is not a target name. `trtd status` lists them.')
         published = PublishedEngines(self.engines_dir, target, model)
-        if (
-            published.candidates()
-        ):  # Until then the name may be a typo, and caching those would grow without limit.
+        # Until it has an engine the name may be a typo, and caching those would grow without limit.
+        if published.candidates():
             self._published[target, model] = published
         return published
 

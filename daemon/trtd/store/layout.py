@@ -116,9 +116,8 @@ class Layout:
                 disk.make_folder(folder, 0o750)
             for folder in (self.scratch, self.jobs):
                 disk.make_folder(folder, 0o700)
-                audience.give(
-                    folder, audience.PRIVATE
-                )  # It may have been restored or made by hand.
+                # It may have been restored or made by hand.
+                audience.give(folder, audience.PRIVATE)
             if not marker.exists():
                 disk.replace_file(marker, msgspec.json.encode({"format": FORMAT}), self.scratch)
         except OSError as error:

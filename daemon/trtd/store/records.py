@@ -42,14 +42,6 @@ def read_record(path: Path, schema: type[T]) -> T | None:
         return None
 
 
-def _read_or_log(path: Path, schema: type[T]) -> T | None:
-    try:
-        return read_record(path, schema)
-    except OSError as error:
-        log.error("ignoring a record that cannot be read", path=str(path), error=error.strerror)
-        return None
-
-
 def write_record(path: Path, record: Struct, scratch: Path) -> None:
     disk.replace_file(path, msgspec.json.encode(record), scratch)
 
@@ -161,8 +153,13 @@ class Records:
 
     def _read(self, kind: str, schema: type[T]) -> Iterator[tuple[str, T]]:
         for path in self._layout.records.glob(f"{kind}.*.json"):
-            if record := _read_or_log(path, schema):
-                yield path.name.split(".")[1], record
+            try:
+                if record := read_record(path, schema):
+                    yield path.name.split(".")[1], record
+            except OSError as error:
+                log.error(
+                    "ignoring a record that cannot be read", path=str(path), error=error.strerror
+                )
 
 
 class LearnedProfiles:
