@@ -20,7 +20,7 @@ def test_a_plan_that_a_slot_serves_stays_exported_whatever_its_first_slot_holds(
     site.configure(repository.table(), retire_after="0s")
     site.drop("a.toml", SHORT + LONG)
     site.drop("a.onnx", scale_model())
-    site.start().wait()
+    site.start().wait("--exported")
     site.drop("a.toml", COMBINE + SHORT + LONG)
     site.eventually(lambda: exported() == {"a": plan("long")})
     strategy = repository.config("a").parameters["execution_context_allocation_strategy"]

@@ -29,7 +29,9 @@ def assert_tidy(site):
     assert site.workers() == []
     assert [*(site.state / "jobs").iterdir(), *(site.engines / ".store/scratch").iterdir()] == []
     for key in (site.engines / ".store/entries").iterdir():
-        assert [fault_in(entry) for entry in key.iterdir()] == [None]
+        (entry,) = (path for path in key.iterdir() if path.is_dir())
+        assert fault_in(entry) is None
+        assert {path.name for path in key.iterdir()} <= {entry.name, f"{entry.name}.rows.json"}
 
 
 def plans_in(repository):
@@ -69,7 +71,7 @@ def test_a_kill_at_every_step_of_commit_publish_eviction_and_export(site, tmp_pa
         assert exported
         assert set(exported.values()) <= {old, new}, step
         assert list(plans_in(repository).values()) == [new], step
-        assert len(list(site.engines.glob(".store/entries/*/*"))) == 1, step
+        assert len(list(site.engines.glob(".store/entries/*"))) == 1, step
         assert_tidy(site)
     assert step > 15
     assert shown == {sha256(scale_model(2)), sha256(scale_model(3))}

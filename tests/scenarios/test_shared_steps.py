@@ -16,7 +16,7 @@ def test_a_repair_is_made_once_and_proved_for_each_profile(site):
     site.drop("a.onnx", MODEL)
     assert site.once() == 3
     # The original is converted too, before TensorRT refuses it.
-    assert [*map(count, ("repair the graph", "convert the graph", "prove the repair"))] == [1, 2, 3]
+    assert [*map(count, ("repair the graph", "convert to fp16", "prove the repair"))] == [1, 2, 3]
     for slot in ("a@b2", "a@b3", "a@b4"):
         assert "Det" in site.trtd("logs", slot).stdout, "each log has the parser's refusal"
 
@@ -43,3 +43,16 @@ def test_a_builder_that_is_used_again_gives_what_a_new_one_does(site, valve):
     site.engines.rename(site.root / "earlier")
     site.configure("[workers]\njobs = 1")
     assert built() == afresh
+
+
+def test_a_lost_copy_of_the_model_is_made_again(site, valve):
+    site.configure(f"[workers]\njobs = 2\n{valve.target}")
+    valve.hold()
+    site.drop("a.toml", profiles(2, 3, 4, 5))
+    site.start().drop("a.onnx", scale_model())
+    site.eventually(lambda: len(valve.started()) == 2)
+    copies = list(site.state.glob("jobs/*/model/*.onnx"))
+    assert len(copies) == 1
+    copies[0].unlink()
+    valve.release()
+    site.wait()
