@@ -156,7 +156,7 @@ def wire_daemon(
         origin, config, builds, failures, dirty, catalogue, schedule, metrics, resync, subscribers,
         report_due.set,
     )  # fmt: skip
-    rollback = Rollback(table, entries, history, prober, learned)
+    rollback = Rollback(table, entries, history, prober, learned, load_tests)
     on_demand = OnDemand(dirty, table, catalogue, prober, learned)
     commands: Commands = Commands(
         layout, entries, queue, dirty, table, catalogue, failures, learned, reconciler, auditor,

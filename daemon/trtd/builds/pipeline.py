@@ -120,26 +120,27 @@ class Pipeline:
             turn.heading("load test")
             if cache := runtime_cache.found(entry.folder, spec.target.gpu_name):
                 await in_thread(shutil.copyfile, cache, turn.folder / protocol.RUNTIME_CACHE)
+            runs = depth != "load" or spec.backend.compiles_on_load
+            engine = turn.stored(entry.main)
             try:
-                runs = depth != "load" or spec.backend.compiles_on_load
-                found = await engines.run(
-                    turn, turn.stored(entry.main), "bounds" if runs else "nothing"
-                )
+                found = await engines.run(turn, engine, "bounds" if runs else "nothing")
             except Rejected as refusal:
                 return Verdict(error=str(refusal))
-            with contextlib.suppress(Rejected):  # A fault of the model's is the gate's to report.
-                # Without a verdict, the gate comes next anyway.
-                if (
-                    depth == "compare"
-                    and spec.gate
-                    and self._entries.verdict(entry.id, spec.gate.id)
-                ):
-                    graph = await graphs.built_from(turn, entry.manifest)
-                    if (verdict := await accuracy.gate(turn, entry, graph)).fails_here:
-                        return verdict
+            if depth == "compare" and (verdict := await self._found_wrong(turn, entry)):
+                return verdict
             if not found["had_cache"]:
                 await engines.keep_runtime_cache(turn, entry)
         return Verdict()
+
+    async def _found_wrong(self, turn: BuildTurn, entry: Entry) -> Verdict | None:
+        if not (gate := turn.spec.gate) or not self._entries.verdict(entry.id, gate.id):
+            return None  # The gate comes next anyway.
+        try:
+            graph = await graphs.built_from(turn, entry.manifest)
+            verdict = await accuracy.gate(turn, entry, graph)
+        except Rejected:  # A fault of the model's is the gate's to report.
+            return None
+        return verdict if verdict.fails_here else None
 
     async def _convert_before_gpu(self, job: Job, on_start: Callable[[], None]) -> None:
         """Passes need no GPU, so they get a turn of their own if the build will take one."""

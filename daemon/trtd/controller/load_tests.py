@@ -23,6 +23,10 @@ class LoadTests:
         test = (entry.id, host_check(target))
         return self._entries.verdict(*test) or self._found.get(test)
 
+    def fault(self, entry: Entry, target: Target) -> str | None:
+        """What it did wrong on this GPU, driver and library, if it is known to have."""
+        return (self.verdict(entry, target) or Verdict()).error
+
     def why_untested(self, entry: Entry, spec: BuildSpec) -> str | None:
         if not runs_on(entry.manifest.recipe, spec.target):
             return "this host has no GPU that runs it"

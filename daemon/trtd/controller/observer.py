@@ -96,7 +96,7 @@ class Observer:
     def _fault(self, entry: Entry | Damaged | None, target: Target | None) -> str | None:
         if not isinstance(entry, Entry) or not target or not target.gpu:
             return None
-        return (self.load_tests.verdict(entry, target) or Verdict()).error
+        return self.load_tests.fault(entry, target)
 
     def _verdict(self, state: SlotState, spec: BuildSpec, entry: Entry) -> Verdict | None:
         if not (gate := spec.gate):

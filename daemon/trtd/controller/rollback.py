@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError
-from trtd.builds.spec import host_check
 from trtd.controller import staleness
 from trtd.controller.desired import Idle
+from trtd.controller.load_tests import LoadTests
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.store.entries import Entries, Entry
@@ -22,6 +22,7 @@ class Rollback:
     history: History
     prober: HostProber
     learned: LearnedProfiles
+    load_tests: LoadTests
 
     def pin_earlier(self, chosen: list[SlotState], force: bool) -> list[SlotState]:
         """All or none, since half a rollback leaves a model's profiles on different weights."""
@@ -78,9 +79,9 @@ class Rollback:
             cause = "is no longer in the store" if older else "is not known"
             raise TrtdError(f"{state.slot}: an earlier engine {cause}. Put the earlier model back.")
         target = self.prober.targets.get(state.slot.target)
-        if target and (found := self.entries.verdict(entry.id, host_check(target))) and found.error:
+        if target and (fault := self.load_tests.fault(entry, target)):
             raise TrtdError(
-                f"{state.slot}: the earlier engine fails on this host: {found.error.rstrip('.')}. "
+                f"{state.slot}: the earlier engine fails on this host: {fault.rstrip('.')}. "
                 "Put the earlier model back, and run `trtd rebuild`."
             )
         if staleness.is_loadable(entry, target) is False and not force:
