@@ -83,6 +83,17 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def readers(value: ir.Value, through: Collection[str]) -> Iterator[tuple[ir.Node, int]]:
+    """Each node that reads a tensor, or what these operators make of it, and as which operand."""
+    copies = [value]
+    while copies:
+        for node, index in copies.pop().uses():
+            if node.op_type in through and index == 0:
+                copies.append(node.outputs[0])
+            else:
+                yield node, index
+
+
 def downstream(graph: ir.Graph, is_source: Callable[[ir.Node], bool]) -> set[ir.Value]:
     """The tensors whose values depend on a source node."""
     reached: set[ir.Value] = set()

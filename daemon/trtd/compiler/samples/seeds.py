@@ -14,7 +14,7 @@ from trtd.base.patterns import is_mask
 from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
-from trtd.compiler.graph.structure import constants, name_of, shape_sources
+from trtd.compiler.graph.structure import constants, name_of, readers, shape_sources
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
 from trtd.runtime.protocol import Range
@@ -72,7 +72,7 @@ class InputMaker:
         self._summed, self._indices = set[str](), set[str]()
         weights = constants(graph)
         for wanted, value in zip(self.inputs, graph.inputs, strict=True):
-            for node, operand in _readers(value) if wanted.dtype.kind != "f" else ():
+            for node, operand in readers(value, _SAME_VALUES) if wanted.dtype.kind != "f" else ():
                 name, table = wanted.name, weights.get(node.inputs[0])
                 if node.op_type == "CumSum" and operand == 0:
                     self._summed.add(name)
@@ -182,18 +182,7 @@ class InputMaker:
 
     @cached_property
     def _sizing(self) -> set[str]:
-        return set(map(name_of, shape_sources(self._graph)))
-
-
-def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """Each node that reads a tensor's values as they are, and which of its operands they are."""
-    copies = [value]
-    while copies:
-        for node, operand in copies.pop().uses():
-            if node.op_type in _SAME_VALUES and operand == 0:
-                copies.append(node.outputs[0])
-            else:
-                yield node, operand
+        return set(map(name_of, readers, shape_sources(self._graph)))
 
 
 def _shape(wanted: Input, profile: Range | None, at: Bound) -> tuple[int, ...]:

@@ -1,0 +1,72 @@
+"""Finds the constants that a graph compares its inputs with, as in `sr == 16000`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.compiler.graph.operators import MEASURING, RESHAPING
+from trtd.compiler.graph.storage import array, element_count
+from trtd.compiler.graph.structure import (
+    Constants,
+    constants,
+    name_of,
+    operands,
+    readers,
+    reads,
+    walk,
+)
+
+_SAME_VALUES = RESHAPING | {"Cast", "Expand", "Gather", "ReduceMax", "ReduceMin", "Slice"}
+_ORDERINGS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MOST_ELEMENTS = 16  # A larger constant is a table, and no setting.
+
+
+class Compared(NamedTuple):
+    input: str
+    constant: int | float | bool  # In the input's own type.
+    is_ordering: bool  # By `<` or the like, and not by `==`.
+    chooses_branch: bool  # The condition of an If depends on the result.
+
+
+def compared_constants(graph: ir.Graph) -> list[Compared]:
+    """In bodies too. An input that is used as a condition is compared with zero, or False."""
+    known, conditions = constants(graph), _conditions(graph)
+    found: list[Compared] = []
+    for given in graph.inputs:
+        if given.dtype is None or (dtype := given.dtype.numpy()).kind not in "biuf":
+            continue
+        for node, index in readers(given, _SAME_VALUES):
+            chooses = node.op_type == "If" or node.outputs[0] in conditions
+            for constant in _constants_of(node, index, known):
+                with np.errstate(all="ignore"):
+                    own = np.asarray(constant).astype(dtype).item()
+                found.append(Compared(name_of(given), own, node.op_type in _ORDERINGS, chooses))
+    return list(dict.fromkeys(found))
+
+
+def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:
+    if node.op_type in ("And", "If", "Not", "Or", "Where", "Xor"):
+        return [0] if index == 0 or node.op_type != "Where" else []
+    if node.op_type != "Equal" and node.op_type not in _ORDERINGS:
+        return []
+    other = node.inputs[1 - index]
+    while other not in known and other and (maker := other.producer()):
+        if maker.op_type == "Constant":  # One that is not spelled as a tensor.
+            return np.ravel([each.value for each in maker.attributes.values()]).tolist()
+        other = maker.inputs[0] if maker.op_type in _SAME_VALUES else None
+    if other not in known or element_count(known[other]) > _MOST_ELEMENTS:
+        return []
+    values = array(known[other])
+    return np.unique(values[np.isfinite(values)]).tolist()
+
+
+def _conditions(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors whose values decide which branch of an If runs."""
+    found: set[ir.Value] = set()
+    for node in reversed(list(walk(graph))):
+        if node.op_type == "If":
+            found.update(operands(node))
+        if node.op_type not in MEASURING and not found.isdisjoint(node.outputs):
+            found.update(reads(node))
+    return found
