@@ -53,12 +53,12 @@ def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:
     other = node.inputs[1 - index]
     while other not in known and other and (maker := other.producer()):
         if maker.op_type == "Constant":  # One that is not spelled as a tensor.
-            return np.ravel([each.value for each in maker.attributes.values()]).tolist()
+            return list(np.ravel([each.value for each in maker.attributes.values()]).tolist())
         other = maker.inputs[0] if maker.op_type in _SAME_VALUES else None
     if other not in known or element_count(known[other]) > _MOST_ELEMENTS:
         return []
     values = array(known[other])
-    return np.unique(values[np.isfinite(values)]).tolist()
+    return list(np.unique(values[np.isfinite(values)]).tolist())
 
 
 def _conditions(graph: ir.Graph) -> set[ir.Value]:

@@ -182,7 +182,7 @@ class InputMaker:
 
     @cached_property
     def _sizing(self) -> set[str]:
-        return set(map(name_of, readers, shape_sources(self._graph)))
+        return set(map(name_of, shape_sources(self._graph)))
 
 
 def _shape(wanted: Input, profile: Range | None, at: Bound) -> tuple[int, ...]:
