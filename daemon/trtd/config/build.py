@@ -18,6 +18,7 @@ HardwareCompatibility = Literal["none", "ampere_plus", "same_compute_capability"
 DEFAULT_LEARNED_PROFILES = 16
 DEFAULT_MOST_ELEMENTS = 1 << 26
 DEFAULT_SEARCH_SECONDS = 600.0
+DEFAULT_MAX_SAMPLES = 10_000
 
 
 def parse_capability(value: object) -> int:
@@ -42,6 +43,8 @@ class Calibration(Struct, frozen=True):
 class Verify(Struct, frozen=True):
     data: Path | None = None
     min_cosine: Annotated[float, Meta(ge=-1, le=1)] | None = None
+    min_agreement: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_samples: Annotated[int, Meta(ge=1)] | None = None
 
 
 class BuildConfig(Struct, frozen=True):

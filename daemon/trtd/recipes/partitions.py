@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import structs
 
 from trtd.base.errors import ModelError
-from trtd.config.build import BuildConfig, Verify
+from trtd.config.build import BuildConfig
 from trtd.models.info import ModelInfo
 from trtd.recipes.recipe import Partition, Recipe
 from trtd.recipes.settings import needs_calibration
@@ -46,7 +46,7 @@ def for_piece(build: BuildConfig, cut: Recipe) -> BuildConfig:
         # The model's own recipe says whether anything is left to convert.
         precision=cut.settings.precision,
         keep_fp32=cut.settings.keep_fp32,
-        verify=Verify(min_cosine=build.verify.min_cosine) if build.verify else None,
+        verify=structs.replace(build.verify, data=None) if build.verify else None,
     )
 
 
