@@ -121,6 +121,8 @@ async def repaired(
 ) -> Source:
     """It has `repairs` only if they are proved. A close and fast one is tried first."""
     settings, partition = turn.spec.recipe.settings, turn.spec.recipe.partition
+    profiles = profiles_of(turn.spec.recipe)
+    settles_branches = "If" in turn.spec.model.info.operators and not partition
     step = Rewrite(
         model=await prepared(turn),
         refused=sorted(refused),
@@ -129,6 +131,7 @@ async def repaired(
         frees_batch=settings.dynamic_batch,
         keep_fp32=settings.keep_fp32,
         cpu_nodes=partition.cpu_nodes if partition else None,
+        ranges=tuple(each["shapes"] for each in profiles if settles_branches),
     )
     source = await _proved(turn, step)
     assert source.rewriting

@@ -148,7 +148,7 @@ class Rewriting(Struct, frozen=True):
 
 
 class Rewrite(Step[Rewriting], frozen=True):
-    """It takes no shapes, so all of a model's profiles share it."""
+    """Unless it has `ranges`, all of a model's profiles share it."""
 
     task, heading, phase = "repair", "repair the graph", "repairing the graph"
     model: str
@@ -158,6 +158,7 @@ class Rewrite(Step[Rewriting], frozen=True):
     frees_batch: bool
     keep_fp32: tuple[str, ...]
     cpu_nodes: tuple[str, ...] | None  # None unless the model is partitioned.
+    ranges: tuple[dict[str, protocol.Range], ...] = ()  # Of the plan, if they may settle an If.
 
     def work(self, out: Path) -> Rewriting:
         from trtd.compiler.repair.task import rewrite

@@ -60,6 +60,7 @@ class Trace:
     fault: Fault | None = None
     is_complete: bool = True  # Every node was checked, so no real run is needed.
     sliced_rows: set[int] = field(default_factory=set)
+    conditions: dict[ir.Node, bool | None] = field(default_factory=dict)  # Of each If reached.
 
     def of(self, tensor: ir.Value | None) -> Value:
         return self.values.get(tensor, UNKNOWN)
@@ -98,8 +99,10 @@ def _loaded(path: Path, fixed: str) -> ir.Model:
 
 
 class Tracer:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, enters_branches: bool = False) -> None:
+        """With `enters_branches`, both are followed where a condition is not known."""
         graph = model.graph
+        self._enters_branches = enters_branches
         self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
         self._inputs = list(graph.inputs)
         self._needed = shape_sources(graph, ("If", *INDEXING))
@@ -155,12 +158,10 @@ class Tracer:
         values = trace.values
         for step in scope.steps:
             inputs = [values.get(tensor, UNKNOWN) for tensor in step.inputs]
-            if step.branches and (condition := inputs[0].data) is not None:
-                branch = step.branches["then_branch" if condition.all() else "else_branch"]
-                self._follow(branch, trace)
+            if step.branches:
+                outputs = self._branch(step, inputs[0], trace)
                 if trace.fault:
                     return
-                outputs = list(map(trace.of, branch.outputs))
             elif not isinstance(result := step.infer(inputs), Violation):
                 outputs = result
             elif step.number in self.distrusted:
@@ -182,6 +183,19 @@ class Tracer:
                 if tensor:
                     values[tensor] = value
                     trace.is_complete &= value.sizes is not None
+
+    def _branch(self, step: _Step, given: Value, trace: Trace) -> list[Value]:
+        condition = trace.conditions[step.node] = (
+            None if given.data is None else bool(given.data.all())
+        )
+        if condition is not None:
+            branch = step.branches["then_branch" if condition else "else_branch"]
+            self._follow(branch, trace)
+            return list(map(trace.of, branch.outputs))
+        for branch in step.branches.values() if self._enters_branches else ():
+            # A fault there is no fault of the whole, since the other branch may be taken.
+            self._follow(branch, Trace(trace.values, conditions=trace.conditions))
+        return [UNKNOWN] * len(step.outputs)
 
 
 def _fault(step: _Step, inputs: list[Value], found: Violation, sliced: set[int]) -> Fault:

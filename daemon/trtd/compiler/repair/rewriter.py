@@ -1,7 +1,7 @@
 """Applies the rules until none has more to do."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from trtd.compiler.graph.labels import is_named, label
 from trtd.compiler.repair import batch, functions, selections, simplification, types
 from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value
 from trtd.compiler.repair.rules import LAST_RULES, RULES
+from trtd.compiler.shapes.branches import Ranges, settled_conditions
 
 # A rule may write nodes that another must replace, or wait for a shape that folding reveals.
 _MOST_ROUNDS = 64
@@ -61,6 +62,15 @@ class Rewriter:
         self.applied.setdefault("batch", Applied())
         self._interface.shapes = traced.output_shapes(self._interface.shapes)
         return traced.size()
+
+    def settle_branches(self, profiles: Sequence[Ranges]) -> None:
+        """Makes a constant of each condition that is one in these ranges. Folding inlines it."""
+        for node, condition in settled_conditions(self.model, profiles).items():
+            assert node.graph is not None
+            op = Replacement(node, self._names)
+            node.replace_input_with(0, op.constant(condition))
+            node.graph.insert_before(node, op.nodes)
+            self._record("branches", node)
 
     def run(self, refused: Collection[str], suspected: Collection[str]) -> None:
         """Some rules replace every node of an operator, and its layer in TensorRT is faster.

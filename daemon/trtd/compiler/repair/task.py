@@ -21,6 +21,7 @@ from trtd.runtime import protocol
 _SUMMARIES = {
     "opset": "converted the graph to a later opset",
     "batch": "freed the batch size that the export had fixed",
+    "branches": "kept only the branch of an If that every size in the range takes",
     "functions": "replaced operators with their definitions in ONNX",
     "constants": "computed constants, shapes and axes ahead of time",
     "axes": "computed on views with at most eight axes",
@@ -47,6 +48,8 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
     try:
         rewriter = Rewriter(model, spared, may_approximate=step.may_approximate)
         traced = rewriter.free_batch() if step.frees_batch else None
+        if step.ranges:
+            rewriter.settle_branches(step.ranges)
         rewriter.run(step.refused, step.suspected)
     except (MemoryError, OSError):
         raise

@@ -1,0 +1,58 @@
+"""An If on shapes, whose branches TensorRT cannot hold together."""
+
+import onnx_ir as ir
+import pytest
+
+from tests.shapes.graphs import graph
+from trtd.compiler.shapes.branches import settled_conditions
+
+SQUEEZE = """If(test) <then_branch = a () => (float[] s) { s = Squeeze(x, ones) },
+    else_branch = b () => (float[] i) { i = Identity(x) }>"""
+SIZES = "batch = Shape<end = 1>(x) length = Shape<start = 1>(x)"
+NUMBERS = {"zero": [0], "ones": [1], "some": [77], "thousand": [1000]}
+
+
+def spans(*bounds):
+    return {"x": dict(zip(("min", "opt", "max"), map(list, bounds), strict=True))}
+
+
+@pytest.mark.parametrize(
+    ("test", "profiles", "settled"),
+    [
+        ("test = Equal(length, ones)", [spans((1, 2), (1, 9), (8, 9000))], [False]),
+        ("test = Less(length, thousand)", [spans((1, 2), (1, 9), (8, 999))], [True]),
+        ("test = Equal(length, ones)", [spans((1, 1), (1, 9), (8, 9000))], []),
+        ("test = Equal(length, some)", [spans((1, 2), (1, 9), (8, 9000))], []),
+        ("test = Equal(length, batch)", [spans((1, 2), (1, 9), (8, 9))], []),
+        (
+            "rest = Mod(length, thousand) test = Equal(rest, zero)",
+            [spans((1, 2), (1, 9), (8, 1500))],
+            [],
+        ),
+        (
+            "test = Less(length, some)",
+            [spans((1, 2), (1, 9), (8, 9)), spans((1, 99), (1, 99), (8, 999))],
+            [],
+        ),
+        ("top = ReduceMax(x) test = Cast<to = 9>(top)", [spans((1, 2), (1, 9), (8, 9))], []),
+    ],
+    ids=["never", "always", "at min", "inside", "two axes", "a remainder", "two profiles", "data"],
+)
+def test_a_condition_is_settled_only_if_no_size_changes_it(test, profiles, settled):
+    branches = SQUEEZE.replace("Squeeze(x, ones)", "Relu(x)")
+    body = f"{SIZES} {test} y = {branches}"
+    model = ir.from_proto(graph("(float[b, n] x) => (float[] y)", body, **NUMBERS))
+    assert list(settled_conditions(model, profiles).values()) == settled
+
+
+def test_a_dead_branch_of_another_rank_is_left_out_even_inside_a_live_if(site):
+    body = f"""{SIZES} test = Equal(length, ones) top = ReduceMax<keepdims = 0>(x)
+        is_set = Cast<to = 9>(top)
+        y = If(is_set) <then_branch = c () => (float[] k) {{ k = {SQUEEZE} }},
+            else_branch = d () => (float[] m) {{ m = Neg(x) }}>"""
+    for name, least in (("dead", 2), ("live", 1)):
+        site.drop(f"{name}.onnx", graph("(float[b, n] x) => (float[b, n] y)", body, ones=[1]))
+        site.drop(f"{name}.toml", f"[profiles.default]\nbatch = 2\ndims.n = [{least}, 9, 99]")
+    site.once(expect=1)
+    assert "branches" in [each["name"] for each in site.manifest("dead")["repairs"]]
+    assert site.row("live")["state"] == "failed"
