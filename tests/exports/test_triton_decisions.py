@@ -109,11 +109,18 @@ def test_names_stay_text():
 
 @pytest.mark.parametrize(
     ("output", "fault"),
-    [(plain(), "is a scalar"), (plain(1, dtype="fp8"), "is fp8"), (plain(0), "has an empty axis")],
+    [(plain(), "is a scalar"), (plain(1, dtype="fp8"), "is fp8")],
 )
 def test_a_tensor_that_triton_cannot_serve_is_refused_by_name(output, fault):
     with pytest.raises(TrtdError, match=f'output "y" {fault}'):
         pbtxt.render("a", [batched(1, 8)], [output])
+
+
+def test_an_output_that_is_always_empty_is_served_and_such_an_input_is_not():
+    (output,) = parse(pbtxt.render("a", [batched(1, 8)], [plain(0, 6, 1)])).output
+    assert output.dims == [-1, 6, 1]
+    with pytest.raises(TrtdError, match='input "y" has an empty axis'):
+        pbtxt.render("a", [plain(0)], [plain(1)])
 
 
 @pytest.mark.parametrize(

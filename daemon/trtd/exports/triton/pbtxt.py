@@ -94,6 +94,8 @@ def max_batch_size(inputs: Sequence[Binding], outputs: Sequence[Binding]) -> int
 
 def _fields(role: str, binding: Binding, batched: bool) -> Iterator[str]:
     dims = _dims(binding)[batched:]
+    if role == "output":  # Triton refuses a 0 in `dims`, and lets -1 stand for any size.
+        dims = [size or -1 for size in dims]
     if fault := _fault(binding, dims, batched):
         raise TrtdError(
             f'{role} "{binding.name}" {fault}, which Triton cannot serve. '
