@@ -162,6 +162,21 @@ def two_branches():
     )
 
 
+def merged_decoder():
+    """As Optimum's: each branch reads its own inputs, and one gives an empty output."""
+    return graph(
+        """(float[batch, sequence, 4] x, float[batch, length, 4] encoded,
+            float[batch, length, 4] past, bool[1] use_cache_branch)
+        => (float[batch, sequence, 4] y, float[batch, length, 4] present)""",
+        """y, present = If(use_cache_branch) <
+            then_branch = a () => (float[?, ?, 4] p, float[?, ?, 4] none) {
+                m = ReduceMax<axes = [1]>(past) p = Sub(x, m) none = Identity(empty) },
+            else_branch = b () => (float[?, ?, 4] q, float[?, ?, 4] made) {
+                n = ReduceMax<axes = [1]>(encoded) q = Add(x, n) made = Relu(encoded) }>""",
+        empty=(0, 1, 4),
+    )
+
+
 def relative_positions(most):
     """The table is indexed by a square of distances, which soon is too large to follow."""
     return graph(

@@ -1,7 +1,7 @@
 """One file through the daemon's own pipeline and cache, with no daemon and no slot."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError, quoted
-from trtd.builds.combined_plans import spec_for_slot
+from trtd.base.modes import whole_profile
 from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.job_status import JobStatus, Phase
+from trtd.builds.modes import Planned, ProfilePlanner, may_have_modes
 from trtd.builds.runner import Job
 from trtd.builds.saved_graphs import save_graphs
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
@@ -21,7 +22,6 @@ from trtd.config.loader import require_extra
 from trtd.config.profiles import Profile
 from trtd.config.schema import Config
 from trtd.controller.load_tests import LoadTests
-from trtd.host.prober import HostProber
 from trtd.launcher.errors import JobError
 from trtd.models.discovery import ModelFile
 from trtd.models.info import ModelInfo
@@ -73,25 +73,30 @@ async def build_single(
         (model, layers), _ = await asyncio.gather(reading, builds.prober.probe())
         if flagged := flags(model.info):
             layers = under_flags(layers, flagged, model.info.inputs)
-        specs = await builds.analyser.answered(
-            partial(_specs, found, model, layers, only, builds.prober),
-            lambda: statuses.setdefault("", JobStatus()),
-        )
-        statuses.clear()
-        for spec in specs.values():
-            check(spec.recipe)
-        by_key = {spec.key: (name, spec) for name, spec in specs.items()}
-        statuses.update({name: JobStatus() for name, _ in by_key.values()})
         fleet = None
         if config.uses_fleet and not to_compare:
             from trtd.fleet.resolver import EngineResolver
 
             fleet = EngineResolver(lambda: config, builds)
-        trim_store = partial(trim, builds.layout, config.store, by_key)
-        if not all(any(builds.entries.good(key)) for key in by_key):
-            await in_thread(trim_store, model.size)
-        jobs = (_obtain(Job(spec, statuses[name]), builds, fleet) for name, spec in by_key.values())
-        built = dict(zip(by_key, await asyncio.gather(*jobs), strict=True))
+        refused: dict[str, TrtdError] = {}  # By key. A profile that was may yet build by modes.
+        while True:
+            specs = await builds.analyser.answered(
+                partial(_specs, found, model, layers, only, builds, refused),
+                lambda: statuses.setdefault("", JobStatus()),
+            )
+            statuses.clear()
+            for spec in specs.values():
+                if spec.key in refused:
+                    raise refused[spec.key]
+                check(spec.recipe)
+            by_key = {spec.key: (name, spec) for name, spec in specs.items()}
+            statuses.update({name: JobStatus() for name, _ in by_key.values()})
+            trim_store = partial(trim, builds.layout, config.store, by_key)
+            if not all(any(builds.entries.good(key)) for key in by_key):
+                await in_thread(trim_store, model.size)
+            jobs = [Job(spec, statuses[name]) for name, spec in by_key.values()]
+            if built := await _obtain_all(jobs, builds, fleet, refused):
+                break
         by_name = {name: built[spec.key] for name, spec in specs.items()}
         if error := next(filter(None, (one.verdict.error for one in built.values())), None):
             raise FailedGate(f"{found.file}: {error}", by_name)
@@ -120,17 +125,26 @@ def _specs(
     model: SourceModel,
     layers: Layers,
     only: str | None,
-    prober: HostProber,
+    builds: BuildEnvironment,
+    refused: Container[str],
     ask: Lookup,
 ) -> dict[str, BuildSpec]:
-    if only and only not in layers.profiles:
-        raise TrtdError(f'{found.file} has no profile "{only}". It has {quoted(layers.profiles)}.')
-    (target,) = prober.targets.values()
+    (target,), tools = builds.prober.targets.values(), builds.prober.tools
+    planned: dict[str, Planned] = {}
+    names = [name for name in layers.profiles if not only or name == whole_profile(only)]
+    own = replace(layers, profiles={name: layers.profiles[name] for name in names})
+    for name in names:
+        planner = ProfilePlanner(found, model, own, name, target, tools, lambda _: ask)
+        served = [only] if only and only != name else _stored_modes(planner, builds)
+        planned |= planner.plan(served, lambda spec: spec.key in refused)
+    if only and only not in (*names, *planned):
+        known = quoted(planned or layers.profiles)
+        raise TrtdError(f'{found.file} has no profile "{only}". It has {known}.')
     specs = {}
-    if only:
-        layers = replace(layers, profiles={only: layers.profiles[only]})
-    for name in layers.profiles:
-        match spec_for_slot(found, model, layers, name, target, prober.tools, ask):
+    for name, each in planned.items():
+        if only not in (None, name, whole_profile(name)):
+            continue
+        match each:
             case Unbuildable(message) | HostNotReady(message):
                 raise TrtdError(message)
             case BuildSpec() as spec:
@@ -146,6 +160,42 @@ def _specs(
     return specs
 
 
+def _stored_modes(planner: ProfilePlanner, builds: BuildEnvironment) -> list[str]:
+    """They show that an earlier run was refused the whole, which saves trying that again."""
+    if not may_have_modes(planner.model.info):
+        return []
+    recalling = replace(planner, ask_for=lambda _: lambda query, _: builds.analyser.known(query))
+    return [
+        name
+        for name, spec in recalling.plan((), lambda spec: True).items()
+        if isinstance(spec, BuildSpec) and spec.recipe.mode and any(builds.entries.good(spec.key))
+    ]
+
+
+async def _obtain_all(
+    jobs: list[Job],
+    builds: BuildEnvironment,
+    fleet: "EngineResolver | None",
+    refused: dict[str, TrtdError],
+) -> dict[str, Built]:
+    """By key. Nothing if a graph that may be split by modes was refused, which it notes."""
+
+    async def obtain(job: Job) -> Built | None:
+        try:
+            return await _obtain(job, builds, fleet)
+        except JobError as error:
+            spec, log = job.spec, builds.layout.log(job.spec.key)
+            failure = TrtdError(f"{spec.label}: {error}{spec.hint}\nThe log is {log}")
+            if error.kind not in ("refused", "crashed") or not may_have_modes(spec.model.info):
+                raise failure from None
+            refused[spec.key] = failure
+            return None
+
+    results = await asyncio.gather(*map(obtain, jobs))
+    built = {job.spec.key: one for job, one in zip(jobs, results, strict=True) if one}
+    return built if len(built) == len(jobs) else {}
+
+
 async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | None") -> Built:
     spec, entries, built_here = job.spec, builds.entries, list[Entry]()
 
@@ -154,15 +204,11 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
         return built_here[-1]
 
     entry = await in_thread(entries.newest_intact, spec.key)
-    try:
-        if entry and spec.gate and spec.gate.gpu and entries.verdict(entry.id, spec.gate.id):
-            entry = await _if_still_fit(entry, job, LoadTests(entries, builds.pipeline))
-        entry = entry or await (fleet.obtain(job, build) if fleet else build())
-        if spec.gate and not entries.verdict(entry.id, spec.gate.id):
-            entry = await builds.pipeline.check(job, entry, build)
-    except JobError as error:
-        log = builds.layout.log(spec.key)
-        raise TrtdError(f"{spec.label}: {error}{spec.hint}\nThe log is {log}") from None
+    if entry and spec.gate and spec.gate.gpu and entries.verdict(entry.id, spec.gate.id):
+        entry = await _if_still_fit(entry, job, LoadTests(entries, builds.pipeline))
+    entry = entry or await (fleet.obtain(job, build) if fleet else build())
+    if spec.gate and not entries.verdict(entry.id, spec.gate.id):
+        entry = await builds.pipeline.check(job, entry, build)
     verdict = entries.verdict(entry.id, spec.gate.id) if spec.gate else None
     verdict = verdict or Verdict()
     if fleet and not verdict.error and await fleet.may_share(job):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from trtd.base.errors import quoted
 from trtd.builds.spec import BuildSpec
 from trtd.models.info import ModelInfo, Tensor
 from trtd.store.manifest import Binding, Manifest
@@ -14,9 +15,14 @@ def interface_notes(spec: BuildSpec, manifest: Manifest) -> tuple[str, ...]:
     """Worked out from the manifest, so that an entry of any release gets them."""
     if not manifest.recipe.has_model_of(spec.recipe):
         return ()
-    info, fixed = spec.model.info, manifest.recipe.settings.fixed
+    info, fixed = spec.model.info, manifest.recipe.fixed_inputs
+    unread = fixed.constants.keys() - fixed.read.keys()
+    gone = [*fixed.mode, *(tensor.name for tensor in info.inputs if tensor.name in unread)]
+    kept = [tensor for tensor in info.inputs if tensor.name not in gone]
+    mode = f"it is the engine for {' and '.join(fixed.describe())}, so it has no input"
     return (
-        *_differences("input", info.inputs, manifest.inputs, fixed),
+        *([f"{mode} {quoted(gone, 4)}"] if gone else ()),
+        *_differences("input", kept, manifest.inputs, fixed.constants),
         *_differences("output", info.outputs, manifest.outputs, ()),
         *_lost_axes(info, manifest),
     )

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,12 +15,13 @@ from trtd.base.logs import log
 from trtd.builds.batch import FreeBatchQuery
 from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import Runner, Turn
-from trtd.compiler.steps import Shapes
+from trtd.compiler.input_steps import FindModes
+from trtd.compiler.steps import Shapes, Step
 from trtd.config.profiles import Profile
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
 from trtd.models.results import SourceModel
 from trtd.runtime import protocol
-from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery, axis_queries
+from trtd.shapes.queries import InputsQuery, Lookup, ShapeAnswer, ShapeQuery, axis_queries
 from trtd.store.records import Records
 
 T = TypeVar("T")
@@ -84,7 +85,8 @@ class ShapeAnalyser:
             answer = ShapeAnswer(notes=(f"its shapes were not analysed: {refusal}".rstrip("."),))
         self._answers[query.id] = answer
         # A refusal is not stored, so that a later trtd may do better.
-        if answer.axes and not answer.error and not self.is_read_only:
+        is_settled = not answer.notes if isinstance(query, InputsQuery) else answer.axes
+        if is_settled and not answer.error and not self.is_read_only:
             try:
                 await in_thread(self._records.save_shapes, query.id, answer)
             except OSError as error:
@@ -110,7 +112,8 @@ class ShapeAnalyser:
     async def _run(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> ShapeAnswer:
         status.started_at, status.held_by = time.monotonic(), None
         async with self._runner.analysis(model, status) as turn:
-            return msgspec.convert(await turn.run(_step(turn, query)), ShapeAnswer)
+            result = await turn.run(_step(turn, query))
+        return msgspec.convert(msgspec.to_builtins(result), ShapeAnswer)
 
 
 async def _stop(task: asyncio.Future[T]) -> None:
@@ -118,7 +121,9 @@ async def _stop(task: asyncio.Future[T]) -> None:
     await asyncio.gather(task, return_exceptions=True)
 
 
-def _step(turn: Turn, query: ShapeQuery) -> Shapes:
+def _step(turn: Turn, query: ShapeQuery) -> Step[Any]:
+    if isinstance(query, InputsQuery) and query.about == "modes":
+        return FindModes(model=turn.source, fixed=query.fixed)
     model, encoder = turn.model, None
     if query.encoder and model.encoder and model.encoder.info:
         axes = axis_queries(Profile(), model.encoder.info.inputs)

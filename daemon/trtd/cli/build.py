@@ -14,6 +14,7 @@ from trtd.app.single import Built, build_single
 from trtd.base import logs
 from trtd.base.console import warn
 from trtd.base.errors import ConfigError
+from trtd.base.modes import whole_profile
 from trtd.base.names import is_model_file, without_suffix
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
@@ -180,7 +181,10 @@ def build(
     work = with_progress(config, found, shapes, profile, save_onnx, check=delivery.check)
     built = asyncio.run(work)
     for note in dict.fromkeys(note for one in built.values() for note in one.notes):
-        click.echo(escape_controls(f"note: {note}"), err=True)
+        having = [name for name, one in built.items() if note in one.notes]
+        of_mode = len(having) < len(built) and having[0] != whole_profile(having[0])
+        where = f"{', '.join(having)}: " if of_mode else ""
+        click.echo(escape_controls(f"note: {where}{note}"), err=True)
     for summary in dict.fromkeys(
         r.summary for one in built.values() for r in one.entry.manifest.repairs
     ):

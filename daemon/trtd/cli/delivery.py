@@ -31,6 +31,7 @@ class PlainPlan(Format):
         return None
 
 
+_SEVERAL = "Pass --profile with the name after the @, or a folder"
 BUILD_FORMATS: dict[str, Format] = {"plan": PlainPlan(), **FORMATS}
 
 
@@ -85,7 +86,7 @@ class Delivery(NamedTuple):
             return Path(output or "."), format.files(stem + format.suffix, manifest)
         folder, files = format.files_at(Path(output), stem, manifest)
         if is_one_of_several and folder != Path(output):
-            raise ConfigError(f"It has several profiles. Pass --profile, or a folder: -o {output}/")
+            raise ConfigError(f"It has several engines, such as {stem}. {_SEVERAL}: -o {output}/")
         return folder, files
 
     def _as_saved_graph(self, manifest: Manifest, stem: str) -> tuple[Path, list[ExportFile]]:

@@ -16,6 +16,9 @@ _IN_TRITON_LAYOUT = re.compile(r"(.+)/[0-9]+/model", re.DOTALL)
 def exported_name(slot: Slot, names: Mapping[str, str]) -> str:
     if whole := _given(names, slot.model, f"@{slot.profile}"):
         return whole
+    if slot != slot.whole:  # Some consumers put names in URLs and keys.
+        mode = slot.profile.removeprefix(f"{slot.whole.profile}+")
+        return f"{exported_name(slot.whole, names)}__{mode.replace('=', '_').replace('+', '__')}"
     nested = _IN_TRITON_LAYOUT.fullmatch(slot.model)
     base = _given(names, slot.model) or (nested[1] if nested else slot.model).replace("/", "__")
     return base if slot.profile == "default" else f"{base}__{slot.profile}"
@@ -33,6 +36,7 @@ def unused(names: Mapping[str, str], slots: Sequence[Slot]) -> Iterator[str]:
     """A note for each key of `names` that matches no slot."""
     if not names:
         return
+    slots = [*slots, *(slot.whole for slot in slots)]
     known = {key for s in slots for end in ("", f"@{s.profile}") for key in _keys(s.model, end)}
     for key in sorted(names.keys() - known):
         hint = suggest_model(key, {slot.model for slot in slots})

@@ -23,7 +23,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         settings["workspace"] = format_size(recipe.settings.workspace)
     if recipe.settings.calibration_data:
         settings["calibration_data"] = recipe.settings.calibration_data[:_SHORT]
-    settings |= {f"fixed {name}": value for name, value in settings.pop("fixed").items()}
+    del settings["fixed"]
+    settings |= {f"fixed {name}": value for name, value in recipe.fixed_inputs.read.items()}
     fields: dict[str, object] = {
         "model": recipe.model[:_SHORT],
         **{f"external {name}": digest[:_SHORT] for name, digest in recipe.external.items()},
@@ -31,6 +32,7 @@ def describe(recipe: Recipe) -> dict[str, str]:
         **_ranges(recipe),
         **settings,
         "plugins": tuple(digest[:_SHORT] for digest in recipe.plugins),
+        "float64": f"revision {recipe.float64}" if recipe.float64 else None,
         "backend": recipe.backend,
         "library": recipe.library,
         "cuda": recipe.cuda,

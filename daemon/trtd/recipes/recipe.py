@@ -6,6 +6,7 @@ import hashlib
 import msgspec
 from msgspec import Struct, structs
 
+from trtd.base.modes import FixedInputs, Intervals
 from trtd.config.profiles import Range
 from trtd.recipes.settings import Settings
 from trtd.runtime import protocol
@@ -46,10 +47,17 @@ class Recipe(Struct, frozen=True, kw_only=True):
     partition: Partition | None = None
     # Of a combined plan, by index. `shapes` and `values` are then those of the first.
     profiles: tuple[ProfileRanges, ...] = ()
+    float64: int = 0  # The revision of its review, if the model has any and the backend narrows it.
+    # Of a model that trtd has split: the values that each of these `fixed` inputs stands for.
+    mode: dict[str, Intervals] = {}
 
     @property
     def key(self) -> str:
         return fingerprint(self)
+
+    @property
+    def fixed_inputs(self) -> FixedInputs:
+        return FixedInputs(self.settings.fixed, self.mode)
 
     def has_model_of(self, other: "Recipe") -> bool:
         return (self.model, self.external) == (other.model, other.external)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trtd.base.errors import ModelError, did_you_mean, quoted
+from trtd.base.modes import UNREAD
 from trtd.base.patterns import matches
 from trtd.config.build import BuildConfig
 from trtd.config.layers import DEFAULT_BATCH, Layers
@@ -90,6 +91,8 @@ def fixed_inputs(
 
 
 def _constant(tensor: Tensor, value: Constant) -> Constant:
+    if value == UNREAD:
+        return value
     subject = f'fixed: input "{tensor.name}" is {tensor.dtype} {describe(tensor.shape)}'
     if tensor.shape is None or dynamic_axes([tensor]):
         raise ModelError(f"{subject}. Only an input whose shape is fixed can become a constant.")

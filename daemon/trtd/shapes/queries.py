@@ -1,9 +1,11 @@
 """What is asked of the child that analyses a graph's shapes, and what it answers."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct
 
+from trtd.base.modes import Intervals
 from trtd.config.build import BuildConfig
 from trtd.config.profiles import Constant, Profile, Range, Span
 from trtd.models.info import Tensor
@@ -37,6 +39,17 @@ class ShapeQuery(Struct, frozen=True):
         return fingerprint(self)[:32]
 
 
+class InputsQuery(ShapeQuery, frozen=True):
+    """What the values of the inputs decide."""
+
+    about: Literal["modes", "sizes"] | None = None
+
+
+class Mode(Struct, frozen=True):
+    fixed: dict[str, Constant]
+    takes: dict[str, Intervals]  # For each input that picks it.
+
+
 class ChosenAxis(Struct, frozen=True):
     name: str
     places: tuple[tuple[str, int], ...]
@@ -50,6 +63,7 @@ class ShapeAnswer(Struct, frozen=True):
     error: str | None = None
     switches: tuple[str, ...] = ()  # Inputs that choose a branch.
     format: int = 1
+    modes: tuple[Mode, ...] = ()
 
     @property
     def spans(self) -> dict[tuple[str, int], Span]:
@@ -67,6 +81,10 @@ def axis_queries(profile: Profile, inputs: tuple[Tensor, ...]) -> tuple[AxisQuer
         AxisQuery(*place, axes.at(place), sums.get(place.name or ""))
         for place in dynamic_axes(inputs)
     )
+
+
+def modes_query(model: SourceModel, fixed: dict[str, Constant]) -> InputsQuery:
+    return InputsQuery(model.graph.sha256, {}, (), fixed=fixed, about="modes")
 
 
 def query_for(

@@ -57,7 +57,8 @@ def only(rows: list[Row], selector: str) -> Row:
         rows = [row for row in rows if row.target == "default"] or rows
     if len(rows) > 1:
         slots = quoted(str(row.slot) for row in rows)
-        raise ConfigError(f'"{selector}" could be {slots}. Add @PROFILE or --target.')
+        cure = "--value" if any(row.slot != row.slot.whole for row in rows) else "--target"
+        raise ConfigError(f'"{selector}" could be {slots}. Add @PROFILE or {cure}.')
     return rows[0]
 
 
@@ -89,6 +90,7 @@ def _by_name(names: dict[Slot, str], selector: str) -> list[Slot]:
     return (
         [s for s, name in names.items() if name == selector]
         or [s for s, name in names.items() if name == model and s.profile == profile]
+        or [s for s, name in names.items() if name == model and s.whole.profile == profile]
         or [s for s, name in names.items() if name == model and not s.profile]
         or [s for s, name in names.items() if name == bare]
     )
@@ -104,7 +106,11 @@ def _by_file(names: dict[Slot, str], selector: str) -> list[Slot]:
     if len(models) > 1:
         raise ConfigError(f'"{file}" could be {quoted(sorted(models))}. Name one of those.')
     slots = [slot for slot, name in names.items() if name in models]
-    return [slot for slot in slots if not profile or slot.profile in (profile, "")]
+    return [
+        slot
+        for slot in slots
+        if profile in ("", slot.whole.profile) or slot.profile in (profile, "")
+    ]
 
 
 def _by_glob(names: dict[Slot, str], selector: str) -> list[Slot]:

@@ -11,6 +11,7 @@ import msgspec
 
 from trtd.base import audience, disk
 from trtd.base.errors import ConfigError
+from trtd.base.modes import whole_profile
 from trtd.base.names import LEARNED, owner_of
 from trtd.config.schema import Config
 
@@ -39,6 +40,11 @@ class Slot(NamedTuple):
     @property
     def is_learned(self) -> bool:
         return self.profile.startswith(LEARNED)
+
+    @property
+    def whole(self) -> "Slot":
+        """The slot that this one, if it holds one mode of a model, stands in for."""
+        return self._replace(profile=whole_profile(self.profile))
 
     def __str__(self) -> str:
         return f"{self.target}/{self.label}"

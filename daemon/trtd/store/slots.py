@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from trtd.base.errors import ModelError
+from trtd.base.modes import whole_profile
 from trtd.base.names import PIECES
 from trtd.config.schema import NAME
 from trtd.store.layout import Layout, Slot
@@ -30,7 +31,7 @@ def published(layout: Layout) -> dict[Slot, str]:
         target, _, rest = relative.partition("/")
         model, _, profile = rest.rpartition("@")
         slot = Slot(target, model, profile)
-        if model and NAME.fullmatch(profile) and (id := entry_at(layout, slot)):
+        if model and NAME.fullmatch(whole_profile(profile)) and (id := entry_at(layout, slot)):
             found[slot] = id
     return found
 

@@ -1,5 +1,7 @@
 """Finds the constants that a graph compares its inputs with, as in `sr == 16000`."""
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,13 @@ from trtd.compiler.graph.structure import (
 )
 
 _SAME_VALUES = RESHAPING | {"Cast", "Expand", "Gather", "ReduceMax", "ReduceMin", "Slice"}
-_ORDERINGS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+# With the input on the left, and on the right.
+_ORDERINGS = {
+    "Greater": (operator.gt, operator.lt),
+    "GreaterOrEqual": (operator.ge, operator.le),
+    "Less": (operator.lt, operator.gt),
+    "LessOrEqual": (operator.le, operator.ge),
+}
 _MOST_ELEMENTS = 16  # A larger constant is a table, and no setting.
 
 
@@ -27,6 +35,11 @@ class Compared(NamedTuple):
     constant: int | float | bool  # In the input's own type.
     is_ordering: bool  # By `<` or the like, and not by `==`.
     chooses_branch: bool  # The condition of an If depends on the result.
+
+
+class Test(NamedTuple):
+    holds: Callable[[float, float], bool]  # Of the input, and the constant.
+    constant: float
 
 
 def compared_constants(graph: ir.Graph) -> list[Compared]:
@@ -43,6 +56,25 @@ def compared_constants(graph: ir.Graph) -> list[Compared]:
                     own = np.asarray(constant).astype(dtype).item()
                 found.append(Compared(name_of(given), own, node.op_type in _ORDERINGS, chooses))
     return list(dict.fromkeys(found))
+
+
+def tests_of(given: ir.Value, graph: ir.Graph) -> list[Test] | None:
+    """All that the graph asks of an input's value. None if it has any other use for it."""
+    known, tests, copies = constants(graph), [], [given]
+    while copies:
+        if (copy := copies.pop()).is_graph_output():
+            return None
+        for node, index in copy.uses():
+            if node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL:
+                tests.append(Test(operator.eq, 0))
+            elif node.op_type in _SAME_VALUES and index == 0:
+                copies.append(node.outputs[0])
+            elif found := _constants_of(node, index, known):
+                holds = _ORDERINGS[node.op_type][index] if node.op_type in _ORDERINGS else None
+                tests += (Test(holds or operator.eq, constant) for constant in found)
+            elif node.op_type not in MEASURING:
+                return None
+    return tests
 
 
 def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from trtd.base.modes import UNREAD
 from trtd.compiler.graph.inference import (
     ABSENT,
     MOST_ELEMENTS,
@@ -67,6 +68,8 @@ class Allowance:
 
 def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
     """Give inputs the constant values that `fixed` names."""
+    if unread := {each for each in graph.inputs if fixed.get(name_of(each)) in (UNREAD, [])}:
+        _remove_unread(graph, unread)
     for value in [each for each in graph.inputs if each.name in fixed]:
         assert value.dtype
         sizes = [size if isinstance(size, int) else 0 for size in value.shape or ()]
@@ -74,6 +77,30 @@ def bind_inputs(graph: ir.Graph, fixed: Mapping[str, object]) -> None:
         graph.inputs.remove(value)
         value.const_value = ir.Tensor(content, name=value.name)
         graph.register_initializer(value)
+
+
+def _remove_unread(graph: ir.Graph, unread: set[ir.Value]) -> None:
+    """A branch that reads one of these is never taken, so all that it needs is its types."""
+    for node in list(walk(graph)):
+        for name, attribute in list(node.attributes.items()) if node.op_type == "If" else ():
+            body = attribute.as_graph()
+            inner = list(walk(body))
+            if not all(unread.isdisjoint(each.inputs) for each in inner):
+                for each in inner:
+                    each.resize_inputs(0)
+                node.attributes[name] = ir.AttrGraph(name, _empty_like(body))
+    for value in unread:
+        graph.inputs.remove(value)
+
+
+def _empty_like(body: ir.Graph) -> ir.Graph:
+    nodes = []
+    for index, output in enumerate(body.outputs):
+        assert output.dtype
+        empty = ir.Tensor(np.zeros([0] * len(output.shape or [0]), output.dtype.numpy()))
+        value = ir.Value(name=f"{output.name}/never_{index}", type=output.type)
+        nodes.append(ir.node("Constant", [], {"value": empty}, outputs=[value]))
+    return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=body.name)
 
 
 def fold_constants(
