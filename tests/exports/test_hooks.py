@@ -11,8 +11,7 @@ import pytest
 
 from tests.exports.repository import complaint, no_problem, problem
 from tests.harness.models import scale_model
-from trtd.exports.hooks.hook import LONGEST_FACT, as_variable
-from trtd.exports.hooks.process import HookFailed, run_hook
+from trtd.launcher.hook import LONGEST_FACT, HookFailed, as_variable, run_hook
 
 # Notes each call, waits while the file "hold" exists, and fails while "fail" does.
 SCRIPT = """

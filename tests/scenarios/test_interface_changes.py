@@ -1,15 +1,20 @@
 """A new version that changes a model's inputs or outputs."""
 
-import msgspec
-import pytest
+import json
 
-from tests.harness.models import scale_model
+import msgspec
+import numpy as np
+import pytest
+from onnx import helper
+
+from tests.harness.models import model_of, scale_model, tensor
 from tests.operating.steps import publish, serves
 from trtd.client import Client, NoEngine
 from trtd.controller.interface import changes
 from trtd.store.manifest import Manifest
 
 HOLD = '[build]\non_interface_change = "hold"\n'
+PUBLISH = '[build]\non_interface_change = "publish"\n'
 RENAMED = 'input "x" is now called "pixels"'
 
 
@@ -33,7 +38,8 @@ def manifest(inputs, outputs="y:float32:-1,4"):
 @pytest.mark.parametrize(
     ("new", "said"),
     [
-        (["b:int64:2 a:float32:-1,4"], []),
+        (["a:float32:-1,4 b:int64:2"], []),
+        (["b:int64:2 a:float32:-1,4"], ['its inputs are now in the order "b", "a", not "a", "b"']),
         (["c:float32:-1,4 b:int64:2"], ['input "a" is now called "c"']),
         (["a:float16:-1,4 b:int64:2"], ['input "a" is now float16, not float32']),
         (["a:float32:-1,8 b:int64:2"], ['input "a" now has shape [?, 8], not [?, 4]']),
@@ -52,7 +58,8 @@ def test_each_change_is_named(new, said):
     assert list(changes(manifest("a:float32:-1,4 b:int64:2"), manifest(*new))) == said
 
 
-def test_by_default_a_change_is_published_and_reported_until_the_next_version(site):
+def test_a_change_that_may_be_published_is_reported_until_the_next_version(site):
+    site.configure(PUBLISH)
     publish(site.start(), 1, renamed())
     assert [event["changes"] for event in site.events("interface changed")] == [[RENAMED]]
 
@@ -63,13 +70,8 @@ def test_by_default_a_change_is_published_and_reported_until_the_next_version(si
     assert ("interface_changes" in site.row("a"), "pixels" in str(site.row("a"))) == (False, False)
 
 
-def test_a_held_version_is_never_up_to_date_and_stays_held_until_it_is_accepted(site):
-    publish(site.start(), 1)
-    site.configure(HOLD)
-    site.trtd("reload")
-    site.until("a", state="ready")
-    assert site.builds_started == 1
-    publish(site, 2)
+def test_a_renamed_input_is_held_by_default_until_it_is_accepted(site):
+    publish(site.start(), 1, 2)
 
     site.drop("a.onnx", renamed())
     assert RENAMED in site.wait(expect=1).stderr
@@ -144,3 +146,65 @@ def test_a_change_of_io_precision_is_held_with_a_profile_that_it_adds(site):
     assert site.manifest("a@small")["inputs"][0]["dtype"] == "float32"
     site.trtd("accept", "a")
     assert {site.manifest(s)["inputs"][0]["dtype"] for s in ("a@small", "a@large")} == {"float16"}
+
+
+def test_swapped_outputs_are_held_and_a_sidecar_cannot_undo_the_operators_hold(site):
+    def two_outputs(*order):
+        nodes = [helper.make_node(op, ["x"], [op.lower()]) for op in ("Relu", "Tanh")]
+        return model_of(nodes, [tensor("x", [1, 4])], [tensor(name, [1, 4]) for name in order])
+
+    site.configure(HOLD)
+    publish(site.start(), two_outputs("relu", "tanh"))
+    site.drop("a.toml", PUBLISH)
+    site.drop("a.onnx", two_outputs("tanh", "relu"))
+
+    assert 'order "tanh", "relu", not "relu", "tanh"' in " ".join(
+        site.wait(expect=1).stderr.split()
+    )
+    assert "on_interface_change has no effect" in str(site.row("a")["notes"])
+    assert serves(site, "a", two_outputs("relu", "tanh"))
+
+
+def test_a_chosen_range_that_shrinks_is_held_and_a_written_one_is_not(site):
+    def detector(factor):
+        shape = ["batch", 3, "height", "width"]
+        node = helper.make_node("Conv", ["pixel_values", "w"], ["y"])
+        weights = {"w": np.full((3, 3, 1, 1), factor, np.float32)}
+        return model_of([node], [tensor("pixel_values", shape)], [tensor("y", shape)], weights)
+
+    def heights(slot):
+        served = site.manifest(slot)["recipe"]["shapes"]["pixel_values"]
+        return served["min"][2], served["max"][2]
+
+    site.configure(HOLD)
+    publish(site.start(), detector(1), detector(2))  # Retraining keeps the range.
+    wide = heights("a")
+    site.drop("preprocessor_config.json", json.dumps({"size": {"height": 224, "width": 224}}))
+    assert "no longer covers" in " ".join(site.wait(expect=1).stderr.split())
+    assert (site.row("a")["held_for"], heights("a")) == (["range"], wide)
+
+    site.drop("a.toml", "[build]\nauto_shapes = true\n[profiles.main]\nbatch = 1")
+    site.until("a@main", held_for=["range"])
+    site.drop("a.toml", "[profiles.default]\nbatch = 1\ndims = { height = 64, width = 64 }")
+    site.wait()
+    assert heights("a") == (64, 64)
+
+
+def test_renaming_the_profile_of_a_held_model_keeps_the_hold_and_the_old_slot(site):
+    site.configure(HOLD, retire_after="0s")
+    publish(site.start(), 1)
+    site.drop("a.onnx", renamed())
+    site.until("a", held=True)
+
+    site.drop("a.toml", "[profiles.main]\nbatch = 4")
+    site.until("a@main", held=True)
+    site.trtd("gc")
+    assert (serves(site, "a", scale_model(1)), site.link("a@main").exists()) == (True, False)
+    site.restart().wait("a", "--usable")
+    site.until("a@main", held=True)
+    assert site.trtd("path", "a", "--usable").stdout == f"{site.engine('a')}\n"
+    assert Client(site.config).engine("a").profile == "default"
+
+    site.trtd("accept", "a")
+    assert serves(site, "a@main", renamed())
+    site.eventually(lambda: not site.link("a").exists())

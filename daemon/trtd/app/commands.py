@@ -118,7 +118,9 @@ class Commands:
             if not (state.row and state.row.is_good)
         ]
         for state in chosen:
-            self.table.record(state, accepted=request.versions[state.slot.model])
+            version, kinds = request.versions[state.slot.model], request.kinds[state.slot.model]
+            before = state.record.accepted_for if state.record.accepted == version else ()
+            self.table.record(state, accepted=version, accepted_for=(*before, *kinds))
             self.dirty.mark(state.slot.model)
             log.info("accepted", slot=str(state.slot))
         await self._until(lambda state: not isinstance(state.action, Publish), chosen)

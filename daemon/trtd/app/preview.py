@@ -9,14 +9,15 @@ from pathlib import Path
 from trtd.base.concurrency import Wakeup
 from trtd.builds.environment import BuildEnvironment
 from trtd.config.schema import Config
-from trtd.controller import interface
 from trtd.controller.decide import Action, NoOp, decide
-from trtd.controller.desired import Idle, Removed
+from trtd.controller.desired import Idle, Outgoing, Removed
 from trtd.controller.failures import Failures
+from trtd.controller.holds import Holds
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.observer import Observer
 from trtd.controller.planner import Planner
 from trtd.controller.slot_table import SlotTable
+from trtd.controller.trials import Trials
 from trtd.store.history import History
 from trtd.store.layout import Layout, Slot
 from trtd.store.records import LearnedProfiles
@@ -45,16 +46,21 @@ async def preview(config: Config) -> dict[Slot, tuple[Action, str | None]]:
     observer = Observer(
         lambda: config, builds.entries, builds.prober, load_tests, failures, heeds_window=False
     )
+    holds = Holds(table, Trials(lambda: config, builds.runner))
     steps: dict[Slot, tuple[Action, str | None]] = {}
-    for slot, desired in (each for plan in plans for each in plan.items()):
-        state = table.state(slot)
-        state.desired = desired
-        assessment = observer.look(state, settles_at=0.0, is_building=False)
-        if isinstance(desired, Idle):
-            steps[slot] = (NoOp(), None)
-        elif not isinstance(desired, Removed):
-            held = interface.hold_on(state, assessment.observed.candidate, table)
-            steps[slot] = (decide(desired, assessment.observed, 1.0, held=held), assessment.stale)
+    for plan in plans:
+        for slot, desired in plan.items():
+            table.state(slot).desired = desired
+        actions, stale = {}, {}
+        for state in map(table.state, plan):
+            assessment = observer.look(state, settles_at=0.0, is_building=False)
+            if isinstance(state.desired, Idle | Outgoing):
+                steps[state.slot] = (NoOp(), None)
+            elif not isinstance(state.desired, Removed):
+                obstacle = holds.standing(state, assessment.observed.candidate).obstacle
+                actions[state] = decide(state.desired, assessment.observed, 1.0, obstacle=obstacle)
+                stale[state] = assessment.stale
+        steps |= {s.slot: (action, stale[s]) for s, action in holds.together(actions).items()}
     return steps
 
 

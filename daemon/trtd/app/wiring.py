@@ -21,6 +21,7 @@ from trtd.controller.audit import Auditor
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
 from trtd.controller.garbage_collector import GarbageCollector
+from trtd.controller.holds import Holds
 from trtd.controller.jobs import BuildHere, Jobs
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.observer import Observer
@@ -38,6 +39,7 @@ from trtd.controller.rows import RowBuilder
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.subscriber import LazySubscriber, Subscriber
+from trtd.controller.trials import Trials
 from trtd.metrics.endpoint import Endpoint
 from trtd.sources.poller import SourcePoller
 from trtd.status.report import ExportState, Report
@@ -118,13 +120,14 @@ def wire_daemon(
     observer = Observer(config, entries, prober, load_tests, failures, heeds_window=not once)
     pieces = PiecePlanner(catalogue, table, prober, learned, entries, observer)
     on_end = OutcomeHandler(dirty, table, catalogue, pieces, tasks, host_failed_a_job).step_ended
-    jobs = Jobs(pipeline, queue, load_tests, failures, recorder, tasks, on_end, obtain)
+    trials = Trials(config, builds.runner)
+    jobs = Jobs(pipeline, queue, load_tests, trials, failures, recorder, tasks, on_end, obtain)
     planner, rows = Planner(catalogue, table, prober, learned), RowBuilder(layout, prober)
     publisher = Publisher(layout, entries, table, prober, failures, recorder, tasks, on_end, locks)
     shape_jobs = ShapeJobs(builds.analyser, planner, failures, dirty, tasks)
     reconciler = Reconciler(
-        dirty, table, catalogue, planner, pieces, observer, rows, jobs, shape_jobs, publisher,
-        failures, recorder, scope=() if once else None,
+        dirty, table, catalogue, planner, pieces, observer, Holds(table, trials), rows, jobs,
+        shape_jobs, publisher, failures, recorder, scope=() if once else None,
     )  # fmt: skip
 
     # What runs beside it.

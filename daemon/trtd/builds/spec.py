@@ -1,7 +1,7 @@
 """From a model, its settings and a target to what each of its slots should hold."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import structs
@@ -11,6 +11,7 @@ from trtd.backends.base import Backend
 from trtd.backends.readings import Target, ToolVersions
 from trtd.backends.targets import is_for_others
 from trtd.base.errors import ModelError
+from trtd.builds.admission import Admission, admission_for
 from trtd.builds.batch import fit_batch
 from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
@@ -50,7 +51,7 @@ class BuildSpec:
     # What a repair is proved on, and held to.
     proof_data: SourceFile | None = None
     min_cosine: float | None = None
-    holds_interface: bool = False  # A change of inputs or outputs must be accepted.
+    admission: Admission = Admission()  # noqa: RUF009  (frozen)
 
     @property
     def backend(self) -> Backend:
@@ -134,7 +135,15 @@ def make_spec(
         fit, build = fit_batch(
             found, model, layers, profile, build, ask, _may_repair(build, target)
         )
-        return _spec(found.file, model, fit, build, target, tools) if fit else ChoosingShapes()
+        if not fit:
+            return ChoosingShapes()
+        spec = _spec(found.file, model, fit, build, target, tools)
+        notes = (
+            f"the sidecar's {key} has no effect: a sidecar cannot loosen the configuration's"
+            for key in layers.overruled.get(target.name, ())
+        )
+        admission = admission_for(model, layers, profile, build)
+        return replace(spec, slot_notes=(*spec.slot_notes, *notes), admission=admission)
     except ModelError as error:
         return Unbuildable(f"{found.file}: {error}")
 
@@ -220,7 +229,7 @@ def _spec(
         gate, gate_data = gate_for(recipe, model, build, target.gpu_name if runs_here else None)
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
-    if build.verify and not gate and not partition:
+    if build.verify and not (gate or partition or build.verify.data):
         notes.append(
             "verify has no effect: nothing is converted, and the engine cannot run here. "
             "Only a repair is proved with it"
@@ -245,5 +254,4 @@ def _spec(
         fit.hint,
         model.data[path] if (path := samples or calibration) else None,
         build.verify.min_cosine if build.verify else None,
-        holds_interface=build.on_interface_change == "hold",
     )

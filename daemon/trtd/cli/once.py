@@ -21,7 +21,7 @@ from trtd.cli.json_output import print_json
 from trtd.config.loader import Origin
 from trtd.config.schema import Config
 from trtd.control.messages import Accept, Collect, Collected, Selection
-from trtd.controller.decide import Action, Build, Check, Fail, Hold, LoadTest, Publish, Wait
+from trtd.controller.decide import Action, Build, Check, Fail, Hold, LoadTest, Publish, Trial, Wait
 from trtd.controller.slot_table import SlotState
 from trtd.models.copies import Copy
 from trtd.models.discovery import no_models
@@ -130,9 +130,8 @@ def collect(origin: Origin, config: Config, request: Collect) -> Collected:
 
 def accept(origin: Origin, config: Config, request: Accept) -> Report:
     typed = request.selection
-    request = Accept(
-        Selection(named_by_config(typed.selectors, config), typed.target), request.versions
-    )
+    selection = Selection(named_by_config(typed.selectors, config), typed.target)
+    request = Accept(selection, request.versions, request.kinds)
 
     async def work() -> Report | None:
         latest: list[Report] = []
@@ -186,7 +185,7 @@ def _describe(action: Action, stale: str | None) -> tuple[str, str]:
             return "build", stale or ""
         case Publish():
             return "reuse", stale or ""
-        case Check() | LoadTest():
+        case Check() | LoadTest() | Trial():
             return "check", stale or ""
         case Fail():
             return "fail", action.message

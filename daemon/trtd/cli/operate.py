@@ -180,8 +180,8 @@ def gc(dry_run: bool, retire: bool, config_file: str | None) -> None:
 def accept(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
     """Publish a held version.
 
-    A version is held if it changes inputs or outputs, and on_interface_change is "hold".
-    This accepts only the version that `status` shows as held. It needs no daemon.
+    A version is held if it changes inputs or outputs, narrows a chosen range, drifts too far or
+    fails before_publish. This accepts only what `status` shows as held. It needs no daemon.
 
     \b
     Example:
@@ -195,7 +195,11 @@ def accept(selectors: tuple[str, ...], target: str | None, config_file: str | No
         hint = " A version is held only once it has been built." if pending else ""
         _say(f"Nothing is held.{hint}")
         sys.exit(1 if pending else 0)
-    request = Accept(selection, versions)
+    kinds: dict[str, list[str]] = {
+        model: sorted({kind for row in shown if row.model == model for kind in row.held_for})
+        for model in versions
+    }
+    request = Accept(selection, versions, kinds)
     try:
         report = ask_daemon(config, request, Report)
     except NotListening:

@@ -75,7 +75,7 @@ def path(
     began = time.monotonic()
     config = folder_alone(config_file, engines) or locate(config_file, engines)
     report = fetch(config, Selection((selector,), target), recheck=True)
-    rows = report.wanted or list(report.engines)
+    rows = (report.offered if usable else report.wanted) or list(report.engines)
     if shapes:
         left = None if wait is None else max(began + wait - time.monotonic(), 0.0)
         row = _covering(config, rows, selector, dict(shapes), left)

@@ -219,7 +219,8 @@ def follow(
             for problem in {t.problem for t in report.targets if t.problem} - warned:
                 warned.add(problem)
                 warn(problem)
-            rows = [row for row in report.wanted if among is None or row.slot in among]
+            rows = report.offered if goal.usable else report.wanted
+            rows = [row for row in rows if among is None or row.slot in among]
             pending = [row for row in rows if not goal.is_met(row, report)]
             hopeless = list(filter(goal.is_hopeless, pending))
             if not pending or hopeless or time.monotonic() >= deadline:

@@ -125,8 +125,12 @@ class _ByName:
 def _usual_profile(
     report: ReportIndex, published: PublishedEngines, candidates: tuple[Candidate, ...]
 ) -> str:
-    """A profile that has yet to publish counts too: no other may answer in its place."""
-    names = [row["profile"] for row in report.wanted(published) if row["profile"]]
+    """A profile that has yet to publish counts too: no other may answer in its place.
+
+    One that a held version adds does not, since it may never be published.
+    """
+    rows = (row for row in report.wanted(published) if row["path"] or not row.get("held"))
+    names = [row["profile"] for row in rows if row["profile"]]
     if profile := usual_among(names or (each.engine.profile for each in candidates)):
         return profile
     hint = f"Pass profile= or shapes=. {published.describe()}"

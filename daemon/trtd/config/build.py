@@ -36,8 +36,8 @@ def parse_tactic_source(value: object) -> str:
 
 
 class Calibration(Struct, frozen=True):
-    data: Path
-    method: CalibrationMethod = "minmax"
+    data: Path | None = None
+    method: CalibrationMethod | None = None
 
 
 class Verify(Struct, frozen=True):
@@ -45,6 +45,7 @@ class Verify(Struct, frozen=True):
     min_cosine: Annotated[float, Meta(ge=-1, le=1)] | None = None
     min_agreement: Annotated[float, Meta(ge=0, le=1)] | None = None
     max_samples: Annotated[int, Meta(ge=1)] | None = None
+    max_drift: Annotated[float, Meta(ge=0, le=1)] | None = None
 
 
 class BuildConfig(Struct, frozen=True):
@@ -85,6 +86,10 @@ class BuildConfig(Struct, frozen=True):
         return bool(self.partition) and self.on_demand is not False
 
     @property
+    def holds_interface(self) -> bool:
+        return self.on_interface_change != "publish"
+
+    @property
     def most_learned(self) -> int:
         return self.on_demand_profiles or DEFAULT_LEARNED_PROFILES
 
@@ -93,13 +98,22 @@ class BuildConfig(Struct, frozen=True):
         return self.on_demand_max_elements or DEFAULT_MOST_ELEMENTS
 
     def given(self) -> dict[str, object]:
-        return {key: value for key, value in structs.asdict(self).items() if value is not None}
+        return _given(self)
 
     def under(self, winner: "BuildConfig") -> "BuildConfig":
-        return structs.replace(self, **winner.given())
+        """The tables `verify` and `calibration` merge key by key too."""
+        given = winner.given()
+        for key in ("verify", "calibration"):
+            if (own := getattr(self, key)) and key in given:
+                given[key] = structs.replace(own, **_given(getattr(winner, key)))
+        return structs.replace(self, **given)
 
     def node_patterns(self) -> tuple[str, ...]:
         return (*(self.keep_fp32 or ()), *(self.cpu_nodes or ()))
 
     def data_files(self) -> list[Path]:
         return [part.data for part in (self.calibration, self.verify) if part and part.data]
+
+
+def _given(table: Struct) -> dict[str, object]:
+    return {key: value for key, value in structs.asdict(table).items() if value is not None}

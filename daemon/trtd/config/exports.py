@@ -90,6 +90,7 @@ def parse_pbtxt(value: object) -> text_format.Message:
 
 
 class Hooks(Struct, frozen=True):
+    before_publish: Annotated[tuple[str, ...], Parse(parse_command)] = ()
     on_publish: Annotated[tuple[str, ...], Parse(parse_command)] = ()
     on_failure: Annotated[tuple[str, ...], Parse(parse_command)] = ()
     timeout: Annotated[float, Parse(parse_period)] = 60.0

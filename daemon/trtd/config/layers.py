@@ -1,8 +1,9 @@
 """Which settings apply to one model: the host's, the target's, the sidecar's, then overrides."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import structs
 
@@ -16,6 +17,14 @@ DEFAULT_BATCH = Span(1, 1, 8)
 
 Source = Literal["nowhere", "host", "sidecar", "override", "flags", "miss"]
 
+# The keys of `verify` that a sidecar may only tighten, and which of two values is the stricter.
+_STRICTER: dict[str, Callable[[Any, Any], Any]] = {
+    "min_cosine": max,
+    "min_agreement": max,
+    "max_samples": max,
+    "max_drift": min,
+}
+
 
 @dataclass(frozen=True)
 class Layers:
@@ -24,6 +33,8 @@ class Layers:
     profiles_from: Source
     sidecar: Sidecar
     images: Images | None = None  # An override's, which replaces the sidecar's whole table.
+    # By target: the sidecar's keys that would have loosened the operator's.
+    overruled: dict[str, list[str]] = field(default_factory=dict)
 
 
 def overrides_for(config: Config, name: str) -> list[Override]:
@@ -43,11 +54,13 @@ def layer(config: Config, name: str, sidecar: Sidecar) -> Layers:
     """`name` is the model's path under `models_dir` less the suffix, never its alias."""
     overrides = overrides_for(config, name)
     chosen = next((o.targets for o in reversed(overrides) if o.targets is not None), config.targets)
-    own = [sidecar.build, *(override.build for override in overrides)]
-    builds = {
-        target: reduce(BuildConfig.under, [config.targets[target].build, *own], config.build)
-        for target in chosen
-    }
+    builds, overruled = {}, {}
+    for target in chosen:
+        of_host = config.build.under(config.targets[target].build)
+        allowed, overruled[target] = _no_looser(sidecar.build, of_host)
+        build = reduce(BuildConfig.under, [allowed, *(o.build for o in overrides)], of_host)
+        has_samples = build.calibration and build.calibration.data  # A method alone does nothing.
+        builds[target] = build if has_samples else structs.replace(build, calibration=None)
     candidates: list[tuple[dict[str, Profile], Source]] = [
         *((override.profiles, "override") for override in reversed(overrides)),
         (sidecar.profiles, "sidecar"),
@@ -63,4 +76,17 @@ def layer(config: Config, name: str, sidecar: Sidecar) -> Layers:
             for key, p in profiles.items()
         }
     images = next((o.images for o in reversed(overrides) if o.images), None)
-    return Layers(builds, profiles, source, sidecar, images)
+    return Layers(builds, profiles, source, sidecar, images, overruled)
+
+
+def _no_looser(own: BuildConfig, of_host: BuildConfig) -> tuple[BuildConfig, list[str]]:
+    """A sidecar's table without what would loosen the host's, and the keys that were left out."""
+    keys = []
+    if (own.on_interface_change, of_host.on_interface_change) == ("publish", "hold"):
+        own, keys = structs.replace(own, on_interface_change=None), ["on_interface_change"]
+    for key, stricter in _STRICTER.items():
+        value, limit = getattr(own.verify, key, None), getattr(of_host.verify, key, None)
+        if own.verify and None not in (value, limit) and stricter(value, limit) != value:
+            own = structs.replace(own, verify=structs.replace(own.verify, **{key: None}))
+            keys.append(f"verify.{key}")
+    return own, keys

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 LARGEST_REQUEST = 1 << 20
 SOCKET = "control.sock"
-VERSION = 2  # Raise it when a request or an answer changes.
+VERSION = 3  # Raise it when a request or an answer changes.
 
 
 class Selection(Struct, frozen=True):
@@ -56,7 +56,8 @@ class Unpin(Struct, tag=True):
 
 class Accept(Struct, tag=True):
     selection: Selection
-    versions: dict[str, str]  # By model: the digest of the graph that was shown as held.
+    versions: dict[str, str]  # By model: the digest that was shown as held.
+    kinds: dict[str, list[str]]  # By model: what it was shown as held for.
 
 
 class Collect(Struct, tag=True):

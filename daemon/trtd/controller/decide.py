@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trtd.base.text import listed
 from trtd.builds.spec import BuildSpec, ChoosingShapes, HostNotReady, Unbuildable
 from trtd.config.units import format_duration
-from trtd.controller.desired import DesiredState, Held, Idle, Removed, Unread
+from trtd.controller.desired import DesiredState, Held, Idle, Outgoing, Removed, Unread
+from trtd.controller.review import Review
 from trtd.models.results import BeingWritten, Incomplete
 from trtd.store.entries import Damaged, Entry, Verdict
 from trtd.store.layout import Slot
@@ -59,6 +59,14 @@ class LoadTest:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """Measure a new version's drift, and run the operator's test of it."""
+
+    id: str
+    review: Review = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Publish:
     id: str
     entry: Entry
@@ -87,7 +95,7 @@ class NoOp:
     pass
 
 
-Step = Build | Check | LoadTest | Publish
+Step = Build | Check | LoadTest | Trial | Publish
 Action = Step | Wait | Fail | NoOp
 
 
@@ -96,11 +104,11 @@ def decide(
     observed: Observation,
     now: float,
     pieces: Wait | None = None,
-    held: Held | None = None,
+    obstacle: Held | Trial | None = None,
 ) -> Action:
     """`pieces` is set while a partitioned entry's engines are still to come.
 
-    `held` is set if the candidate must be accepted before it is published.
+    `obstacle` is set if the candidate must be accepted, or tried, before it is published.
     """
     action = (
         _for_pin(observed.pin, observed) if observed.pin else _for_desired(desired, observed, now)
@@ -116,16 +124,16 @@ def decide(
     # A file may still be growing until it has settled: build from it, but say and show nothing.
     if isinstance(action, Publish | Fail) and not observed.pin and now < observed.settles_at:
         return Wait(SETTLING, until=observed.settles_at)
-    if held and isinstance(action, Publish) and not observed.pin:
-        return _hold(held, observed)
-    return action
+    if not obstacle or not isinstance(action, Publish) or observed.pin:
+        return action
+    if isinstance(obstacle, Held):
+        return hold(obstacle, observed.slot)
+    failure = observed.failures.get(obstacle.id)
+    return _after_failure(obstacle, failure, desired, now) if failure else obstacle
 
 
-def _hold(held: Held, observed: Observation) -> Hold:
-    reason = (
-        f"held, since its interface changes: {listed(held.changes)}. "
-        f"Run `trtd accept {observed.slot.model}` to publish it"
-    )
+def hold(held: Held, slot: Slot) -> Hold:
+    reason = f"held, since {held.reason}. Run `trtd accept {slot.model}` to publish it"
     return Hold(reason, stuck=True, held=held)
 
 
@@ -147,14 +155,14 @@ def _for_desired(desired: DesiredState, observed: Observation, now: float) -> Ac
             return Fail(desired.message)
         case Incomplete() if now < observed.settles_at:
             return Wait(desired.reason, until=observed.settles_at)
-        case Incomplete() | HostNotReady() | Removed():
+        case Incomplete() | HostNotReady() | Removed() | Outgoing():
             return Wait(desired.reason, stuck=True)
         case Unread() | ChoosingShapes():
             return Wait(desired.reason, stuck=desired.stuck)
         case BeingWritten() | Idle():
             return Wait(desired.reason)
         case Held():
-            return _hold(desired, observed)
+            return hold(desired, observed.slot)
 
 
 def _for_spec(spec: BuildSpec, observed: Observation) -> Action:

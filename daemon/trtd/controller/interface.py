@@ -1,16 +1,16 @@
-"""How a new engine's inputs and outputs differ from those that consumers use, and what is held."""
+"""How a new engine's inputs, outputs and ranges differ from those that consumers use. Pure."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from trtd.controller.desired import Held
-from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.models.results import SourceModel
-from trtd.store.entries import Entry
+from trtd.base.errors import quoted
+from trtd.models.info import Tensor
+from trtd.recipes.recipe import Recipe
+from trtd.shapes.axes import DynamicAxis
 from trtd.store.manifest import Binding, Manifest
 
 
 def changes(old: Manifest, new: Manifest, ignored: Collection[str] = ()) -> tuple[str, ...]:
-    """Tensors are bound by name, so their order is no change. Nor is the range of an axis."""
+    """The order counts, since many consumers bind tensors by position. Ranges do not."""
     before, after = ([b for b in side.inputs if b.name not in ignored] for side in (old, new))
     return (
         *_differences("input", before, after),
@@ -18,32 +18,8 @@ def changes(old: Manifest, new: Manifest, ignored: Collection[str] = ()) -> tupl
     )
 
 
-def hold_on(state: SlotState, candidate: Entry | None, table: SlotTable) -> Held | None:
-    if not candidate or not state.spec or not state.spec.holds_interface or state.slot.is_piece:
-        return None
-    new = candidate.manifest
-    version, fixed = new.recipe.model, new.recipe.settings.fixed
-    if state.record.accepted == version:
-        return None
-    found: tuple[str, ...] = ()
-    if state.entry:
-        old = state.entry.manifest
-        # A rebuild of the same graph, as for a new library, is never held: the old may not load.
-        if _version(old) != _version(new) or old.recipe.settings.fixed.keys() != fixed.keys():
-            found = changes(old, new)
-    elif earlier := _earlier_version(state, version, table, _version(new)):
-        # Clients pick a profile by shape, so a new one must not get ahead of the others.
-        found = changes(earlier, new, {*fixed, *earlier.recipe.settings.fixed})
-    return Held(version, found) if found else None
-
-
-def hold_on_learned(state: SlotState, model: SourceModel, table: SlotTable) -> Held | None:
-    """For a learned profile that the new version does not fit, and that would otherwise retire."""
-    version = model.graph.sha256
-    if not state.entry or not _earlier_version(state, version, table):
-        return None
-    old = state.entry.manifest
-    # With no new engine, its types are not known: a builder may narrow those of the model.
+def declared_changes(old: Manifest, inputs: Iterable[Tensor]) -> tuple[str, ...]:
+    """For a new version that has no engine. A builder may narrow types, so they do not count."""
     dtypes = {binding.name: binding.dtype for binding in old.inputs}
     declared = [
         Binding(
@@ -51,28 +27,24 @@ def hold_on_learned(state: SlotState, model: SourceModel, table: SlotTable) -> H
             dtypes.get(tensor.name, tensor.dtype),
             tuple(axis if isinstance(axis, int) else -1 for axis in tensor.shape or ()),
         )
-        for tensor in model.info.inputs
+        for tensor in inputs
         if tensor.name not in old.recipe.settings.fixed
     ]
-    found = tuple(_differences("input", old.inputs, declared))
-    return Held(version, found) if found else None
+    return tuple(_differences("input", old.inputs, declared))
 
 
-def _version(manifest: Manifest) -> tuple[str, str | None]:
-    """What decides the inputs and outputs of all a model's profiles."""
-    return manifest.recipe.model, manifest.recipe.settings.io_precision
-
-
-def _earlier_version(
-    state: SlotState, version: str, table: SlotTable, exactly: tuple[str, str | None] | None = None
-) -> Manifest | None:
-    """What the slot's target serves, unless one of its slots serves or has accepted `version`."""
-    target, model, _ = state.slot
-    others = [other for slot, other in table.of_model(model).items() if slot.target == target]
-    served = [other.entry.manifest for other in others if other.entry]
-    alike = (each for each in served if exactly in (None, _version(each)))
-    taken = {*(each.recipe.model for each in alike), *(other.record.accepted for other in others)}
-    return served[0] if served and version not in taken else None
+def narrowed(old: Recipe, new: Recipe, axes: Iterable[DynamicAxis]) -> tuple[str, ...]:
+    """Of these axes, those on which `new` refuses a size that `old` takes. Each name once."""
+    found: dict[object, str] = {}
+    for axis in axes:
+        before, after = old.shapes.get(axis.input), new.shapes.get(axis.input)
+        if not before or not after or len(before.min) != len(after.min):
+            continue  # That is a change of the input itself.
+        was, now = before.spans()[axis.position], after.spans()[axis.position]
+        if now.min > was.min or now.max < was.max:
+            said = f"{axis} now takes {_sizes(now.min, now.max)}, not {_sizes(was.min, was.max)}"
+            found.setdefault(axis.name or axis, said)
+    return tuple(found.values())
 
 
 def _differences(kind: str, old: Sequence[Binding], new: Sequence[Binding]) -> Iterator[str]:
@@ -80,6 +52,9 @@ def _differences(kind: str, old: Sequence[Binding], new: Sequence[Binding]) -> I
     gone = [binding for binding in old if binding.name not in after]
     added = [binding for binding in new if binding.name not in before]
     pairs = [(binding, after[binding.name]) for binding in old if binding.name in after]
+    order_was, order = [was.name for was, _ in pairs], [name for name in after if name in before]
+    if order != order_was:
+        yield f"its {kind}s are now in the order {quoted(order)}, not {quoted(order_was)}"
     if len(gone) == len(added) == 1:  # With more, nothing says which became which.
         yield f'{kind} "{gone[0].name}" is now called "{added[0].name}"'
         pairs.append((gone.pop(), added.pop()))
@@ -94,3 +69,7 @@ def _differences(kind: str, old: Sequence[Binding], new: Sequence[Binding]) -> I
 
 def _shape(binding: Binding) -> str:
     return f"[{', '.join('?' if size < 0 else str(size) for size in binding.shape)}]"
+
+
+def _sizes(least: int, most: int) -> str:
+    return f"only {least}" if least == most else f"{least} to {most}"

@@ -11,16 +11,17 @@ from trtd.builds.job_status import JobStatus, Phase, Priority
 from trtd.builds.pipeline import Pipeline
 from trtd.builds.queue import Queue
 from trtd.builds.runner import Job
-from trtd.controller.decide import Action, Build, Check, LoadTest
+from trtd.controller.decide import Action, Build, Check, LoadTest, Trial
 from trtd.controller.failures import Failures
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.outcomes import OnEnd, Outcome
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState
+from trtd.controller.trials import Trials
 from trtd.launcher.errors import Crashed, JobError, Rejected, Superseded
 from trtd.store.entries import Damaged, Entry
 
-Work = Build | Check | LoadTest
+Work = Build | Check | LoadTest | Trial
 BuildHere = Callable[[], Coroutine[Any, Any, Entry]]
 # Stores the job's entry, by building it here or otherwise. The slots are those that claim it.
 Obtain = Callable[[Job, Collection[SlotState], BuildHere], Awaitable[Entry]]
@@ -39,6 +40,7 @@ class Jobs:
     pipeline: Pipeline
     queue: Queue
     load_tests: LoadTests
+    trials: Trials
     failures: Failures
     recorder: EventRecorder
     tasks: asyncio.TaskGroup
@@ -128,6 +130,8 @@ class Jobs:
             waits = not work.is_published
             found = await self.load_tests.run(job, work.entry, "compare", may_wait=waits)
             return found if isinstance(found, Damaged) else None
+        elif isinstance(work, Trial):
+            await self.trials.run(job, work.review)
         elif isinstance(work, Check):
             await self.pipeline.check(job, work.entry, lambda: self._build_here(running))
         else:

@@ -83,9 +83,11 @@ class OnDemand:
         subject = _Subject(build, model.info.inputs, states, sums, Resolved({}, values))
         version = " ".join(file.sha256 for file in (model.graph, *model.external.values()))
         recipes = (state.entry.manifest.recipe for state in states if state.entry)
-        served = {(recipe.model, bool(recipe.settings.io_precision)) for recipe in recipes}
-        is_new = (model.graph.sha256, build.io_precision == "fp16") not in served
-        if build.on_interface_change == "hold" and served and is_new:
+        served = {
+            (reading.is_version(recipe.model, recipe.external), bool(recipe.settings.io_precision))
+            for recipe in recipes
+        }
+        if served and (True, build.io_precision == "fp16") not in served:
             return ShapeReply(self._reply(request, subject))  # It may yet be held, so is not run.
         progress = self._reply(request, subject)
         return ShapeReply(progress, model.graph.path, version, build.io_precision)

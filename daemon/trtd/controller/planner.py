@@ -8,7 +8,7 @@ from trtd.base.errors import ModelError
 from trtd.builds.combined_plans import spec_for_slot
 from trtd.builds.spec import Unbuildable
 from trtd.config.layers import Layers
-from trtd.controller import interface
+from trtd.controller import holds
 from trtd.controller.desired import DesiredState, Held, Idle, Removed, Unread
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
@@ -52,7 +52,10 @@ class Planner:
             desired = dict.fromkeys(self.known_slots(name, occupied), state)
         profiles = reading.layers.profiles if reading and reading.layers else {}
         return desired | {
-            slot: self._held(slot, reading, pending) or _removal(slot, desired, profiles)
+            slot: self._held(slot, reading, pending)
+            or holds.unless_replaced(
+                self.table.state(slot), _removal(slot, desired, profiles), desired, self.table
+            )
             for slot in occupied
             if slot not in desired
         }
@@ -65,15 +68,18 @@ class Planner:
     def _held(
         self, slot: Slot, reading: ReadResult | None, pending: Unread | None
     ) -> Held | Unread | None:
-        """Keeps a learned profile that a new version does not fit, until that is accepted."""
+        """Keeps a profile that a new version does not fit, until that is accepted."""
         if not reading or not reading.layers or not isinstance(reading.outcome, SourceModel):
             return None
         build = reading.layers.builds.get(slot.target)
-        if not build or not build.on_demand or build.on_interface_change != "hold":
+        if not build or not build.on_demand or not build.holds_interface:
             return None
-        if slot.profile not in self.learned.of(slot.target, slot.model):
+        if slot.profile not in (
+            *self.learned.of(slot.target, slot.model),
+            *reading.layers.profiles,
+        ):
             return None
-        held = interface.hold_on_learned(self.table.state(slot), reading.outcome, self.table)
+        held = holds.hold_on_misfit(self.table.state(slot), reading.outcome, self.table)
         return held and (pending or held)
 
     def _slots(

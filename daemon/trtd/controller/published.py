@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from trtd.base.audience import PRIVATE, Audience
 from trtd.builds.runner import Runner
 from trtd.controller.decide import Fail, NoOp
-from trtd.controller.desired import DesiredState, Unread
+from trtd.controller.desired import DesiredState, Outgoing, Unread
 from trtd.controller.recorder import EventRecorder, Listener
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.store.entries import Entry
@@ -33,7 +33,7 @@ class SlotView:
     pin: str | None
     failure: str | None
     is_up_to_date: bool
-    is_retiring: bool
+    is_retiring: bool  # Or about to, so that its successor may have its name.
     is_unread: bool
     desired: DesiredState
     audience: Audience | None
@@ -74,7 +74,7 @@ class PublishedSlots:
             state.record.pin,
             failure=state.action.message if isinstance(state.action, Fail) else None,
             is_up_to_date=isinstance(state.action, NoOp),
-            is_retiring=state.is_retiring,
+            is_retiring=state.is_retiring or isinstance(state.desired, Outgoing),
             is_unread=isinstance(state.desired, Unread),
             desired=state.desired,
             audience=state.audience,

@@ -69,7 +69,7 @@ class Publisher:
 
     def _note_published(self, state: SlotState, step: Publish) -> None:
         state.publishing, state.published = False, step.entry
-        self.table.try_to_record(state, accepted=None)
+        self.table.try_to_record(state, accepted=None, accepted_for=())
         self.failures.forget(step.id)
         self.prober.note_publish(state.slot.target)
         self.recorder.published(state, step.entry)
@@ -92,6 +92,7 @@ class Publisher:
                 state,
                 driver=(entry.id, driver) if differs else None,
                 interface_changes=(entry.id, changes) if changes else None,
+                drift=(entry.id, state.drift) if state.drift and reading else None,
             )
             audiences.open_for(state, entry)
             await in_thread(self._swap, state.slot, entry)

@@ -10,7 +10,7 @@ from msgspec import structs
 from trtd.base.audience import HOW_TO_OPEN
 from trtd.base.logs import report_bug
 from trtd.builds.spec import ChoosingShapes, Unbuildable
-from trtd.controller import interface, pieces
+from trtd.controller import pieces
 from trtd.controller.audiences import Audiences
 from trtd.controller.decide import (
     Action,
@@ -27,6 +27,7 @@ from trtd.controller.decide import (
 from trtd.controller.desired import DesiredState, Unread
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
+from trtd.controller.holds import Holds
 from trtd.controller.jobs import Jobs, Work
 from trtd.controller.observer import ASKED_FOR, Assessment, Observer
 from trtd.controller.planner import Planner
@@ -54,6 +55,7 @@ class Reconciler:
     planner: Planner
     piece_planner: pieces.PiecePlanner
     observer: Observer
+    holds: Holds
     rows: RowBuilder
     jobs: Jobs
     shape_jobs: ShapeJobs
@@ -120,7 +122,7 @@ class Reconciler:
         for state in own:
             state.pieces = tuple(map(self.table.state, needed_by.get(state, ())))
         # Pieces first, since their model's next step depends on how far they have got.
-        wake_at = [self._step(state, reading, settles_at) for state in (*hidden, *own)]
+        wake_at = [at for group in (hidden, own) for at in self._steps(group, reading, settles_at)]
         if timer := self._timers.pop(name, None):
             timer.cancel()
         if at := min(filter(None, wake_at), default=None):
@@ -150,14 +152,23 @@ class Reconciler:
             self.table.set_desired(state, desired[state.slot])
         return free
 
+    def _steps(
+        self, states: list[SlotState], reading: ReadResult | None, settles_at: float
+    ) -> list[float | None]:
+        assessments, actions = {}, {}
+        for state in states:
+            assessments[state], action = self._decide(state, settles_at, time.monotonic())
+            is_unasked = isinstance(action, Step) and not self._is_in_scope(state.slot)
+            actions[state] = NOT_ASKED_FOR if is_unasked else action
+        actions = self.holds.together(actions)
+        return [self._step(state, assessments[state], actions[state], reading) for state in states]
+
     def _step(
-        self, state: SlotState, reading: ReadResult | None, settles_at: float
+        self, state: SlotState, assessment: Assessment, action: Action, reading: ReadResult | None
     ) -> float | None:
         """Take one slot's next step, and return when to look at it again."""
         now, before, in_scope = time.monotonic(), state.action, self._is_in_scope(state.slot)
-        assessment, action = self._decide(state, settles_at, now)
-        candidate = assessment.observed.candidate
-        state.action = NOT_ASKED_FOR if isinstance(action, Step) and not in_scope else action
+        candidate, state.action = assessment.observed.candidate, action
         state.analysis = self.shape_jobs.status_of(state.slot)
         state.candidate = candidate.id if candidate else None
         state.cause = ASKED_FOR if state.forced else assessment.stale
@@ -188,8 +199,8 @@ class Reconciler:
             wait = Wait(state.desired.reason, now + IDLE_TICK, stuck=True)
             return Assessment(Observation(state.slot)), wait
         for_pieces = pieces.wait_for(state.pieces, assessment.observed.candidate == state.published)
-        held = interface.hold_on(state, assessment.observed.candidate, self.table)
-        action = decide(state.desired, assessment.observed, now, for_pieces, held)
+        obstacle, state.drift = self.holds.standing(state, assessment.observed.candidate)
+        action = decide(state.desired, assessment.observed, now, for_pieces, obstacle)
         if spec and self.jobs.is_finishing(state, spec.key, action):
             action = Build(spec.key)
         notes = (*assessment.notes, *pieces.failure_notes(state.pieces))

@@ -62,8 +62,9 @@ class EventRecorder:
             self._failures[state.slot] = (key, message)
 
     def held(self, state: SlotState, hold: Hold) -> None:
-        cure = f"trtd accept {state.slot.model}"
-        log.warning("held", slot=str(state.slot), changes=list(hold.held.changes), to_publish=cure)
+        held, cure = hold.held, f"trtd accept {state.slot.model}"
+        facts = {"reason": held.reason, "changes": list(held.changes), "to_publish": cure}
+        log.warning("held", slot=str(state.slot), **facts)
 
     def warn_once(self, state: SlotState, warning: str) -> None:
         """For a note that is about to be in the slot's row."""

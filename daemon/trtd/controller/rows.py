@@ -84,6 +84,10 @@ class RowBuilder:
         waits_for = action.reason if isinstance(action, Wait) else None
         notes = (*_notes(state), *(verdict.notes if verdict else ()), *assessment.notes)
         held = action.held if isinstance(action, Hold) else None
+        if drift := state.drift if held else state.published_drift:
+            other = "the serving version" if held else "the version before"
+            is_said = held and "drift" in held.kinds
+            notes += () if is_said else (f"its drift from {other} {drift}",)
         changes = []
         if entry and spec and stale:
             changes = diff.differences(entry.manifest.recipe, spec.recipe)
@@ -101,6 +105,8 @@ class RowBuilder:
             notes=tuple(dict.fromkeys((*_warnings(state, placement), *notes))),
             retiring=state.is_retiring,
             held=bool(held),
+            held_for=held.kinds if held else (),
+            drift=drift.value if drift else None,
             interface_changes=held.changes if held else state.interface_changes,
             engine_weight_share=placement.share if placement else None,
             detail=RowDetail(

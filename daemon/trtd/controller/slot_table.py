@@ -18,7 +18,7 @@ from trtd.status.report import Row
 from trtd.store import slots
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout, Slot
-from trtd.store.records import Records, SlotRecord
+from trtd.store.records import Drift, Records, SlotRecord
 
 
 class ForcedRebuild(NamedTuple):
@@ -39,6 +39,7 @@ class SlotState:
     row: Row | None = None
     cause: str | None = None  # Why it needs work.
     candidate: str | None = None  # The entry that satisfies its spec.
+    drift: Drift | None = None  # Of the candidate, until it is published.
     forced: ForcedRebuild | None = None
     cancelled: str | None = None  # The key whose build was cancelled.
     analysis: JobStatus | None = None  # Of its shapes.
@@ -68,6 +69,12 @@ class SlotState:
         """How the published entry differs from the one that it replaced."""
         id, changes = self.record.interface_changes or (None, ())
         return changes if self.published and self.published.id == id else ()
+
+    @property
+    def published_drift(self) -> Drift | None:
+        """Of the published entry, from the one that it replaced."""
+        id, drift = self.record.drift or (None, None)
+        return drift if self.published and self.published.id == id else None
 
     @property
     def key(self) -> str | None:

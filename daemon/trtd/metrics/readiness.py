@@ -41,6 +41,7 @@ def readiness(
     except TrtdError as error:
         raise PageUnavailable(escape_controls(str(error))) from None
     rows = [row for row in report.wanted if row.slot in chosen]
+    rows = [row for row in report.offered if row.slot in chosen] or rows
     if not models and any(map(_is_usable, rows)):
         awaited = set() if was_ready else {r.slot for r in rows if not _is_bad_model(r, report)}
         rows = [row for row in rows if row.slot in served or row.slot in awaited]

@@ -97,10 +97,10 @@ def effective(
         notes.append("keep_fp32 has no effect: the graph is not converted")
     if build.calibration and (idle := _why_uncalibrated(build, precision, info)):
         notes.append(f"calibration has no effect on the engine: {idle}")
-    elif build.calibration:
+    elif build.calibration and build.calibration.data:
         given["calibration_data"] = data_digests[build.calibration.data]
         if needs_calibration(build, info):
-            given["calibration_method"] = build.calibration.method
+            given["calibration_method"] = build.calibration.method or "minmax"
     return structs.replace(_DEFAULTS, **given), notes
 
 

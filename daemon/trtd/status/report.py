@@ -15,10 +15,17 @@ from trtd.store.layout import Slot
 SCHEMA = 1
 WARNING = "warning: "  # Begins a note that should stand out.
 # Left out of the JSON at these values, as the manual says.
-_ONLY_WHEN_SET = {"held": False, "interface_changes": (), "engine_weight_share": None}
+_ONLY_WHEN_SET = {
+    "held": False,
+    "held_for": (),
+    "interface_changes": (),
+    "drift": None,
+    "engine_weight_share": None,
+}
 
 State = Literal["waiting", "queued", "building", "ready", "failed", "pinned"]
 Serving = Literal["current", "stale", "none"]
+HoldKind = Literal["interface", "range", "drift", "hook"]
 
 
 class Progress(Struct, frozen=True):
@@ -45,7 +52,7 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     cosine: float | None = None
     # The model's files as last read, so that a reader can tell whether this row still holds.
     sources: dict[str, tuple[Stamp | None, str | None]] = {}
-    held: str | None = None  # The digest of the graph that waits to be accepted.
+    held: str | None = None  # The digest of the model that waits to be accepted.
     export: ExportState = ExportState()
     origin: str | None = None  # The name of the source that its model comes from.
     is_unfit: bool = False  # Its engine is damaged, or has failed or been wrong on this host.
@@ -70,6 +77,8 @@ class Row(Struct, frozen=True):
     # Those that are held, or else those that came with the published engine.
     interface_changes: tuple[str, ...] = ()
     engine_weight_share: float | None = None  # Of a partitioned model.
+    held_for: tuple[HoldKind, ...] = ()
+    drift: float | None = None  # Of the held engine, or else of the published one.
 
     @property
     def slot(self) -> Slot:
@@ -142,6 +151,12 @@ class Report(Struct, frozen=True):
     @property
     def wanted(self) -> list[Row]:
         return [row for row in self.engines if not row.retiring]
+
+    @property
+    def offered(self) -> list[Row]:
+        """Without the slots that a held version adds: clients go on using the model's others."""
+        served = {(row.target, row.model) for row in self.wanted if row.path}
+        return [r for r in self.wanted if r.path or not r.held or (r.target, r.model) not in served]
 
     @property
     def unfetched(self) -> list[str]:

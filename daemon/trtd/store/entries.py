@@ -58,6 +58,7 @@ class Verdict(Struct, frozen=True):
     fails_here: bool = False  # The error is of an engine that fails, or is wrong, on this host.
     without_gpu: bool = False  # Says that no GPU ran it, where an earlier release would not say.
     seconds: float | None = None  # That a search took.
+    drift: float | None = None
     format: int = 1
 
 

@@ -46,6 +46,17 @@ def write_record(path: Path, record: Struct, scratch: Path) -> None:
     disk.replace_file(path, msgspec.json.encode(record), scratch)
 
 
+class Drift(Struct, frozen=True):
+    """How far one version's answers are from another's: 0 is the same, and 1 nothing alike."""
+
+    value: float | None  # None if it could not be measured.
+    summary: str
+
+    def __str__(self) -> str:
+        found = "could not be measured" if self.value is None else f"is {self.value:.3g}"
+        return f"{found} ({self.summary.rstrip('.')})"
+
+
 class SlotRecord(Record, frozen=True):
     """Stored only for a slot that has something to say beyond its link."""
 
@@ -55,10 +66,12 @@ class SlotRecord(Record, frozen=True):
     driver: tuple[str, str] | None = None
     removed_at: float | None = None
     was_lost: bool = False  # The pin stands in for a record that could not be read.
-    accepted: str | None = None  # The digest of a graph that is not held, until it is published.
+    accepted: str | None = None  # The digest of a model that is not held, until it is published.
     # An entry, and how its inputs and outputs differ from those of the one that it replaced.
     interface_changes: tuple[str, tuple[str, ...]] | None = None
     only_exported: bool = False  # Its link was lost, and an export still holds its files.
+    accepted_for: tuple[str, ...] = ()  # The kinds of hold that `accepted` overrides.
+    drift: tuple[str, Drift] | None = None  # An entry's, from the one that it replaced.
 
 
 class LearnedRecord(Record, frozen=True):

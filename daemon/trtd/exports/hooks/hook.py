@@ -12,17 +12,9 @@ from trtd.config.schema import CurrentConfig
 from trtd.controller.published import PublishedSlots, SlotView
 from trtd.controller.retries import RetryLoop
 from trtd.exports.hooks.ledger import Call, Ledger
-from trtd.exports.hooks.process import run_hook
+from trtd.launcher.hook import as_variables, engine_facts, run_hook
 from trtd.store.events import Event
 from trtd.store.layout import Layout, Slot
-
-# Linux refuses to start a program if one variable is over 128 KiB.
-LONGEST_FACT = 16_000
-
-
-def as_variable(text: str) -> str:
-    """Escapes only what an environment variable cannot hold."""
-    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:LONGEST_FACT]
 
 
 class Hook(RetryLoop):
@@ -57,8 +49,7 @@ class Hook(RetryLoop):
         """Whether the slot's latest call is still worth making."""
 
     def enqueue(self, slot: Slot, mark: str, **facts: object) -> None:
-        facts = {"event": self.event, **slot._asdict(), **facts}
-        variables = {f"TRTD_{name.upper()}": as_variable(str(v)) for name, v in facts.items()}
+        variables = as_variables(event=self.event, **slot._asdict(), **facts)
         self.ledger.add(Call(slot, mark, variables))
 
     async def run(self) -> None:
@@ -115,14 +106,8 @@ class PublishHook(Hook):
     def look_at(self, view: SlotView, event: Event | None) -> None:
         if view.publication and view.publication.mark != self.ledger.latest.get(view.slot):
             slot, entry, mark, _ = view.publication
-            self.enqueue(
-                slot,
-                mark,
-                path=self.layout.link(slot) / entry.manifest.main,
-                entry=entry.folder,
-                key=entry.manifest.key,
-                rollback=int(view.pin == entry.id),
-            )
+            path, key = self.layout.link(slot) / entry.manifest.main, entry.manifest.key
+            self.enqueue(slot, mark, **engine_facts(path, entry.folder, key, view.pin == entry.id))
 
     def still_shows(self, view: SlotView) -> bool:
         return view.entry is not None

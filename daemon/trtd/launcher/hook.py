@@ -15,11 +15,26 @@ from trtd.base.secrets import hide, secrets_in
 from trtd.config.units import format_duration
 
 STOP_GRACE = 1.0
+# Linux refuses to start a program if one variable is over 128 KiB.
+LONGEST_FACT = 16_000
 _PIPE_SIZE = 1 << 16
 
 
 class HookFailed(TrtdError):
     pass
+
+
+def as_variable(text: str) -> str:
+    """Escapes only what an environment variable cannot hold."""
+    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:LONGEST_FACT]
+
+
+def as_variables(**facts: object) -> dict[str, str]:
+    return {f"TRTD_{name.upper()}": as_variable(str(fact)) for name, fact in facts.items()}
+
+
+def engine_facts(path: Path, entry: Path, key: str, is_rollback: bool) -> dict[str, object]:
+    return {"path": path, "entry": entry, "key": key, "rollback": int(is_rollback)}
 
 
 async def run_hook(
