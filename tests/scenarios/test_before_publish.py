@@ -37,7 +37,7 @@ def test_a_version_that_fails_the_hook_in_one_profile_is_held_in_all(site):
     site.drop("a.onnx", scale_model(1))
     site.start().wait()
     first = site.entry("a@large")
-    assert [call["serving_entry"] for call in calls(site)][0] == ""
+    assert calls(site)[0]["serving_entry"] == ""
 
     verdict.write_text("large")
     site.drop("a.onnx", scale_model(2))

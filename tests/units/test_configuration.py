@@ -67,7 +67,7 @@ def test_other_spellings_mean_the_same(variant):
         ('[build]\ntf32 = "false"', "build.tf32: it must be true or false, without quotes"),
         ('[build]\nverify.min_cosine = "0,9"', "it must be a number, without quotes"),
         ('[build]\nkeep_fp32 = "Softmax"', "build.keep_fp32: it must be a list"),
-        ('[build]\ncalibration.method = "minmax"', 'the key "data" is required'),
+        ("[build]\nverify.max_drift = 5", "build.verify.max_drift"),
         ('[profiles.p]\ninputs.x = "x:1x3,y:1x4"', "trtexec's form"),
         ("[profiles.p]\nbatch = [1, 8]", "profiles.p.batch: [1, 8] is neither one number nor"),
         ("[profiles.p]\nbatch = 1.5", "whole numbers"),

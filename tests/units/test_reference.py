@@ -65,6 +65,7 @@ def in_effect(build):
         "cpu_nodes": build.cpu_nodes or (),
         "on_demand_profiles": build.most_learned,
         "on_demand_max_elements": build.most_elements,
+        "on_interface_change": build.holds_interface,
     }
 
 
