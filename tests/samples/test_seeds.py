@@ -49,3 +49,53 @@ def test_every_kind_of_case_keeps_to_the_tables_and_the_lengths():
     for case in (first, plain, *maker.harder(first), *maker.wider(second, ())):
         assert 0 <= case["ids"].min() <= case["ids"].max() < 50
         assert (case["lengths"].tolist(), case["masked_positions"].max() <= 1) == ([9, 9], True)
+
+
+def test_varied_cases_take_each_branch_and_are_padded():
+    maker = maker_of(
+        """(int64[2, 8] ids, int64[2] lengths, int64 sr, float level) => (float[2, 8, 4] y) {
+        is_pad = Equal(ids, pad)  is_wide = Equal(sr, wide)  is_loud = Greater(level, limit)
+        both = And(is_wide, is_loud)
+        y = If(both) <then_branch = t () => (float[2, 8, 4] a) { a = Gather(table, ids) },
+                      else_branch = e () => (float[2, 8, 4] b) { b = Gather(table, ids) }> }""",
+        table=rand(50, 4),
+        pad=np.array(49),
+        wide=np.array(16000),
+        limit=np.array(20, np.float32),
+    )
+    first = next(maker.seeded({}, {}))
+    *modes, padded = maker.varied(first)
+    assert any(case["sr"] == 16000 and case["level"] > 20 for case in modes)
+    assert (padded["lengths"].tolist(), padded["ids"][:, 6:].tolist()) == ([6, 6], [[49, 49]] * 2)
+    assert np.array_equal(padded["ids"][:, :6], first["ids"][:, :6])
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "kernel", "peak"),
+    [
+        ("float[1, 3, 8, 8] x", "Conv(x, w)", (4, 3, 1, 1), 255),
+        ("float[1, 1, 512] x", "Conv(x, w)", (4, 1, 64), 32767),
+        ("float[1, 16000] x", "Relu(x)", (1,), 32767),
+        ("float[1, 4] x", "MatMul(x, w)", (4, 64), 1_000_000),
+        ("int16[1, 4] x", "Cast<to = 1>(x)", (1,), 32767),
+        ("float[1, 9, 64] x", "MatMul(x, w)", (64, 64), None),
+        ("float[1, 2, 9, 8] x", "MatMul(x, x)", (1,), None),
+    ],
+    ids=["pixels", "filtered sound", "long sound", "amounts", "integers", "states", "a cache"],
+)
+def test_the_loudest_case_suits_the_kind_of_input(declared, body, kernel, peak):
+    maker = maker_of(f"({declared}) => (float[1] y) {{ y = {body} }}", w=rand(*kernel))
+    loudest = maker.loudest(next(maker.seeded({}, {})))
+    assert max((case["x"].max() for case, _ in loudest), default=None) == peak
+
+
+def test_an_input_that_the_graph_standardises_lies_around_its_centre():
+    centre = np.float32([40.75, -73.97])
+    maker = maker_of(
+        "(float[50, 2] x) => (float[50, 2] y) { c = Sub(x, centre) y = Div(c, spread) }",
+        centre=centre,
+        spread=np.float32([0.04, 0.04]),
+    )
+    first = next(maker.seeded({}, {}))
+    for case in (first, *maker.harder(first), *maker.wider(first, ())):
+        assert 0.04 < np.abs(case["x"] - centre).max() < 0.5

@@ -11,10 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
+from trtd.compiler.graph.compared import Compared, compared_constants
 from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import constants, name_of, readers, shape_sources
+from trtd.compiler.samples.peaks import Peaks, limits_of, smooth_noise
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
 from trtd.runtime.protocol import Range
@@ -35,6 +37,7 @@ _SETTING_ELEMENTS = 16
 _HARD_SPREADS = (3, 1, 1)  # Normalised images and features have a spread of about 1.
 _SIGNED_SPREAD = 3.0
 _INTEGER_RANGES = (4, 100)
+_MOST_MODES = 8
 
 
 class Role(Enum):
@@ -70,7 +73,7 @@ class InputMaker:
         self.tables: dict[str, int] = {}  # The rows of the smallest table that an input indexes.
         self._graph = graph
         self._summed, self._indices = set[str](), set[str]()
-        weights = constants(graph)
+        self._weights = weights = constants(graph)
         for wanted, value in zip(self.inputs, graph.inputs, strict=True):
             for node, operand in readers(value, _SAME_VALUES) if wanted.dtype.kind != "f" else ():
                 name, table = wanted.name, weights.get(node.inputs[0])
@@ -125,12 +128,54 @@ class InputMaker:
             random, case = np.random.default_rng(index), dict(like)
             for name, given in like.items():
                 if self.roles[name] is Role.REALS and not self._is_size_setting(name, given):
-                    case[name] = np.asarray(_smooth(given.shape, random) * spread, given.dtype)
+                    made = self._peaks.placed(name, smooth_noise(given.shape, random) * spread)
+                    case[name] = np.asarray(made, given.dtype)
                 elif self.roles[name] is Role.IDS:
                     # As in text, low ids are common: they are special tokens and punctuation.
                     ids = (self.tables[name] + 1) ** random.random(given.shape) ** (1 + index) - 1
                     case[name] = np.asarray(ids, given.dtype)
+                elif self.roles[name] is Role.MASK and index == 1 and given.ndim:
+                    # Padding on the left, where a causal mask leaves a token nothing to attend to.
+                    case[name] = _mask(given.shape, is_padded=True)[..., ::-1].astype(given.dtype)
             yield case
+
+    def varied(self, like: Case) -> Iterator[Case]:
+        """Cases of the same shapes that take the graph's other branches, and a padded one.
+
+        Most models have none. The model need not run on each.
+        """
+        choices = self._modes(like)
+        # First each value alone, since there may be too many ways to combine them.
+        alone = ({name: value} for name, values in choices.items() for value in values)
+        combined = (
+            dict(zip(choices, v, strict=True)) for v in itertools.product(*choices.values())
+        )
+        modes = itertools.chain(alone, combined if len(choices) > 1 else ())
+        for mode in itertools.islice(modes, max(_MOST_MODES, sum(map(len, choices.values())))):
+            if any((like[name] != value).any() for name, value in mode.items()):
+                yield like | {name: np.full_like(like[name], value) for name, value in mode.items()}
+        padded = {n: v - v // 4 for n, v in like.items() if self.roles[n] is Role.LENGTHS}
+        for each in self._compared:
+            given = like[each.input]
+            # A graph may also tell padding by its value.
+            is_filled = self.roles[each.input] in (Role.IDS, Role.REALS) and given.ndim > 1
+            if is_filled and not each.is_ordering:
+                shown = _mask(given.shape[:2], is_padded=True).astype(bool)
+                padded[each.input] = np.where(shown.T, given.T, each.constant).T
+        if any((value != like[name]).any() for name, value in padded.items()):
+            yield like | {name: np.asarray(v, like[name].dtype) for name, v in padded.items()}
+
+    def loudest(self, like: Case) -> Iterator[tuple[Case, str]]:
+        """Cases of the same shapes with values as large as callers may send, and that in words."""
+        numbers = (
+            name
+            for name, given in like.items()
+            if self.roles[name] in (Role.REALS, Role.INTEGERS)
+            and name not in self._indices
+            and not self._is_size_setting(name, given)
+            and (given.dtype.kind == "f" or name not in self._modes(like))
+        )
+        return self._peaks.loudest(like, numbers)
 
     def wider(self, like: Case, left: Collection[str]) -> Iterator[Case]:
         """A seeded case with floats of both signs, and then with larger integers, but for `left`.
@@ -141,7 +186,8 @@ class InputMaker:
         for name, given in like.items():
             role, kind = self.roles[name], given.dtype.kind
             if kind == "f" and role is not Role.MASK and not self._is_size_setting(name, given):
-                case[name] = np.asarray((given - 0.5) * 2 * _SIGNED_SPREAD, given.dtype)
+                if not self._peaks.is_far(name):  # Such values lie on both sides of their centre.
+                    case[name] = np.asarray((given - 0.5) * 2 * _SIGNED_SPREAD, given.dtype)
             elif kind == "i" and role is Role.INTEGERS and name not in left:
                 integers.append(name)
         yield case
@@ -153,12 +199,22 @@ class InputMaker:
         name = wanted.name
         role, shape, rows = self.roles[name], shapes[name], self.tables.get(name)
         if wanted.dtype.kind == "f":
-            return random.random(shape)  # in the domain of Log and Sqrt, and of images
+            made = np.asarray(random.random(shape))  # in the domain of Log and Sqrt, and of images
+            return self._peaks.placed(name, made * 4 - 2) if self._peaks.is_far(name) else made
         if role is Role.POSITIONS and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1] or 1), shape)
         if role is Role.LENGTHS:
             return np.full(shape, self._length(name, shapes))
         return random.integers(0, rows or (256 if wanted.dtype == np.uint8 else 2), shape)
+
+    def _modes(self, like: Case) -> dict[str, list[float]]:
+        """The values of each input that lead to the branches of an If."""
+        found: dict[str, list[float]] = {}
+        for each in self._compared:
+            if each.chooses_branch:
+                values = (*found.get(each.input, ()), *_sides(each, like[each.input]))
+                found[each.input] = list(dict.fromkeys(values))
+        return found
 
     def _length(self, name: str, shapes: Shapes) -> int:
         axes = [
@@ -181,6 +237,14 @@ class InputMaker:
         return given.size <= _SETTING_ELEMENTS and name in self._sizing
 
     @cached_property
+    def _compared(self) -> list[Compared]:
+        return compared_constants(self._graph)
+
+    @cached_property
+    def _peaks(self) -> Peaks:
+        return Peaks(self._graph, self._weights)
+
+    @cached_property
     def _sizing(self) -> set[str]:
         return set(map(name_of, shape_sources(self._graph)))
 
@@ -200,10 +264,12 @@ def _mask(shape: tuple[int, ...], *, is_padded: bool) -> Array:
     return mask
 
 
-def _smooth(shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    """Noise averages out in a filter, and the flat areas of an image or a sound do not."""
-    areas = tuple(min(size, 4) if axis > 1 else size for axis, size in enumerate(shape))
-    pairs = zip(shape, areas, strict=True)
-    places = (np.arange(size) * count // (size or 1) for size, count in pairs)
-    flat = random.normal(size=areas)[np.ix_(*places)]
-    return np.asarray((flat + random.normal(size=shape)) / np.sqrt(2))
+def _sides(compared: Compared, given: Array) -> list[float]:
+    """Values for which the comparison comes out each way."""
+    constant = compared.constant
+    if given.dtype.kind == "b":
+        return [False, True]
+    if not compared.is_ordering:
+        return [constant, 0 if constant else 1]
+    least, most = limits_of(given)
+    return [each for each in (constant + 1, constant - 1) if least <= each <= most]

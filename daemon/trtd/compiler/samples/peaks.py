@@ -1,0 +1,91 @@
+"""Makes up values as large as callers may send, and around the centres that a graph expects."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.compiler.graph.structure import Constants, name_of
+from trtd.compiler.samples.scales import Scale, scale_of, standard_of
+from trtd.compiler.samples.source import Case
+from trtd.runtime.arrays import Array
+
+_PEAKS = {Scale.FEATURES: 255, Scale.PIXELS: 255, Scale.SOUND: 32767, Scale.AMOUNTS: 1_000_000}
+_MOST_SPREADS = 100  # How far from its centre an outlier among standardised amounts lies.
+_NEAR_ONE = 4.0  # Numbers from 0 to 1 suit an input that is standardised by no more than this.
+
+
+class Peaks:
+    def __init__(self, graph: ir.Graph, weights: Constants) -> None:
+        self._scales = {name_of(value): scale_of(value, weights) for value in graph.inputs}
+        found = {name_of(value): standard_of(value, weights) for value in graph.inputs}
+        self._standards = {name: standard for name, standard in found.items() if standard}
+
+    def is_far(self, name: str) -> bool:
+        """Whether the graph shows that an input's values lie far from those between 0 and 1."""
+        return any(np.abs(each).max() > _NEAR_ONE for each in self._standards.get(name, ()))
+
+    def placed(self, name: str, made: Array) -> Array:
+        """Values around 0, moved to where those of the input lie."""
+        return self._restored(name, made) if self.is_far(name) else made
+
+    def loudest(self, like: Case, names: Iterable[str]) -> Iterator[tuple[Case, str]]:
+        """Cases in which these inputs are at their largest, each with that in words."""
+        peaks = {name: peak for name in names if (peak := self._peak(name, like[name]))}
+        has_signs = any(self._scales[name] in (Scale.SOUND, Scale.AMOUNTS) for name in peaks)
+        for index in range(bool(peaks) + has_signs):
+            random, case = np.random.default_rng(index), dict(like)
+            for name, peak in peaks.items():
+                given = like[name]
+                made = _loud(self._scales[name], given.shape, random, is_second=index > 0) * peak
+                made = self._restored(name, made).clip(*limits_of(given))
+                case[name] = np.asarray(made, given.dtype)
+            size, name = max((np.abs(case[n] * 1.0).max(initial=0), n) for n in peaks)
+            yield case, f'input "{name}" reaches {size:,.0f}'
+
+    def _peak(self, name: str, given: Array) -> int | None:
+        """None where the usual cases reach as far as callers do."""
+        scale = self._scales[name]
+        if name in self._standards:
+            return _MOST_SPREADS if scale is Scale.AMOUNTS else None
+        # Of features, only plain rows may be flattened images.
+        is_known = given.itemsize == 1 or (scale is Scale.FEATURES and given.ndim > 2)
+        return None if is_known else _PEAKS.get(scale)
+
+    def _restored(self, name: str, standardised: Array) -> Array:
+        if name in self._standards:
+            centre, spread = self._standards[name]
+            with suppress(ValueError):  # The constants may broadcast it to a larger shape.
+                return np.broadcast_to(centre + spread * standardised, np.shape(standardised))
+        return np.asarray(standardised)
+
+
+def limits_of(given: Array) -> tuple[float, float]:
+    limits = np.finfo(given.dtype) if given.dtype.kind == "f" else np.iinfo(given.dtype)
+    return float(limits.min), float(limits.max)
+
+
+def smooth_noise(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Noise averages out in a filter, and the flat areas of an image or a sound do not."""
+    areas = tuple(min(size, 4) if axis > 1 else size for axis, size in enumerate(shape))
+    pairs = zip(shape, areas, strict=True)
+    places = (np.arange(size) * count // (size or 1) for size, count in pairs)
+    flat = random.normal(size=areas)[np.ix_(*places)]
+    return np.asarray((flat + random.normal(size=shape)) / np.sqrt(2))
+
+
+def _loud(
+    scale: Scale, shape: tuple[int, ...], random: np.random.Generator, *, is_second: bool
+) -> Array:
+    """Values up to 1, which they reach. The second case has negative amounts too."""
+    if scale is Scale.SOUND and not is_second:
+        # A rising tone, since a filter gives far more for its own pitch than for noise.
+        times = np.arange(count := max(1, *shape))
+        return np.resize(np.cos(np.pi * times**2 / (2 * count)), shape)
+    made = smooth_noise(shape, random)
+    if is_second and scale in (Scale.SOUND, Scale.AMOUNTS):
+        return np.asarray(made.clip(-1, 1))
+    made = np.asarray(np.clip(made / 2 + 0.5, 0, 1))
+    made.flat[:1] = 1
+    return made

@@ -1,0 +1,106 @@
+"""How large an input's values may be, as far as its shape and its first layers tell."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from trtd.base.patterns import is_mask
+from trtd.compiler.graph.flow import LAYERS, MOVING, SCALING, reached
+from trtd.compiler.graph.operators import MEASURING
+from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.structure import Constants, element_type, name_of
+from trtd.runtime.arrays import Array
+
+_SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
+_LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
+_LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
+_MOST_COLOURS, _MOST_SOUND_CHANNELS = 4, 2
+
+
+class Scale(Enum):
+    MASK = auto()
+    CACHE = auto()  # keys and values that the model made in an earlier run
+    FEATURES = auto()  # embeddings, hidden states and spectra
+    PIXELS = auto()
+    SOUND = auto()
+    AMOUNTS = auto()  # prices, times, places: any number at all
+
+
+class Standard(NamedTuple):
+    """The graph computes `(input - centre) / spread`, so its makers' data lay around there."""
+
+    centre: Array
+    spread: Array
+
+
+def scale_of(value: ir.Value, weights: Constants) -> Scale:
+    name, dtype = name_of(value).lower(), element_type(value)
+    if is_mask(name) or dtype is ir.DataType.BOOL:
+        return Scale.MASK
+    if dtype in (ir.DataType.UINT8, ir.DataType.INT8):
+        return Scale.PIXELS
+    dims = [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
+    nodes = reached(value, MOVING | SCALING | {"Clip", "Resize"})
+    layers = [node for node in nodes if node.op_type in LAYERS]
+    if len(dims) >= 4 and layers and all(_attends(node, weights) for node in layers):
+        return Scale.CACHE
+    kernels = [
+        (shape[1] * node.attributes.get_int("group", 1), len(shape) - 2)
+        for node in layers
+        if node.op_type == "Conv" and (shape := _shape(node.inputs[1], weights))
+    ]
+    channels, rank = min(kernels, default=(None, 0))
+    if len(dims) >= 4 or (len(dims) == 3 and rank > 1):
+        fewest = min(filter(None, [channels, *dims[1:]]), default=1)
+        return Scale.PIXELS if fewest <= _MOST_COLOURS else Scale.FEATURES
+    long = [size for size in dims[1:] or dims if not size or size > _MOST_SOUND_CHANNELS]
+    is_filtered = rank and (channels or 0) <= _MOST_SOUND_CHANNELS
+    is_transformed = any(node.op_type in ("DFT", "STFT") for node in nodes)
+    if len(long) == 1 and (is_filtered or is_transformed or _SOUND.search(name)):
+        return Scale.SOUND
+    if len(long) == 1 and not layers and (long[0] or 0) >= _LEAST_SOUND:
+        return Scale.SOUND
+    static = [size for size in dims[1:] or dims if size]
+    columns = channels if rank == 1 else static[-1] if static else None
+    return Scale.FEATURES if (columns or 0) >= _LEAST_FEATURES else Scale.AMOUNTS
+
+
+def standard_of(value: ir.Value, weights: Constants) -> Standard | None:
+    """If the first thing that the graph does is to shift and scale the input by constants."""
+    centre, spread, rank = np.zeros(()), np.ones(()), len(value.shape or ())
+    while len(uses := [each for each in value.uses() if each.node.op_type not in MEASURING]) == 1:
+        node, index = uses[0]
+        others = [array(weights[each]) for each in node.inputs if each in weights]
+        if len(others) != len(node.inputs) - 1:
+            break
+        if node.op_type == "BatchNormalization" and rank > 1:
+            mean, variance = (each.reshape(-1, *[1] * (rank - 2)) for each in others[2:])
+            centre, spread = centre + spread * mean, spread * np.sqrt(variance)
+            break
+        if index and node.op_type in ("Div", "Sub"):
+            break
+        if node.op_type in ("Add", "Sub"):
+            centre = centre + spread * others[0] * (1 if node.op_type == "Sub" else -1)
+        elif node.op_type == "Div":
+            spread = spread * others[0]
+        elif node.op_type == "Mul" and others[0].all():
+            spread = spread / others[0]
+        elif node.op_type not in ("Cast", "Identity"):
+            break
+        value = node.outputs[0]
+    is_standard = centre.any() and (spread != 1).any() and np.isfinite(centre + spread).all()
+    return Standard(centre, np.abs(spread)) if is_standard else None
+
+
+def _attends(layer: ir.Node, weights: Constants) -> bool:
+    is_product = layer.op_type in ("Attention", "Einsum", "MatMul")
+    return is_product and weights.keys().isdisjoint(layer.inputs)
+
+
+def _shape(value: ir.Value | None, weights: Constants) -> tuple[int, ...]:
+    if value in weights:
+        return tuple(weights[value].shape.numpy())
+    return tuple(value.shape.numpy()) if value and value.shape and value.shape.is_static() else ()
