@@ -59,7 +59,7 @@ async def _build_each(config, models):
 
 async def _build(config, builds, found):
     model, layers = single._read(config, found)
-    specs = partial(single._specs, found, model, layers, None, builds.prober)
+    specs = partial(single._specs, found, model, layers, None, builds, ())
     (spec,) = (await builds.analyser.answered(specs)).values()
     job = Job(spec, JobStatus())
     entry = await builds.pipeline.build(job)

@@ -109,6 +109,12 @@ def test_no_engine_hands_on_float64_which_tensorrt_would_narrow(cutter):
     assert [piece["outputs"] for piece in cut.pieces] == [["h"], ["m"], ["y"]]
 
 
+def test_what_needs_the_digits_of_float64_is_left_to_onnx_runtime(cutter):
+    middle = "wide = Cast<to = 11>(h) s = Mul(wide, wide) a = Sin(s) m = Cast<to = 1>(a)"
+    cut = cutter.cut(sandwich(middle))
+    assert (cut.engines, "Sin" in cut.operators(1)) == ([True, False, True], True)
+
+
 def test_an_engine_works_out_shapes_for_itself(cutter):
     middle = "shape = Shape(h) a = Sin(h) b = MatMul(a, w3) m = Reshape(b, shape)"
     cut = cutter.cut(sandwich(middle, w3=normal(64, 64)), cpu_nodes=["Sin"])

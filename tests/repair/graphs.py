@@ -1,12 +1,16 @@
 """Writes small graphs in ONNX's text form, and runs them."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx.parser
+import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
+
+from trtd.compiler.repair.rewriter import Rewriter
 
 SIZES = {"N": 3, "T": 5, "P": 2, "H": 10, "W": 12}
 _DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "local": 1}
@@ -67,6 +71,12 @@ def run(model, feed):
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def rewritten(case):
+    rewriter = Rewriter(ir.from_proto(copy.deepcopy(case.model)))
+    rewriter.run(refused=(), suspected=())
+    return rewriter
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -70,11 +70,11 @@ BUILDS = {
     ),
     "differs": (
         graph(
-            """(float[N,8] x) => (float[N,8] y) { d = Cast<to=11>(x)  a = Add(d, large)
-            s = Sub(a, large)  f = Cast<to=1>(s)  y = com.microsoft.QuickGelu(f) }""",
+            """(float[N,T,16] x) => (float[N,T,16] y) { d = Cast<to=11>(x)  a = Add(d, large)
+            s = Sub(a, large)  y = Cast<to=1>(s) }""",
             large=np.float64(1e7),
         ),
-        "",
+        '[build]\nverify = { data = "x.npz" }',
     ),
 }
 
@@ -84,7 +84,13 @@ def outcomes(tmp_path_factory):
     samples = {"x": rand(16, 8, 16), "gain": np.ones((16, 1), np.float32)}
     models = {name: case.model for name, (case, _) in BUILDS.items()}
     sidecars = {name: text for name, (_, text) in BUILDS.items() if text}
-    return build_all(tmp_path_factory.mktemp("settings"), models, sidecars, samples)
+    return build_all(
+        tmp_path_factory.mktemp("settings"),
+        models,
+        sidecars,
+        samples,
+        {"x.npz": {"x": samples["x"]}},
+    )
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("fp16", 0.01), ("int8", 0.1)])

@@ -1,19 +1,16 @@
 """Repairs are right at values that no proof makes up, or else leave the node to be refused."""
 
-import copy
-
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnxruntime import InferenceSession
 
 from tests.repair.building import build_all
-from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
+from tests.repair.graphs import assert_close, f32, graph, i64, rand, rewritten, run
 from trtd.compiler.graph.normalisation import normalise
-from trtd.compiler.repair.rewriter import Rewriter
-from trtd.compiler.repair.types import NARROWED
 from trtd.compiler.samples.seeds import InputMaker
 from trtd.compiler.verify.oracle import CaseSpec
-from trtd.compiler.verify.proof import proof_cases
+from trtd.compiler.verify.proof_inputs import proof_cases
 
 EDGES = i64(0, 1, 6, 7, 2**62, 2**63 - 1, -(2**63), -8, -7, -1)
 
@@ -50,6 +47,25 @@ def loop_without_condition():
     return case
 
 
+def cached(inputs, nodes, present, **feed):
+    """GroupQueryAttention with two tokens in a cache that has room for six."""
+    return graph(
+        f"""(float[1,1,16] x, float[1,1,P,16] past, int32[1] last, {inputs})
+            => (float[1,1,16] y, float[1,1,{present},16] k, float[1,1,{present},16] v) {{ {nodes}
+        y,k,v = com.microsoft.GroupQueryAttention<num_heads=1,
+            kv_num_heads=1>(x,x,x,past,past,last,total) }}""",
+        feed={"past": rand(1, 1, 6, 16), "last": np.array([2], np.int32), **feed},
+    )
+
+
+def no_rows(operator, depth):
+    return graph(
+        f"""(float[N,3] x, int64[T,{depth}] at, float[T,3] u) => (float[N,3] y) {{
+        y = {operator}<reduction="add">(x,at,u) }}""",
+        feed={"x": rand(0, 3), "at": np.zeros((0, depth), np.int64), "u": rand(0, 3)},
+    )
+
+
 SHIFTS = np.array([0, 1, 33, 63], np.uint64)
 RIGHT = {
     **{f"uint64_{op}": unsigned(f"c = {op}(a,b)") for op in ("Less", "Max", "Div", "Mod")},
@@ -76,6 +92,27 @@ RIGHT = {
         """(float[4,3] x, int64[T,1] at, float[T,3] u) => (float[4,3] y) {
         y = ScatterND<reduction="add">(x,at,u) }""",
         feed={"at": np.zeros((0, 1), np.int64), "u": rand(0, 3)},
+    ),
+    "no_rows": no_rows("ScatterND", 1),
+    "no_rows_of_elements": no_rows("ScatterElements", 3),
+    "nothing_assigned": graph(
+        """(float[N,3] x, bool[N] m, float[T,3] u) => (float[N,3] y) {
+        n = NonZero(m)  at = Transpose(n)  y = ScatterND(x,at,u) }""",
+        feed={"m": np.zeros(3, bool), "u": rand(0, 3)},
+    ),
+    "no_boxes": graph(
+        """(float[N,2,H,W] x, float[T,4] boxes, int64[T] of) => (float[T,2,2,3] y) {
+        y = RoiAlign<output_height=2, output_width=3>(x,boxes,of) }""",
+        feed={"boxes": rand(0, 4), "of": i64()},
+    ),
+    "more_keys_than_queries": graph(
+        """(float[1,N,8] q, float[1,T,8] kv, int32[1,T] mask) => (float[1,N,8] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q,kv,kv,,mask) }""",
+        feed={"mask": np.ones((1, 5), np.int32)},
+    ),
+    "cache_declared_fixed": cached("int32 total", "", "P", total=np.array(3, np.int32)),
+    "cache_longer_than_its_mask": cached(
+        "int64[1,N] mask", "n = Size(mask)  total = Cast<to=6>(n)", "A"
     ),
     "scattered_flags": graph(
         """(bool[N,6] x, int64[N,9] at, bool[N,9] u) => (bool[N,6] y) {
@@ -144,12 +181,6 @@ SIDECARS = {
 }
 
 
-def rewritten(case):
-    rewriter = Rewriter(ir.from_proto(copy.deepcopy(case.model)))
-    rewriter.run(refused=(), suspected=())
-    return rewriter
-
-
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_rule_gives_the_originals_outputs(name):
     case = RIGHT[name]
@@ -158,6 +189,21 @@ def test_a_rule_gives_the_originals_outputs(name):
     actual, expected = run(ir.to_proto(rewriter.model), case.feed), run(case.model, case.feed)
     np.testing.assert_array_equal(np.isinf(actual["y"]), np.isinf(expected["y"]))
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("mode", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+def test_the_nearest_pixel_is_the_originals_at_every_size(mode):
+    case = graph(
+        f"""(float[W] x) => (float[60] y) {{ y = Resize<nearest_mode="{mode}",
+        coordinate_transformation_mode="half_pixel_symmetric">(x,,,size) }}""",
+        opset=19,
+        size=i64(60),
+    )
+    models = case.model, ir.to_proto(rewritten(case).model)
+    original, repair = (InferenceSession(each.SerializeToString()) for each in models)
+    for width in range(1, 400):
+        feed = {"x": np.arange(width, dtype=np.float32)}
+        np.testing.assert_array_equal(repair.run(None, feed), original.run(None, feed), str(width))
 
 
 @pytest.mark.parametrize("name", MIXING)
@@ -179,11 +225,6 @@ def test_an_input_that_sets_a_size_is_never_made_large():
     cases += InputMaker(loaded).harder(cases[0])
     assert all(0 <= case["speed"] < 1 for case in cases)
     assert min(case["x"].min() for case in cases) < -1
-
-
-def test_narrowing_float64_gets_a_note():
-    case = graph("(int64[2] x) => (int64[2] y) { a = Cast<to=11>(x)  y = Cast<to=7>(a) }")
-    assert rewritten(case).applied["types"].notes == {NARROWED}
 
 
 def test_a_graph_that_onnxs_inference_fails_on_is_left_untyped():

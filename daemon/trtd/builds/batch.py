@@ -9,6 +9,7 @@ from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
 from trtd.models.discovery import ModelFile
 from trtd.models.results import SourceModel
+from trtd.recipes.passes import CORRECTED_IN
 from trtd.runtime.protocol import BATCH_AXIS
 from trtd.shapes.fit import Fit, fit_profile
 from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery
@@ -16,6 +17,7 @@ from trtd.shapes.queries import Lookup, ShapeAnswer, ShapeQuery
 
 class FreeBatchQuery(ShapeQuery, frozen=True):
     dynamic_batch: bool = False
+    revision: int = 1  # Of the proof that its answer passed.
 
 
 def fit_batch(
@@ -30,7 +32,10 @@ def fit_batch(
     """Sets `dynamic_batch` where the batch is declared dynamic, and runs only once it is freed."""
 
     def ask_freed(query: ShapeQuery, model: SourceModel) -> ShapeAnswer | None:
-        return ask(FreeBatchQuery(**structs.asdict(query), dynamic_batch=True), model)
+        fields = structs.asdict(query)
+        return ask(
+            FreeBatchQuery(**fields, dynamic_batch=True, revision=CORRECTED_IN["batch"]), model
+        )
 
     if build.dynamic_batch:
         if build.repair is False:

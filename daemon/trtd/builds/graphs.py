@@ -12,7 +12,7 @@ from msgspec import structs
 from trtd.base import disk
 from trtd.builds import refusals
 from trtd.builds.runner import BuildTurn, key_of
-from trtd.compiler.steps import GRAPH, Convert, Prove, Rewrite, Rewriting, Settings
+from trtd.compiler.steps import GRAPH, Convert, Prove, ReviewFloat64, Rewrite, Rewriting, Settings
 from trtd.launcher.errors import Crashed, Faulted, GraphRejected, JobError, Rejected
 from trtd.recipes import passes
 from trtd.recipes.recipe import CONVERTER, Recipe
@@ -155,10 +155,21 @@ class Repairs:
         self._suspected: set[str] = set()
 
     async def first(self) -> Source:
-        """Only a repair can free a batch. Any other model is first tried as it is."""
-        if self._turn.spec.recipe.settings.dynamic_batch:
+        """A model is first tried as it is, unless TensorRT would build something else from it."""
+        turn, recipe = self._turn, self._turn.spec.recipe
+        if recipe.settings.dynamic_batch:
             return await self._next(())
-        return original(self._turn)
+        if not recipe.float64:
+            return original(turn)
+        try:
+            is_harmless, notes = await turn.run(ReviewFloat64(model=await prepared(turn)))
+        except Rejected:  # The repair's inference takes more graphs, and it reviews them too.
+            is_harmless, notes = False, ()
+        if is_harmless:
+            return replace(original(turn), notes=notes)
+        if not recipe.settings.repair:
+            raise Rejected(refusals.FLOAT64_WITH_REPAIR_OFF)
+        return await self._next(())
 
     async def after(self, failure: JobError) -> Source:
         """Raises the failure to report, if no other repair can help."""
@@ -228,6 +239,9 @@ async def _proved(turn: BuildTurn, step: Rewrite) -> Source:
     source = Source(turn.graph_of(step), tuple(rewriting.keep_fp32), rewriting)
     if not rewriting.repairs:
         return source
+    if rewriting.lossy and not spec.proof_data:  # Made-up inputs cannot say how large they get.
+        error = refusals.needing_float64(rewriting, spec.recipe.settings)
+        return replace(source, rewriting=structs.replace(rewriting, error=error, cure="samples"))
     proofs = []
     for profile in profiles_of(spec.recipe):
         proof = Prove(

@@ -8,6 +8,22 @@ from trtd.runtime.protocol import UNSUPPORTED, Fault, GraphRefusal
 
 _MOST_NAMED = 50  # For each cause. The log has what the parser said of the rest.
 _OR_PARTITION = " Or set partition = true under [build], to run that part on ONNX Runtime."
+FLOAT64_WITH_REPAIR_OFF = (
+    "it may need the digits of its float64, and TensorRT has only float32. "
+    "Remove `repair = false` under [build], so that it may be repaired."
+)
+
+
+def needing_float64(result: Rewriting, settings: Settings) -> str:
+    first, *others = result.lossy
+    more = f", and so may {len(others)} more" * bool(others)
+    return (
+        f'TensorRT has no float64, and node "{first["node"]}" ({first["operator"]}) may need it'
+        f"{more}: {first['why']}. Do that step before the model, or export it to work in int64. "
+        "If seven digits are enough for your data, show it with "
+        'verify = { data = "samples.npz" } under [build], and run `trtd rebuild --failed`.'
+        f"{_or_partition(result.lossy, result, settings)}"
+    )
 
 
 def with_repair_off(refusal: GraphRefusal, info: ModelInfo) -> str:

@@ -207,6 +207,7 @@ def _spec(
     chosen, converters = (
         ((), {}) if partition else passes.choose(model.info, shapes, settings, tools.converters)
     )
+    narrows = model.info.has_float64 and not backend.parses_everything
     recipe = Recipe(
         format=RECIPE_FORMAT,
         model=model.graph.sha256,
@@ -222,6 +223,7 @@ def _spec(
         cuda=target.library.cuda,
         host=backend.host_facts(settings, target.library, target.gpu),
         partition=partition,
+        float64=passes.FLOAT64_REVISION if narrows else 0,
     )
     runs_here = runs_on(recipe, target)
     gate, gate_data = None, None

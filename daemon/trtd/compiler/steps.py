@@ -141,6 +141,7 @@ class Rewriting(Struct, frozen=True):
     keep_fp32: list[str] = []  # As it applies to the repaired graph.
     origins: dict[str, tuple[str, str]] = {}  # For each node, the original's name and operator.
     faults: list[Fault] = []  # The nodes that no rule could replace.
+    lossy: list[Fault] = []  # Those that may need float64, and have lost it.
     fixable: list[str] = []  # The inputs that, as constants, would leave no shape to the data.
     heavy: list[str] = []  # The nodes that are worth an engine.
     error: str | None = None  # Why there is no repair to trust.
@@ -164,6 +165,20 @@ class Rewrite(Step[Rewriting], frozen=True):
         from trtd.compiler.repair.task import rewrite
 
         return rewrite(self, out)
+
+
+class ReviewFloat64(Step[tuple[bool, tuple[str, ...]]], frozen=True):
+    """Gives whether float32 will do for it, and notes for the manifest."""
+
+    task, heading, phase = "review_float64", "look at its float64", "reading the graph"
+    model: str
+
+    def work(self, out: Path) -> tuple[bool, tuple[str, ...]]:
+        from trtd.compiler.graph.float64 import NARROWED, has_float64, lossy_nodes
+        from trtd.compiler.graph.normalisation import load_model
+
+        graph = load_model(Path(self.model)).graph
+        return not lossy_nodes(graph), (NARROWED,) * has_float64(graph)
 
 
 class Finding(Struct, frozen=True):

@@ -37,6 +37,9 @@ _ELEMENTWISE = frozenset(
     | {"Pow", "Relu", "Sigmoid", "Softmax", "Sqrt", "Sub", "Tanh"}
 )
 _ATTRIBUTE_TENSORS, _ATTRIBUTE_GRAPHS, _ATTRIBUTE_SPARSE = (5, 10), (6, 11), (22, 23)
+_ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 1, 3
+_NAMING_A_TYPE = ("to", "dtype", "output_datatype")
+_FLOAT64 = _DTYPES.index("float64")
 
 
 class GraphContents:
@@ -49,10 +52,15 @@ class GraphContents:
         self.operators: set[str] = set()
         self.weight_bytes: dict[str, int] = {}
         self._weight_rank = 0
+        self._makes_float64 = False
 
     @property
     def main_dtype(self) -> str | None:
         return max(self.weight_bytes, key=self.weight_bytes.__getitem__, default=None)
+
+    @property
+    def has_float64(self) -> bool:
+        return self._makes_float64 or "float64" in self.weight_bytes
 
     @property
     def broadcast_rank(self) -> int | None:
@@ -94,6 +102,9 @@ class GraphContents:
 
     def attribute(self, message: Region, depth: int) -> None:
         for number, value in self.wire.fields(message):
+            if number == _ATTRIBUTE_INTEGER and value == _FLOAT64:
+                name = self.wire.text(self.wire.message(message).get(_ATTRIBUTE_NAME))
+                self._makes_float64 |= name in _NAMING_A_TYPE
             if not isinstance(value, Region):
                 continue
             if number in _ATTRIBUTE_TENSORS:

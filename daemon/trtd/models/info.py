@@ -14,7 +14,7 @@ from trtd.models.wire import MOST_NAMES, Malformed, Region, TooMany, Wire, bound
 
 MOST_AXES = 32
 LARGEST_GRAPH = 2**31 - 1  # Protobuf's own limit.
-REVISION = 1  # Raise it to have files that were read by an earlier trtd read again.
+REVISION = 2  # Raise it to have files that were read by an earlier trtd read again.
 
 Axis = int | str | None  # Fixed, dynamic with a name, or dynamic without.
 
@@ -37,6 +37,7 @@ class ModelInfo(Struct, frozen=True):
     node_patterns: dict[str, bool]  # Whether each one asked about matches a node.
     broadcast_rank: int | None = None  # As in `GraphContents`.
     revision: int = 0
+    has_float64: bool = False
 
 
 # Field numbers, from onnx.proto.
@@ -130,6 +131,7 @@ def _model(fd: int, message: Region, node_patterns: frozenset[str]) -> ModelInfo
         contents.matched,
         contents.broadcast_rank,
         REVISION,
+        contents.has_float64 or any(each.dtype == "float64" for each in inputs),
     )
 
 

@@ -16,8 +16,24 @@ from trtd.recipes.settings import Settings
 _PRECISION_PASS = "trtd"
 
 # Of all in `compiler/repair/`. It is in no key, since only a refusal shows that a model needs it.
-# Raising it rebuilds the engines that were repaired, and retries the builds that failed.
-REPAIR_REVISION = 1
+# Raising it retries the builds that failed.
+REPAIR_REVISION = 2
+# The kinds of repair, and the operators, that were wrong before a revision. Their engines are
+# built again.
+CORRECTED_IN = dict.fromkeys(
+    (
+        "batch",
+        "GroupQueryAttention",
+        "MultiHeadAttention",
+        "Resize",
+        "RoiAlign",
+        "ScatterElements",
+        "ScatterND",
+    ),
+    2,
+)
+# Of `compiler/graph/float64.py`. It is in the keys of the models that have float64.
+FLOAT64_REVISION = 1
 
 
 class Pass(NamedTuple):

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from trtd.base.text import timestamp
 from trtd.config.profiles import Range
-from trtd.recipes.passes import REPAIR_REVISION
+from trtd.recipes.passes import CORRECTED_IN
 from trtd.recipes.recipe import Recipe
 
 NAME = "manifest.json"
@@ -130,7 +130,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def has_outdated_repairs(self) -> bool:
-        return any(repair.revision < REPAIR_REVISION for repair in self.repairs)
+        return any(
+            repair.revision < CORRECTED_IN.get(name, 1)
+            for repair in self.repairs
+            for name in (repair.name, *repair.operators)
+        )
 
 
 def draft_of(recipe: Recipe, kind: str, main: str, began: float) -> Manifest:

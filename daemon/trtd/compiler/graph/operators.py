@@ -13,9 +13,13 @@ MEASURING = frozenset({"Shape", "Size"})
 # These give all of their first input's values, and no others.
 RESHAPING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
-BROADCASTING = frozenset(
+# These give some of their inputs' values, in other places.
+MOVING = RESHAPING | {"Concat", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split"}
+
+COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+BROADCASTING = COMPARING | frozenset(
     {"Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum", "Where"}
-    | {"And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Or", "Xor"}
+    | {"And", "Or", "Xor"}
 )
 
 RANDOM = frozenset(

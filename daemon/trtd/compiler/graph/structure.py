@@ -103,6 +103,25 @@ def downstream(graph: ir.Graph, is_source: Callable[[ir.Node], bool]) -> set[ir.
     return reached
 
 
+def inputs_behind(values: Iterable[ir.Value]) -> list[ir.Value]:
+    """The inputs of the graph whose values, and not only whose shapes, these are computed from."""
+    pending = list(values)
+    seen: dict[ir.Value, None] = {}
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen[value] = None
+            if (source := value.producer()) and source.op_type not in MEASURING:
+                pending += operands(source)
+    return [value for value in seen if value.is_graph_input()]
+
+
+def share_size(one: ir.Shape | None, other: ir.Shape | None, axis: int) -> bool:
+    """Whether both are known to have the same size, or the same name, for this axis."""
+    if one is None or other is None or axis >= min(len(one), len(other)):
+        return False
+    return one[axis] == other[axis] and not one.is_unknown_dim(axis)
+
+
 def sizing_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose values, and not only whose shapes, decide the shape of an output."""
     positions = sizing_positions(node.op_type, len(node.inputs), len(node.outputs))

@@ -10,6 +10,7 @@ from enum import Enum
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.float64 import lossy_nodes
 from trtd.compiler.graph.labels import is_exempt
 from trtd.compiler.graph.operators import COUNTING, MEASURING, RANDOM
 from trtd.compiler.graph.structure import (
@@ -31,6 +32,7 @@ class Reason(Enum):
     SIZED_BY_DATA = "output shape depends on data"
     NOT_NUMERIC = "works on values that are not numeric tensors"
     CALL = "a function left whole"
+    NEEDS_FLOAT64 = "needs the digits of float64"
     RANDOM = "random"
     FLOAT64 = "gives float64"
 
@@ -53,6 +55,8 @@ def analyse(
     """`bounded` names the inputs whose values the profile covers, which count as shapes."""
     data = {v for scope in model.graphs() for v in scope.inputs if v.name not in bounded}
 
+    lossy = lossy_nodes(model.graph)
+
     def reasons(node: ir.Node) -> set[Reason]:
         applies = {
             Reason.ASKED: is_exempt(node, cpu_nodes),
@@ -60,6 +64,7 @@ def analyse(
             Reason.SIZED_BY_DATA: _is_sized_by_data(node, data),
             Reason.NOT_NUMERIC: not all(map(_may_be_numeric, (*operands(node), *node.outputs))),
             Reason.CALL: node.op_identifier() in model.functions,
+            Reason.NEEDS_FLOAT64: node in lossy,
             Reason.RANDOM: node.op_type in RANDOM,
         }
         return {reason for reason in applies if applies[reason] and node.op_type != "Constant"}

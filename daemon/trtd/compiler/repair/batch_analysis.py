@@ -6,11 +6,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtd.compiler.graph.constants import bind_inputs
+from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.storage import read_model, write_model
+from trtd.compiler.graph.tracer import load_for_tracing
+from trtd.compiler.repair.batch_mixing import mixing_node
 from trtd.compiler.repair.replacement import Unrepairable
 from trtd.compiler.repair.rewriter import Rewriter
 from trtd.compiler.repair.task import least_cosine
 from trtd.compiler.verify.proof import CannotProve, prove
+from trtd.compiler.verify.proof_inputs import batched_inputs
 from trtd.runtime.protocol import Range, ShapesRequest, ShapesResult
 
 
@@ -30,6 +34,7 @@ def with_free_batch(
         shapes = {} if result["error"] else _ranges(model.graph, result)
         # A batch of one mixes nothing, and it may be one because a sample takes gigabytes.
         if any(each["max"][0] > 1 for each in shapes.values()):
+            _require_independence(freed, shapes, traced)
             least = least_cosine(rewriter)
             prove(source, freed, shapes, request["values"], None, least, traced, fixed=fixed)
     except (Unrepairable, CannotProve) as failure:
@@ -38,6 +43,17 @@ def with_free_batch(
         error = f"its batch cannot be freed. {cause}"
         return {"axes": [], "notes": [], "error": error, "switches": []}
     return result
+
+
+def _require_independence(freed: Path, shapes: dict[str, Range], traced: int) -> None:
+    model = load_for_tracing(freed, {})
+    usual = {name: each["opt"] for name, each in shapes.items()}
+    if node := mixing_node(model, usual, batched_inputs(model.graph), traced):
+        raise Unrepairable(
+            f'{node.op_type} node "{label(node)}" works across the samples of a batch, so one '
+            "would change another's answer. Remove dynamic_batch, or export the model so that "
+            "this node leaves the batch axis alone."
+        )
 
 
 def _ranges(graph: ir.Graph, result: ShapesResult) -> dict[str, Range]:

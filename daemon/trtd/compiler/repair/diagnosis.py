@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from trtd.compiler.graph.labels import label
-from trtd.compiler.graph.operators import COUNTING, HEAVY, MEASURING
-from trtd.compiler.graph.structure import operands, sizing_inputs
+from trtd.compiler.graph.operators import COUNTING, HEAVY
+from trtd.compiler.graph.structure import inputs_behind, operands, sizing_inputs
 from trtd.compiler.repair.replacement import INT32, INT64, Value
 from trtd.runtime.failures import ALSO_AN_INPUT
 from trtd.runtime.protocol import Fault
@@ -79,15 +79,5 @@ def _why(node: ir.Node) -> str | None:
 
 def _sizing_data(node: ir.Node) -> list[Value]:
     """The inputs of the model, other than integers, whose values decide the node's output shape."""
-    pending = sizing_inputs(node)
-    seen: dict[Value, None] = {}
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen[value] = None
-            if (source := value.producer()) and source.op_type not in MEASURING:
-                pending += operands(source)
-    return [
-        value
-        for value in seen
-        if value.is_graph_input() and value.dtype not in (INT32, INT64, _T.BOOL)
-    ]
+    sources = inputs_behind(sizing_inputs(node))
+    return [value for value in sources if value.dtype not in (INT32, INT64, _T.BOOL)]

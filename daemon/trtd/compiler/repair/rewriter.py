@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.float64 import NARROWED, has_float64, lossy_nodes
 from trtd.compiler.graph.labels import is_named, label
-from trtd.compiler.repair import batch, functions, selections, simplification, types
+from trtd.compiler.repair import batch, functions, selections, simplification, types, whole_numbers
 from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value
 from trtd.compiler.repair.rules import LAST_RULES, RULES
 from trtd.compiler.shapes.branches import Ranges, settled_conditions
@@ -38,6 +39,7 @@ class Rewriter:
         self.model = model
         self.applied: dict[str, Applied] = {}
         self.obstacles: dict[str, str] = {}  # By the name of the node in the original.
+        self.lossy: dict[str, str] = {}  # Likewise: what needs float64, and was narrowed.
         self.blamed: set[str] = set()
         self._may_approximate = may_approximate
         self._names = itertools.count()
@@ -46,6 +48,7 @@ class Rewriter:
         self._interface = simplification.Interface(model.graph)
         if simplification.normalise(model):
             self.applied["opset"] = Applied()
+        self._interface.mark(model.graph)
         self._spared = {n for n in model.graph.all_nodes() if is_named(n, spared)}
 
     @property
@@ -83,7 +86,9 @@ class Rewriter:
         self._repeat(
             lambda: self.apply(RULES) or self._inline() or self._unmask() or self.apply(LAST_RULES)
         )
-        notes = [types.NARROWED] if types.has_float64(self.model) else []
+        notes = [NARROWED] if has_float64(self.model.graph) else []
+        if notes:
+            self._repeat(self._keep_digits)
         for node in types.widen(self.model, self._names):
             self._record("types", node).notes.update(notes)
         self.finish()
@@ -132,6 +137,12 @@ class Rewriter:
             self.obstacles.clear()
             if not step():
                 break
+
+    def _keep_digits(self) -> bool:
+        lossy = lossy_nodes(self.model.graph)
+        self.lossy = {label(node): why for node, why in lossy.items()}
+        open_nodes = (node for node in lossy if node not in self._spared)
+        return sum(self.attempt(node, "types", whole_numbers.exact) for node in open_nodes) > 0
 
     def _unmask(self) -> bool:
         for graph in list(self.model.graphs()):

@@ -20,6 +20,7 @@ from trtd.compiler.repair.replacement import INT32, INT64, Unrepairable
 
 OPSET = 21  # The rules write this or later. It is the first with blocked quantisation.
 _IR_VERSION = 10
+_DECLARED = "trtd.declared"
 _DROPPED_MODE = ir.AttrString("coordinate_transformation_mode", "tf_half_pixel_for_nn")
 # Folding these would turn small weights into large ones.
 _NEVER_FOLDED = frozenset({"DequantizeLinear", "QuantizeLinear"})
@@ -32,11 +33,22 @@ class Interface:
         self.shapes = [value.shape for value in graph.outputs]
         self._declared = [(value.name, value.type) for value in graph.outputs]
 
+    def mark(self, graph: ir.Graph) -> None:
+        """For `declared_shape`."""
+        for value, shape in zip(graph.outputs, self.shapes, strict=True):
+            value.meta[_DECLARED] = shape
+
     def restore(self, graph: ir.Graph) -> None:
         for value, (name, type), shape in zip(
             graph.outputs, self._declared, self.shapes, strict=True
         ):
             value.name, value.type, value.shape = name, type or value.type, shape
+
+
+def declared_shape(value: ir.Value) -> ir.Shape | None:
+    """What the model says of an output of its own."""
+    shape: ir.Shape | None = value.meta.get(_DECLARED)
+    return shape
 
 
 def label_nodes(model: ir.Model) -> dict[str, str]:

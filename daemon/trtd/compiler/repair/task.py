@@ -62,6 +62,10 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
         result,
         refused=sorted(rewriter.blamed),
         faults=diagnosis.node_faults(graph, rewriter.operators, rewriter.obstacles),
+        lossy=[
+            protocol.Fault(node=name, operator=rewriter.operators.get(name, ""), why=why)
+            for name, why in rewriter.lossy.items()
+        ],
         fixable=diagnosis.fixable_inputs(graph),
         heavy=diagnosis.heavy_nodes(graph),
         keep_fp32=_exempt(graph, list(step.keep_fp32)),

@@ -18,7 +18,6 @@ _OVERFLOWING = frozenset(
     {"Abs", "Add", "Cast", "CumSum", "MatMul", "Mul", "Neg", "Pow", "Sub"}
     | {"ReduceProd", "ReduceSum"}
 )
-NARROWED = "float64 is computed in float32, which keeps about seven digits"
 _QUANTISING = frozenset({"DequantizeLinear", "QuantizeLinear"})
 
 
@@ -64,10 +63,6 @@ def widen(model: ir.Model, names: Iterator[int]) -> list[ir.Node]:
             root.extend(op.nodes)
             root.outputs[index] = result
     return changed
-
-
-def has_float64(model: ir.Model) -> bool:
-    return any(x.dtype == _T.DOUBLE for node in model.graph.all_nodes() for x in operands(node))
 
 
 def _is_boundary(node: ir.Node) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -15,18 +14,17 @@ from trtd.compiler.graph.constants import ConstantTooLarge, bind_inputs
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
-from trtd.compiler.graph.structure import name_of
 from trtd.compiler.samples.dataset import Case
-from trtd.compiler.samples.seeds import Bound, InputMaker, Ranges
-from trtd.compiler.verify.comparison import Outputs
+from trtd.compiler.samples.seeds import Ranges
+from trtd.compiler.verify.comparison import Comparison, Outputs
 from trtd.compiler.verify.oracle import (
     CaseSpec,
     Oracle,
     Reference,
-    exactly,
     seed_random_nodes,
     unstable_outputs,
 )
+from trtd.compiler.verify.proof_inputs import batched_inputs, proof_cases
 from trtd.compiler.verify.verdicts import GateResult, acceptance
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
@@ -35,9 +33,6 @@ from trtd.runtime.failures import Refused
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
-_BOUNDS: tuple[Bound, ...] = ("opt", "min", "max")
-_REAL_CASES = 4
-_SMALL = 4096  # Elements of input. A profile's max is tried only if it is no larger.
 _MOST_MEMORY_AT_MAX = 4 << 30
 
 
@@ -66,9 +61,12 @@ def prove(
     With `is_rounded`, an output of bytes is a quantised value, and need only be close.
     """
     oracle, after = _oracle(original, fixed), _repair(repaired)
-    spec, batched = CaseSpec(data, shapes, values), _batched_inputs(after.graph)
+    spec, batched = CaseSpec(data, shapes, values), batched_inputs(after.graph)
     try:
-        cases = list(proof_cases(oracle.model.graph, after.graph, spec, traced_batch))
+        made = proof_cases(
+            oracle.model.graph, after.graph, spec, traced_batch, is_rounded=is_rounded
+        )
+        cases = list(made)
     except CannotRunGraph as error:
         raise CannotProve(f"No repair can be proved: {error}.") from None
     try:
@@ -84,10 +82,18 @@ def prove(
     if is_rounded:
         joined, actual = list(map(_bytes_as_floats, joined)), list(map(_bytes_as_floats, actual))
     unstable = replace(unstable_outputs(after.graph), random=())
-    comparison = oracle.judge(list(map(Reference, ran, joined)), actual, min_cosine, unstable)
-    if comparison.fault:
-        cause = f"Its repair differs from the original: {comparison.fault}."
-        if advice := acceptance(comparison):
+    references = list(map(Reference, ran, joined))
+
+    def judge(cases: slice) -> Comparison:
+        return oracle.judge(references[cases], actual[cases], min_cosine, unstable)
+
+    comparison = judge(slice(None))
+    # Together, a case of large values would drown the others. Rounding is noisy in a single one.
+    alone = (judge(slice(at, at + 1)) for at in range(0 if is_rounded else len(ran)))
+    if faults := [each for each in (comparison, *alone) if each.fault]:
+        worst = min(faults, key=lambda each: each.passes_at or -math.inf)
+        cause = f"Its repair differs from the original: {worst.fault}."
+        if advice := acceptance(worst):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
     notes = list(comparison.notes)
@@ -210,67 +216,3 @@ def _join(parts: list[Outputs], like: Outputs) -> dict[str, Array]:
         if axis is not None and len(parts) > 1:
             joined[name] = np.concatenate([each[name] for each in parts], axis)
     return joined
-
-
-def proof_cases(
-    original: ir.Graph, repaired: ir.Graph, spec: CaseSpec, step: int | None
-) -> Iterator[Case]:
-    """Real ones, and made-up ones at several shapes. With `step`, each batch is a multiple of it.
-
-    They are made for the repair, whose batch is free and whose tables are read by plain operators.
-    """
-    maker, batched = InputMaker(repaired), _batched_inputs(repaired)
-    batches = dict.fromkeys(batched, 2 * step) if step else {}
-    yield from islice(spec.samples(maker, batches), _REAL_CASES)
-    for point in _points(spec.shapes, spec.values, batched, step):
-        first, second = islice(maker.seeded(*point), 2)
-        lengths = _cache_lengths(original, first)
-        yield first | lengths
-        yield from maker.wider(second | lengths, left={*spec.values, *lengths})
-
-
-def _cache_lengths(graph: ir.Graph, case: Case) -> Case:
-    """GroupQueryAttention runs only if its lengths agree with its tokens and its cache."""
-    node = next((each for each in graph if each.op_type == "GroupQueryAttention"), None)
-    tokens = next((array.shape[1] for array in case.values() if array.ndim > 1), None)
-    if not node or not tokens or len(node.inputs) < 7:
-        return {}
-    past, _, last, total = map(name_of, node.inputs[3:7])
-    length = tokens + (case[past].shape[2] if past in case else 0)
-    given = {last: length - 1, total: length}
-    return {name: np.full_like(case[name], given[name]) for name in given.keys() & case.keys()}
-
-
-def _points(
-    shapes: Ranges, values: Ranges, batched: set[str], step: int | None
-) -> Iterator[tuple[Ranges, Ranges]]:
-    """The profile's opt and min, a point with several samples and tokens, and its max if small."""
-    several = {
-        name: [
-            max(least, min(most, opt if axis and opt > 1 else 8 if axis else 3))
-            for axis, (least, opt, most) in enumerate(
-                zip(r["min"], r["opt"], r["max"], strict=True)
-            )
-        ]
-        for name, r in shapes.items()
-    }
-    points: list[tuple[dict[str, list[int]], Bound]] = [(several, "opt")]
-    points += [({name: r[at] for name, r in shapes.items()}, at) for at in _BOUNDS]
-    seen = []
-    for sizes, at in points:
-        if at == "max" and sum(map(math.prod, sizes.values())) > _SMALL:
-            continue
-        if step:
-            sizes = {
-                n: [-(-s[0] // step) * step, *s[1:]] if n in batched else s
-                for n, s in sizes.items()
-            }
-        given = {name: r[at] for name, r in values.items()}
-        if (sizes, given) not in seen:
-            seen.append((sizes, given))
-            yield exactly(sizes), exactly(given)
-
-
-def _batched_inputs(graph: ir.Graph) -> set[str]:
-    firsts = {name_of(value): value.shape[0] for value in graph.inputs if value.shape}
-    return {name for name, size in firsts.items() if size == next(iter(firsts.values()))}

@@ -10,6 +10,7 @@ from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
 from trtd.compiler.verify.oracle import Oracle, exactly, lengthened
+from trtd.compiler.verify.proof_inputs import LOUD, with_scale
 from trtd.runtime.arrays import Array
 
 # Of a row's norm, by the bytes of a value. Kernels add in another order for another batch.
@@ -36,7 +37,8 @@ def _mixed(oracle: Oracle, shapes: Ranges) -> Iterator[str]:
         if name not in oracle.unstable.random and any(_differ(expected[0], r) for r in twice[name]):
             yield name
     # Rows that are alike would hide a mean or a maximum that is taken over them.
-    for other in (padded, next(oracle.maker.harder(padded))):
+    others = (with_scale(oracle.maker, padded, factor) for factor in (LOUD, 1 / LOUD))
+    for other in (padded, next(oracle.maker.harder(padded)), *others):
         for place, outputs in enumerate((run(row, other), run(other, row))):
             yield from (n for n in twice if _differ(twice[n][place], outputs[n][place]))
 

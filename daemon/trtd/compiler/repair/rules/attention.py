@@ -1,19 +1,25 @@
 """ONNX Runtime's forms of attention, as MatMul and Softmax, which TensorRT fuses."""
 
+from trtd.compiler.graph.structure import inputs_behind, share_size
 from trtd.compiler.repair.replacement import (
     FLOAT,
     INT64,
     Outputs,
     Replacement,
     Rule,
+    Size,
     Unrepairable,
     Value,
     lowest,
     rank_of,
     static_size,
 )
+from trtd.compiler.repair.simplification import declared_shape
 
-_GROWING = "the attention cache grows with each call: past and present cannot share a buffer"
+_GROWING = (
+    "the attention cache grows with each call. For one of a fixed size, export the model with "
+    "the same length for its past and its present"
+)
 
 
 def attention(op: Replacement) -> Outputs:
@@ -35,10 +41,11 @@ def packed_attention(
     widths = op.attribute("qkv_hidden_sizes") or [width // 3] * 3
     parts = op.emit("Split", 3, projected, widths, axis=2)
     query, key, value = (split_heads(op, part, op.attribute("num_heads")) for part in parts)
+    cached = 0 if past is None else op.size(past, 3)
     if past is not None:
         key = op.Concat(op.Gather(past, 0), key, axis=2)
         value = op.Concat(op.Gather(past, 1), value, axis=2)
-    y, _ = _attend(op, query, key, value, mask, score_bias)
+    y, _ = _attend(op, query, key, value, mask, score_bias, cached)
     return y, op.Concat(op.Unsqueeze(key, [0]), op.Unsqueeze(value, [0]), axis=0)
 
 
@@ -65,7 +72,8 @@ def multi_head(op: Replacement) -> Outputs:
         key, value = split_heads(op, key, heads), split_heads(op, value, heads)
     if past_key is not None:
         key, value = op.Concat(past_key, key, axis=2), op.Concat(past_value, value, axis=2)
-    y, scores = _attend(op, query, key, value, mask, score_bias)
+    cached = 0 if past_key is None else op.size(past_key, 2)
+    y, scores = _attend(op, query, key, value, mask, score_bias, cached)
     return y, key, value, scores
 
 
@@ -89,8 +97,15 @@ def _unpack(op: Replacement, packed: Value, index: int) -> Value:
 
 
 def _attend(
-    op: Replacement, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+    op: Replacement,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    bias: Value | None,
+    cached: Size,
 ) -> tuple[Value, Value]:
+    """The first `cached` keys are those of the past."""
     scores = op.plus(scaled_scores(op, query, key), bias)
     total, floor = op.size(key, 2), lowest(op.float_type)
     places = op.arange(total)
@@ -98,8 +113,9 @@ def _attend(
         penalty = max(op.attribute("mask_filter_value", -10000.0), float(floor))
         scores = op.Add(scores, op.Where(_visible(op, mask, places, query), 0.0, penalty))
     if op.attribute("unidirectional"):
-        length = op.size(query, 2)
-        own = op.Unsqueeze(op.Add(op.arange(length), op.Sub(total, length)), [1])
+        steps = op.Unsqueeze(op.arange(length := op.size(query, 2)), [1])
+        # In ONNX Runtime the queries follow the past, and the last one sees every key.
+        own = op.Where(op.Equal(steps, op.Sub(length, 1)), total, op.Add(steps, cached))
         scores = op.Where(op.LessOrEqual(places, own), scores, floor)
     return merge_heads(op, op.MatMul(op.Softmax(scores, axis=-1), value)), scores
 
@@ -133,11 +149,9 @@ def rotary_embedding(op: Replacement) -> Outputs:
 
 
 def group_query(op: Replacement) -> Outputs:
-    """The cache grows, as it does where the past and the present do not share a buffer."""
     op.refuse_attributes("qk_output", "kv_cache_bit_width", "sliding_window_cache")
-    query, key, value, past_key, past_value, last, _, cos, sin, positions, bias, sink = op.inputs(
-        12
-    )
+    query, key, value, past_key, past_value, last = op.inputs(6)
+    cos, sin, positions, bias, sink = op.inputs(12)[7:]
     if any(extra is not None for extra in op.node.inputs[12:]):
         raise Unrepairable("it quantises its cache, or normalises its queries")
     heads, groups = op.attribute("num_heads"), op.attribute("kv_num_heads")
@@ -158,8 +172,9 @@ def group_query(op: Replacement) -> Outputs:
             for x in (query, key)
         )
     if past_key is not None:
-        op.notes.append(_GROWING)
-        key, value = _append(op, past_key, key, starts), _append(op, past_value, value, starts)
+        room = _cache_size(op, length)
+        key = _append(op, past_key, key, starts, room)
+        value = _append(op, past_value, value, starts, room)
 
     shared = [head // (heads // groups) for head in range(heads)]
     scores = scaled_scores(op, query, op.Gather(key, shared, axis=1))
@@ -184,15 +199,27 @@ def _softmax(op: Replacement, scores: Value, sink: Value | None) -> Value:
     return op.slice(op.Softmax(op.Concat(scores, extra, axis=3), axis=-1), 3, 0, -1)
 
 
-def _append(op: Replacement, past: Value, new: Value, starts: Value) -> Value:
-    """Each sample's new rows follow its own past ones, and zeros fill the rest."""
+def _cache_size(op: Replacement, length: Value) -> Value:
+    """That of the past, or the total length if that is more. No plan can size it by a value."""
+    past, _, _, total = op.inputs(7)[3:]
+    if not inputs_behind([total]):
+        return op.Max(op.size(past, 2), op.reshape(op.cast(total, INT64), 1))
+    if any(share_size(past.shape, declared_shape(each), 2) for each in op.node.outputs[1:3]):
+        return op.size(past, 2)
+    op.notes.append(_GROWING)
+    return op.Add(op.size(past, 2), length)
+
+
+def _append(op: Replacement, past: Value, new: Value, starts: Value, room: Value) -> Value:
+    """Each sample's new rows follow its own past ones, and zeros fill the rest of the room."""
     both = op.Concat(past, new, axis=2)
-    places, total = op.arange(op.size(both, 2)), op.size(both, 2)
+    places, total = op.arange(room), op.size(both, 2)
     source = op.Where(
         op.Less(places, starts), places, op.Add(op.Sub(places, starts), op.size(past, 2))
     )
     source = op.Unsqueeze(source, [1, 3])
-    index = op.Expand(op.Min(source, op.Sub(total, 1)), op.Shape(both))
+    shape = op.sizes(op.Shape(both, end=2), room, op.size(both, 3))
+    index = op.Expand(op.Min(source, op.Sub(total, 1)), shape)
     return op.Where(op.Less(source, total), op.GatherElements(both, index, axis=2), 0.0)
 
 

@@ -1,6 +1,7 @@
 """The scalers and linear models of ONNX's domain for classical machine learning."""
 
 import numpy as np
+import onnx_ir as ir
 
 from trtd.compiler.repair.replacement import (
     FLOAT,
@@ -21,7 +22,11 @@ def binarizer(op: Replacement) -> Outputs:
 
 
 def scaler(op: Replacement) -> Outputs:
-    return op.Mul(op.Sub(_floats(op), op.attribute("offset")), op.attribute("scale"))
+    """Like ONNX Runtime, it rounds float64 only at the end."""
+    x = op.inputs(1)[0]
+    x = x if x.dtype == ir.DataType.DOUBLE else _floats(op)
+    y = op.Mul(op.Sub(x, op.attribute("offset")), op.attribute("scale"))
+    return y if op.float_type == FLOAT else op.cast(y, FLOAT)
 
 
 def normalizer(op: Replacement) -> Outputs:

@@ -48,6 +48,8 @@ def assign(op: Replacement) -> Outputs:
             updates = operands(cut)[0] if given == [[0], [0], [1]][: len(given)] else updates
         counts = op.CumSum(op.reshape(op.cast(mask, INT32), -1), 0)
         order = op.Max(op.Sub(counts, np.int32(1)), np.int32(0))
+        spare = op.Expand(op.constant(0, dtype_of(x)), op.sizes(1, op.Shape(updates, start=1)))
+        updates = op.Concat(updates, spare, axis=0)  # The mask may select nothing.
         spread = op.Gather(updates, op.Reshape(order, op.Shape(mask)))
     combine = {"add": op.Add, "mul": op.Mul, "max": op.Max, "min": op.Min}
     if (reduction := op.attribute("reduction", "none")) != "none":

@@ -1,5 +1,6 @@
 """The modes of Resize that TensorRT lacks, as one product with filter weights for each axis."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from trtd.compiler.repair.replacement import (
 )
 
 _LACKING = ("half_pixel_symmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn")
+_TIE = 1e-6  # ONNX Runtime takes a place that is this near to half way for a tie.
 
 
 class _Axis(NamedTuple):
@@ -97,7 +99,7 @@ def _keeps_size(x: Value, axis: int, sizes: Value, at: int) -> bool:
 def _places(op: Replacement, axis: _Axis, steps: Value, transform: str) -> Value:
     """Where in the input each output lies."""
     last, new_last = op.Sub(axis.size, 1.0), op.Sub(axis.new_size, 1.0)
-    share, is_single = op.Div(steps, op.Max(new_last, 1.0)), op.Equal(new_last, 0.0)
+    is_single = op.Equal(new_last, 0.0)
     centred = op.Sub(op.Div(op.Add(steps, 0.5), axis.scale), 0.5)
     if transform == "asymmetric":
         return op.Div(steps, axis.scale)
@@ -108,24 +110,48 @@ def _places(op: Replacement, axis: _Axis, steps: Value, transform: str) -> Value
     if transform == "tf_half_pixel_for_nn":
         return op.Add(centred, 0.5)
     if transform == "half_pixel_symmetric":
-        lost = op.Sub(axis.size, op.Div(axis.new_size, axis.scale))
-        return op.Add(centred, op.Mul(lost, 0.5))
+        kept = op.Div(axis.new_size, op.Mul(axis.scale, axis.size))
+        offset = op.Mul(op.Mul(axis.size, 0.5), op.Sub(1.0, kept))
+        # ONNX Runtime divides in float64 here, and rounds once. That decides the nearest pixel.
+        rounded = op.Add(centred, offset)
+        lost = _lost_in_division(op, op.Add(steps, 0.5), axis.scale)
+        return op.Add(rounded, op.Add(lost, _lost_in_sum(op, centred, offset, rounded)))
     if transform == "tf_crop_and_resize":
         low, high = axis.region or (op.constant(0.0), op.constant(1.0))
-        extent = op.Mul(op.Where(is_single, 0.5, share), op.Sub(high, low))
-        return op.Mul(op.Add(extent, low), last)
+        along = op.Div(op.Mul(op.Mul(steps, op.Sub(high, low)), last), op.Max(new_last, 1.0))
+        middle = op.Mul(op.Mul(op.Add(low, high), 0.5), last)
+        return op.Where(is_single, middle, op.Add(op.Mul(low, last), along))
     return centred
 
 
+def _lost_in_sum(op: Replacement, a: Value, b: Value, total: Value) -> Value:
+    of_b = op.Sub(total, a)
+    return op.Add(op.Sub(a, op.Sub(total, of_b)), op.Sub(b, of_b))
+
+
+def _lost_in_division(op: Replacement, a: Value, b: Value) -> Value:
+    """What `a / b` is short of the true quotient. Halves of twelve bits have exact products."""
+
+    def halves(x: Value) -> tuple[Value, Value]:
+        spread = op.Mul(x, 2.0**12 + 1)
+        high = op.Sub(spread, op.Sub(spread, x))
+        return high, op.Sub(x, high)
+
+    rest = a
+    for one, other in itertools.product(halves(op.Div(a, b)), halves(b)):
+        rest = op.Sub(rest, op.Mul(one, other))
+    return op.Div(rest, b)
+
+
 def _nearest(op: Replacement, axis: _Axis, places: Value) -> Value:
-    rounding, shift = {
-        "round_prefer_floor": (op.Ceil, -0.5),
-        "round_prefer_ceil": (op.Floor, 0.5),
-        "floor": (op.Floor, 0.0),
-        "ceil": (op.Ceil, 0.0),
-    }[op.attribute("nearest_mode", "round_prefer_floor")]
-    index = op.Min(op.Max(rounding(op.Add(places, shift)), 0.0), op.Sub(axis.size, 1.0))
-    return op.cast(index, INT64)
+    mode, below = op.attribute("nearest_mode", "round_prefer_floor"), op.Floor(places)
+    if mode in ("floor", "ceil"):
+        index = below if mode == "floor" else op.Ceil(places)
+    else:
+        excess = op.Sub(op.Sub(places, below), 0.5)
+        is_up = op.Greater(excess, _TIE if mode == "round_prefer_floor" else -_TIE)
+        index = op.Add(below, op.cast(is_up))
+    return op.cast(op.Min(op.Max(index, 0.0), op.Sub(axis.size, 1.0)), INT64)
 
 
 def _weights(op: Replacement, axis: _Axis, places: Value) -> Value:

@@ -91,11 +91,14 @@ def _pool_adaptively(
     is_own = op.cast(
         op.Equal(op.reshape(images, -1, 1, 1, 1), op.reshape(op.arange(op.size(x, 0)), -1, 1))
     )
-    left = op.Reshape(op.Mul(is_own, op.Unsqueeze(_bin_weights(op, rows), [2])), [0, 0, -1])
-    lines = op.reshape(op.Transpose(x, perm=[0, 2, 1, 3]), op.size(left, 2), -1)
-    strips = op.reshape(op.MatMul(left, lines), 0, -1, columns.size)
+    lines = op.Flatten(op.Transpose(x, perm=[0, 2, 1, 3]), axis=2)
+    # There may be no boxes, and then no size can be left for a Reshape to work out.
+    left = op.Mul(is_own, op.Unsqueeze(_bin_weights(op, rows), [2]))
+    left = op.reshape(left, 0, 0, op.size(lines, 0))
+    height, channels = op.attribute("output_height", 1), op.size(x, 1)
+    strips = op.reshape(op.MatMul(left, lines), 0, op.Mul(channels, height), columns.size)
     y = op.MatMul(strips, op.Transpose(_bin_weights(op, columns), perm=[0, 2, 1]))
-    y = op.reshape(y, 0, op.attribute("output_height", 1), op.size(x, 1), -1)
+    y = op.reshape(y, 0, height, channels, op.attribute("output_width", 1))
     return op.Transpose(y, perm=[0, 2, 1, 3])
 
 

@@ -32,12 +32,12 @@ def scatter_nd(op: Replacement) -> Outputs:
         return None
     depth = static_size(indices, -1)
     sizes, row = op.Shape(x, end=depth), op.constant(0)
-    indices = op.Mod(op.reshape(indices, -1, depth), sizes)
+    indices = op.Mod(op.reshape(indices, -1, depth), op.Max(sizes, 1))
     for axis in range(depth):
         row = op.Add(op.Mul(row, op.size(x, axis)), op.slice(indices, 1, axis, axis + 1))
-    rows = op.reshape(x, op.ReduceProd(sizes, [0]), -1)
+    rows = op.Flatten(x, axis=depth)
     updates = op.Reshape(updates, op.sizes(op.size(row, 0), op.size(rows, 1)), allowzero=1)
-    return op.Reshape(_reduce(op, rows, op.reshape(row, -1), updates), op.Shape(x))
+    return op.Reshape(_reduce(op, rows, op.reshape(row, -1), updates), op.Shape(x), allowzero=1)
 
 
 def scatter_elements(op: Replacement) -> Outputs:
@@ -49,13 +49,15 @@ def scatter_elements(op: Replacement) -> Outputs:
     rank = rank_of(x)
     axis = op.attribute("axis", 0) % rank
     places, flat = op.places(indices, rank), op.constant(0)
-    own = op.Mod(op.reshape(op.cast(indices, INT64), -1), op.size(x, axis))
+    own = op.Mod(op.reshape(op.cast(indices, INT64), -1), op.Max(op.size(x, axis), 1))
     for at in range(rank):
         flat = op.Add(op.Mul(flat, op.size(x, at)), own if at == axis else op.Gather(places, at))
     rows, updates = op.reshape(x, -1, 1), op.reshape(updates, -1, 1)
     if is_plain:
-        return op.Reshape(op.ScatterND(rows, op.Unsqueeze(flat, [1]), updates), op.Shape(x))
-    return op.Reshape(_reduce(op, rows, flat, updates), op.Shape(x))
+        y = op.ScatterND(rows, op.Unsqueeze(flat, [1]), updates)
+    else:
+        y = _reduce(op, rows, flat, updates)
+    return op.Reshape(y, op.Shape(x), allowzero=1)
 
 
 def tensor_scatter(op: Replacement) -> Outputs:

@@ -1,0 +1,117 @@
+"""What a proof tries, and whether a freed batch keeps its samples apart."""
+
+import msgspec
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from tests.repair.building import build_all
+from tests.repair.graphs import f32, graph, i64, rand
+from trtd.compiler.graph.normalisation import normalise
+from trtd.compiler.repair.batch_mixing import mixing_node
+from trtd.compiler.verify.proof import CannotProve, prove
+from trtd.store.manifest import Repair
+
+LENGTH = {"min": [1], "opt": [16], "max": [8192]}
+PAIR = "(float[A] a, float[B] b) => (float[C] y)"
+INTEGERS = "(int64[4] a) => (float[4] y)"
+ROWS = "(float[N,4] a) => (float[N,4] y)"
+# The original, a false repair of it, and the profile.
+FALSE = {
+    "equal_sizes_only": (
+        graph(PAIR + "{ n = Shape(b)  f = Cast<to=1>(n)  y = Mul(a,f) }"),
+        graph(PAIR + "{ n = Shape(a)  f = Cast<to=1>(n)  y = Mul(a,f) }"),
+        {"a": LENGTH, "b": LENGTH},
+    ),
+    "at_min_and_opt_only": (
+        graph(PAIR + "{ y = Identity(a) }"),
+        graph(PAIR + "{ y = Slice(a,zero,opt) }", zero=i64(0), opt=i64(16)),
+        {"a": LENGTH, "b": LENGTH},
+    ),
+    "positive_only": (
+        graph(INTEGERS + "{ y = Cast<to=1>(a) }"),
+        graph(INTEGERS + "{ p = Abs(a)  y = Cast<to=1>(p) }"),
+        {},
+    ),
+    "small_only": (
+        graph(INTEGERS + "{ m = Mod(a,k)  y = Cast<to=1>(m) }", k=i64(7)),
+        graph(
+            INTEGERS + "{ f = Cast<to=1>(a)  i = Cast<to=7>(f)  m = Mod(i,k)  y = Cast<to=1>(m) }",
+            k=i64(7),
+        ),
+        {},
+    ),
+}
+# With values of one size, nothing is 10 below the batch's peak.
+FLOORED = "{{ m = ReduceMax<axes={}>(a)  low = Sub(m,ten)  y = Max(a,low) }}"
+
+
+def proved(folder, original, repair, shapes, traced=None):
+    paths = folder / "original.onnx", folder / "repair.onnx"
+    for case, path in zip((original, repair), paths, strict=True):
+        onnx.save(case.model, path)
+    return prove(*paths, shapes, {}, None, 0.99999, traced)
+
+
+@pytest.mark.parametrize("name", FALSE)
+def test_a_repair_that_is_right_only_for_some_inputs_is_not_proved(tmp_path, name):
+    original, repair, shapes = FALSE[name]
+    assert proved(tmp_path, original, original, shapes).cosine == pytest.approx(1)
+    with pytest.raises(CannotProve, match="differs"):
+        proved(tmp_path, original, repair, shapes)
+
+
+def test_a_freed_batch_is_tried_with_a_loud_sample_beside_a_quiet_one(tmp_path):
+    shapes = {"a": {"min": [1, 4], "opt": [1, 4], "max": [8, 4]}}
+    own, shared = (graph(ROWS + FLOORED.format(axes), ten=f32(10)) for axes in ([1], [0, 1]))
+    assert proved(tmp_path, own, own, shapes, traced=1).cosine == pytest.approx(1)
+    with pytest.raises(CannotProve, match="differs"):
+        proved(tmp_path, shared, shared, shapes, traced=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "mixing"),
+    [
+        ("m = ReduceMax<axes=[1]>(a)  y = Div(a,m)", None),
+        ("t = Transpose(a)  s = Softmax<axis=0>(t)  y = Transpose(s)", None),
+        ("f = Reshape(a,halves)  s = Softmax(f)  n = Shape(a)  y = Reshape(s,n)", None),
+        ("m = ReduceMax<keepdims=0>(a)  y = Div(a,m)", "ReduceMax"),
+        ("t = Transpose(a)  s = Softmax(t)  y = Transpose(s)", "Softmax"),
+        ("f = Reshape(a,halves)  c = CumSum(f,zero)  n = Shape(a)  y = Reshape(c,n)", "CumSum"),
+        ("t = Transpose(a)  g = MatMul(a,t)  y = MatMul(g,a)", "MatMul"),
+        ("first = Gather(a,zero)  y = Sub(a,first)", "Gather"),
+        ("g = com.microsoft.QuickGelu(a)  m = ReduceMax(g)  y = Div(a,m)", "ReduceMax"),
+    ],
+)
+def test_the_graph_shows_which_node_mixes_samples(text, mixing):
+    case = graph(f"{ROWS} {{ {text} }}", halves=i64(-1, 2), zero=np.int64(0))
+    normalise(model := ir.from_proto(case.model))
+    node = mixing_node(model, {"a": [1, 4]}, {"a"}, 1)
+    assert (node and node.op_type) == mixing
+
+
+def test_a_traced_batch_that_mixes_samples_is_not_freed(tmp_path):
+    """No made-up sample reaches the limit, so only the graph shows it."""
+    text = """(float[{0},2,4] x) => (float[{0},8] y) {{
+        peak = ReduceMax<keepdims=0>(x)  m = Max(peak,limit)
+        n = Div(x,m)  y = Reshape(n,flat) }}"""
+    sizes = {"declared": "N", "asked": 1}
+    models = {
+        n: graph(text.format(s), limit=f32(1e4), flat=i64(1, 8)).model for n, s in sizes.items()
+    }
+    fused = "(float[N,4] x) => (float[N,4] y) { y = com.microsoft.BiasGelu(x,b) }"
+    models["fused"] = graph(fused, b=rand(4)).model
+    outcomes = build_all(tmp_path, models, {"asked": "[build]\ndynamic_batch = true"})
+    assert outcomes["declared"].manifest.inputs[0].range.max == (1, 2, 4)
+    assert '"ReduceMax_0" works across the samples' in outcomes["asked"].error
+
+    def is_rebuilt(name, operator, revision):
+        repair = Repair(name, revision, "", (operator,), (), 1, True, 1.0)
+        stored = msgspec.structs.replace(outcomes["fused"].manifest, repairs=(repair,))
+        return stored.has_outdated_repairs
+
+    assert is_rebuilt("batch", "Reshape", 1)
+    assert is_rebuilt("operators", "Resize", 1)
+    assert not is_rebuilt("operators", "Resize", outcomes["fused"].manifest.repairs[0].revision)
+    assert not is_rebuilt("fused", "BiasGelu", 1)
