@@ -57,7 +57,9 @@ def test_the_public_surface_is_this_and_all_of_it_is_in_the_manual(tmp_path):
     names, client = trtd.client.__all__, Client(engines_dir=tmp_path)
     calls = {
         "Client(config=None, *, engines_dir=None)": Client.__init__,
-        "engine(model, profile=None, *, shapes=None, target=None, wait=0.0)": Client.engine,
+        "engine(model, profile=None, *, shapes=None, values=None, target=None, wait=0.0)": (
+            Client.engine
+        ),
         "session(model, *, target=None, device=0)": Client.session,
         "run(inputs)": Session.run,
     }

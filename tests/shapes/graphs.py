@@ -162,18 +162,31 @@ def two_branches():
     )
 
 
+def rate_switch(is_alike=False, scale=2.0):
+    """As Silero's: each rate takes its own length, unless they are alike."""
+    return graph(
+        "(float[batch, length] x, int64 sr) => (float[batch, 2] y)",
+        """wide = Equal(sr, rate) y = If(wide) <
+            then_branch = a () => (float[batch, 2] p) { p = MatMul(x, v) },
+            else_branch = b () => (float[batch, 2] q) { q = MatMul(x, w) }>""",
+        rate=16000,
+        v=np.full((6, 2), scale, np.float32),
+        w=(6 if is_alike else 3, 2),
+    )
+
+
 def merged_decoder():
-    """As Optimum's: each branch reads its own inputs, and one gives an empty output."""
+    """Each branch reads its own inputs, and one gives an empty output of another rank."""
     return graph(
         """(float[batch, sequence, 4] x, float[batch, length, 4] encoded,
             float[batch, length, 4] past, bool[1] use_cache_branch)
-        => (float[batch, sequence, 4] y, float[batch, length, 4] present)""",
+        => (float[batch, sequence, 4] y, float[] present)""",
         """y, present = If(use_cache_branch) <
-            then_branch = a () => (float[?, ?, 4] p, float[?, ?, 4] none) {
+            then_branch = a () => (float[?, ?, 4] p, float[?, 4] none) {
                 m = ReduceMax<axes = [1]>(past) p = Sub(x, m) none = Identity(empty) },
             else_branch = b () => (float[?, ?, 4] q, float[?, ?, 4] made) {
                 n = ReduceMax<axes = [1]>(encoded) q = Add(x, n) made = Relu(encoded) }>""",
-        empty=(0, 1, 4),
+        empty=(0, 4),
     )
 
 

@@ -103,17 +103,6 @@ def test_axes_called_question_mark_or_minus_one_may_differ(site):
     assert passes == [[], [["axis_names", 1]]]
 
 
-def test_the_error_of_a_merged_graph_offers_an_engine_for_each_branch(site):
-    site.drop("merged.onnx", graphs.two_branches())
-    site.once(expect=1)
-    site.drop("merged.toml", cure_in(site.row("merged")["error"]))
-    site.once()
-
-    manifests = [site.manifest(f"merged@{branch}") for branch in ("off", "on")]
-    assert [[each["name"] for each in m["inputs"]] for m in manifests] == [["x"], ["x"]]
-    assert [m["outputs"][0]["shape"] for m in manifests] == [[-1, 1, 4], [-1, 4]]
-
-
 def test_a_fixed_value_that_the_model_cannot_take_is_named(site):
     wrong = {
         "use_cache = true": 'Did you mean "use_cache_branch"?',
@@ -136,11 +125,11 @@ def test_a_cure_works_when_pasted_in_an_override_and_keeps_written_ranges(site):
     override = '[[overrides]]\nmatch = "{}"\n{}\n'.format
     site.configure("".join(override(n, f"profiles.p = {{ {t} }}") for n, t in written.items()))
     site.once(expect=1)
-    cures = {row["model"]: cure_in(row["error"]) for row in site.status()["engines"]}
+    cures = {"long": cure_in(site.row("long")["error"]), "merged": "profiles.p.batch = [1, 2, 3]"}
     site.configure("".join(override(*each) for each in cures.items()))
     site.once()
 
-    slots = ("long@p", "merged@p_off", "merged@p_on")
+    slots = ("long@p", *(f"merged@p+use_cache_branch={each}" for each in ("false", "true")))
     assert [longest(site, slot) for slot in slots] == [[2, 64], [3, 4], [3, 4]]
     assert len(site.status()["engines"]) == len(slots)
 

@@ -39,7 +39,8 @@ async def preview(config: Config) -> dict[Slot, tuple[Action, str | None]]:
             failures = Failures(history, config.workers.timeout)
         table = SlotTable(builds.layout, builds.entries, builds.records, lambda _: None)
         table.merge(table.read_disk(), {})
-        planner = Planner(catalogue, table, builds.prober, LearnedProfiles(builds.records))
+        learned = LearnedProfiles(builds.records)
+        planner = Planner(catalogue, table, builds.prober, learned, failures)
         names = {*table.models(), *catalogue.models}
         plans = await builds.analyser.answered(lambda ask: [planner.plan(n, ask) for n in names])
     load_tests = LoadTests(builds.entries, builds.pipeline)

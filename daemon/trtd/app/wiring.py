@@ -122,7 +122,7 @@ def wire_daemon(
     on_end = OutcomeHandler(dirty, table, catalogue, pieces, tasks, host_failed_a_job).step_ended
     trials = Trials(config, builds.runner)
     jobs = Jobs(pipeline, queue, load_tests, trials, failures, recorder, tasks, on_end, obtain)
-    planner, rows = Planner(catalogue, table, prober, learned), RowBuilder(layout, prober)
+    planner, rows = Planner(catalogue, table, prober, learned, failures), RowBuilder(layout, prober)
     publisher = Publisher(layout, entries, table, prober, failures, recorder, tasks, on_end, locks)
     shape_jobs = ShapeJobs(builds.analyser, planner, failures, dirty, tasks)
     reconciler = Reconciler(

@@ -1,6 +1,10 @@
 """`path`: it needs only read access, and no daemon."""
 
+import contextlib
+import json
+import math
 import os
+import re
 import time
 from pathlib import Path
 
@@ -10,6 +14,7 @@ from msgspec import structs
 from trtd.base import audience
 from trtd.base.console import warn
 from trtd.base.errors import TrtdError
+from trtd.base.modes import Values
 from trtd.base.names import composed, is_model_file
 from trtd.cli.options import Parsed, config_option, engines_option, one_selector, target_option
 from trtd.config.profiles import parse_numbers
@@ -33,6 +38,20 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, parse_numbers(shape)
 
 
+def _parse_value(text: str) -> tuple[str, tuple[float, ...]]:
+    name, _, value = text.rpartition("=")
+    if name:
+        with contextlib.suppress(ValueError):
+            words = re.split(r"[,x]", value.lower().strip("[]() "))
+            numbers = tuple(json.loads(word) for word in words)
+            if all(isinstance(n, int | float) and math.isfinite(n) for n in numbers):
+                return name, numbers
+    raise ValueError(
+        f'"{text}" is not an input and its value. Write it like sr=16000, use_cache=true or '
+        "size=480,640"
+    )
+
+
 @click.command()
 @one_selector
 @target_option
@@ -47,9 +66,17 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     help="Pick the profile by an input's shape, like x=4x3x224x224. May be repeated.",
 )
 @click.option(
+    "--value",
+    "values",
+    metavar="INPUT=VALUE",
+    type=Parsed("value", _parse_value),
+    multiple=True,
+    help="Pick the engine by an input's value, like sr=16000. May be repeated.",
+)
+@click.option(
     "--wait",
     type=Parsed("duration", parse_duration),
-    help="With --shape: how long to wait for an engine that covers it, like 10m.",
+    help="With --shape or --value: how long to wait for an engine that covers it, like 10m.",
 )
 @engines_option
 @config_option
@@ -59,6 +86,7 @@ def path(
     usable: bool,
     resolve: bool,
     shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    values: tuple[tuple[str, tuple[float, ...]], ...],
     wait: float | None,
     engines: str | None,
     config_file: str | None,
@@ -69,16 +97,17 @@ def path(
     Example:
       serve --engine "$(trtd path vision/resnet50@small)"
       trtd path vision/resnet50 --shape pixels=4x3x224x224
+      trtd path silero_vad --value sr=16000
     """
-    if wait is not None and not shapes:
-        raise click.UsageError("--wait goes with --shape. Otherwise use `trtd wait`.")
+    if wait is not None and not (shapes or values):
+        raise click.UsageError("--wait goes with --shape or --value. Otherwise use `trtd wait`.")
     began = time.monotonic()
     config = folder_alone(config_file, engines) or locate(config_file, engines)
     report = fetch(config, Selection((selector,), target), recheck=True)
     rows = (report.offered if usable else report.wanted) or list(report.engines)
-    if shapes:
+    if shapes or values:
         left = None if wait is None else max(began + wait - time.monotonic(), 0.0)
-        row = _covering(config, rows, selector, dict(shapes), left)
+        row = _covering(config, rows, selector, dict(shapes), dict(values), left)
     else:
         row = only([row for row in rows if not row.detail.idle] or rows, selector)
     problem = next((t.problem for t in report.targets if t.name == row.target), None)
@@ -96,6 +125,7 @@ def _covering(
     rows: list[Row],
     selector: str,
     shapes: dict[str, tuple[int, ...]],
+    values: Values,
     wait: float | None,
 ) -> Row:
     """The row whose profile covers the shapes. The client chooses, so the two cannot differ."""
@@ -111,7 +141,7 @@ def _covering(
         if isinstance(config, Path)
         else Site(config.engines_dir, config.state_dir)
     )
-    engine = find(site, model, profile, shapes, target, wait)
+    engine = find(site, model, profile, shapes, values, target, wait)
     selection = Selection((f"{model}@{engine.profile}",), target)
     # A link appears a moment before the daemon's row says so.
     for _ in range(PUBLISH_POLLS):

@@ -220,7 +220,9 @@ def follow(
                 warned.add(problem)
                 warn(problem)
             rows = report.offered if goal.usable else report.wanted
-            rows = [row for row in rows if among is None or row.slot in among]
+            rows = [
+                row for row in rows if among is None or row.slot in among or row.slot.whole in among
+            ]
             pending = [row for row in rows if not goal.is_met(row, report)]
             hopeless = list(filter(goal.is_hopeless, pending))
             if not pending or hopeless or time.monotonic() >= deadline:

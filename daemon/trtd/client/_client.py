@@ -3,10 +3,12 @@
 import contextlib
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trtd.base.errors import TrtdError
+from trtd.base.modes import Values
 from trtd.client._engines import Engine, Shapes
 from trtd.client._lookup import find
 from trtd.client._session import Session
@@ -39,6 +41,7 @@ class Client:
         profile: str | None = None,
         *,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        values: Mapping[str, Any] | None = None,
         target: str | None = None,
         wait: float = 0.0,
     ) -> Engine:
@@ -50,10 +53,14 @@ class Client:
         Otherwise it is that of `profile`. Where `profile` or `target` is left out, the one named
         "default" is meant, or else the only one.
 
+        `values` has a number, or a list of them, for each input that picks a mode or gives sizes.
+        Engines that differ in such an input are never told apart by `shapes` alone.
+
         Waits up to `wait` seconds for an engine to appear. Raises `Pending` if one is on its way
         by then, and `NoEngine` if not.
         """
-        return find(self._site, model, profile, _as_shapes(shapes or {}), target, wait)
+        given = _as_shapes(shapes or {}), _as_values(values or {})
+        return find(self._site, model, profile, *given, target, wait)
 
     def session(self, model: str, *, target: str | None = None, device: int | str = 0) -> Session:
         """A way to run the model, whole or partitioned, on whichever engines fit each call.
@@ -72,6 +79,26 @@ def _as_device(given: int | str) -> int | str:
     raise TrtdError(
         f'device is {given!r:.200}. Give a number like 0, or a UUID like "GPU-8f3c...".'
     )
+
+
+def _as_values(given: Mapping[str, Any]) -> Values:
+    try:
+        return {name: tuple(_elements(value)) for name, value in given.items()}
+    except (AttributeError, TypeError):
+        raise TrtdError(
+            f"values is {given!r:.200}. Give each input a number, a bool or a list of them, "
+            'like {"sr": 16000}.'
+        ) from None
+
+
+def _elements(value: Any) -> Iterator[float]:
+    plain = value.tolist() if hasattr(value, "tolist") else value  # From NumPy.
+    if isinstance(plain, int | float):
+        yield plain
+    elif isinstance(plain, list | tuple):
+        yield from (number for item in plain for number in _elements(item))
+    else:
+        raise TypeError
 
 
 def _as_shapes(given: Shapes) -> Shapes:

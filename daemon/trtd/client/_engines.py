@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from trtd.base import audience, runtime_cache
 from trtd.base.errors import TrtdError
+from trtd.base.modes import FixedInputs, Values, as_typed
 
 Shapes = Mapping[str, Sequence[int]]
 _Bounds = dict[str, tuple[tuple[int, int], ...]]  # By input: the least and most of each axis.
@@ -53,6 +54,11 @@ class Engine:
         return runtime_cache.found(self.path.parent, gpus.get(self._target.name))
 
 
+def fixed_inputs_of(engine: Engine) -> FixedInputs:
+    recipe = engine.manifest["recipe"]
+    return FixedInputs(recipe.get("settings", {}).get("fixed", {}), recipe.get("mode", {}))
+
+
 def entry_of(engine: Engine) -> str:
     return "/".join(engine.path.parts[-3:-1])
 
@@ -73,19 +79,26 @@ class Candidate:
             for each in inputs
         }
         self.values: _Bounds = {i["name"]: _bounds(i["values"]) for i in inputs if i["values"]}
+        self.fixed = fixed_inputs_of(engine)
         self.elements = sum(math.prod(most for _, most in axes) for axes in self.shapes.values())
 
-    def covers(self, shapes: Shapes, values: Shapes) -> bool:
+    def covers(self, shapes: Shapes, values: Values) -> bool:
+        fixed = self.fixed.constants
         for name, shape in shapes.items():
-            if name not in self.shapes or not _within(shape, self.shapes[name]):
+            if not (_within(shape, self.shapes[name]) if name in self.shapes else name in fixed):
                 return False
+        if not values:
+            return True
+        if values.keys() - self.shapes.keys() - fixed.keys() or not self.fixed.answer_for(values):
+            return False
         return all(_within(values[n], bounds) for n, bounds in self.values.items() if n in values)
 
     def __str__(self) -> str:
-        inputs = (
-            f"{name}=" + "x".join(str(low) if low == top else f"{low}..{top}" for low, top in axes)
-            for name, axes in self.shapes.items()
-        )
+        inputs = self.fixed.describe()
+        for name, axes in self.shapes.items():
+            joint, bounds = (",", self.values[name]) if name in self.values else ("x", axes)
+            sizes = (str(low) if low == top else f"{low}..{top}" for low, top in bounds)
+            inputs.append(f"{name}={joint.join(sizes)}")
         return f"{self.engine.profile} ({', '.join(inputs)})"
 
 
@@ -120,14 +133,16 @@ class PublishedEngines:
                 f"Cannot read {error.filename}: {error.strerror}. Check engines_dir's mount."
             ) from None
 
-    def covering(self, shapes: Shapes, values: Shapes) -> Engine | None:
+    def covering(self, shapes: Shapes, values: Values) -> Engine | None:
         return next((o.engine for o in self.candidates() if o.covers(shapes, values)), None)
 
     def describe(self) -> str:
         return f"On offer: {'; '.join(map(str, self.candidates())) or 'nothing'}."
 
-    def describe_miss(self, shapes: Shapes) -> str:
-        asked = ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
+    def describe_miss(self, shapes: Shapes, values: Values) -> str:
+        given = {name: "x".join(map(str, shape)) for name, shape in shapes.items()}
+        given |= {name: as_typed(numbers) for name, numbers in values.items()}
+        asked = ", ".join(f"{name}={text}" for name, text in given.items())
         return f'No engine of "{self.model}" covers {asked or "that"}. {self.describe()}'
 
     def _current(self) -> _Listing:
@@ -171,7 +186,7 @@ def _bounds(limits: Mapping[str, Sequence[int]]) -> tuple[tuple[int, int], ...]:
     return tuple(zip(limits["min"], limits["max"], strict=True))
 
 
-def _within(numbers: Sequence[int], bounds: tuple[tuple[int, int], ...]) -> bool:
+def _within(numbers: Sequence[float], bounds: tuple[tuple[int, int], ...]) -> bool:
     if len(numbers) != len(bounds):
         return False
     for number, (least, most) in zip(numbers, bounds, strict=True):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from trtd.base import audience
 from trtd.base.errors import NoDaemon, TrtdError
-from trtd.client._engines import Candidate, Engine, NoEngine, Pending, PublishedEngines, Shapes
+from trtd.base.modes import Values, whole_profile
+from trtd.client._engines import Engine, NoEngine, Pending, PublishedEngines, Shapes
 from trtd.client._report import Choice, ReportIndex, still_holds, usual_among
 from trtd.client._site import TIMEOUT, Site
 
@@ -26,16 +27,20 @@ def find(
     model: str,
     profile: str | None,
     shapes: Shapes,
+    values: Values,
     target: str | None,
     wait: float | None,
 ) -> Engine:
-    search = _ByShape(site, shapes) if shapes and not profile else _ByName(site, profile, shapes)
+    search: _ByShape | _ByName = _ByName(site, profile, shapes, values)
+    if shapes and not profile:
+        search = _ByShape(site, shapes, values)
     ask_at = time.monotonic()
     deadline = ask_at + (wait or 0.0)
     while True:
         report = site.reports.read()
         published = site.published(report, model, target)
-        engine, is_current = search.choose(report, published)
+        engine, is_current, _ = choice = search.choose(report, published)
+        choice.refuse_if_ambiguous(published)
         now = time.monotonic()
         if engine and not os.path.exists(engine.path):
             if audience.is_refused(engine.path):
@@ -49,7 +54,7 @@ def find(
             break
         timeout = TIMEOUT if wait is None else min(TIMEOUT, max(deadline - now, SHORTEST_TIMEOUT))
         if engine and now >= deadline:
-            site.report_miss(published, shapes, {}, timeout)
+            site.report_miss(published, shapes, values, timeout)
             break
         if now >= ask_at:
             miss = search.miss(report, published, timeout)
@@ -75,14 +80,15 @@ def _gone(site: Site, engine: Engine) -> NoEngine:
 class _ByShape:
     site: Site
     shapes: Shapes
+    values: Values
 
     def choose(self, report: ReportIndex, published: PublishedEngines) -> Choice:
-        return report.choose(published, self.shapes, {})
+        return report.choose(published, self.shapes, self.values)
 
     def miss(self, report: ReportIndex, published: PublishedEngines, timeout: float) -> _Miss:
-        lack = published.describe_miss(self.shapes)
+        lack = published.describe_miss(self.shapes, self.values)
         try:
-            reply = self.site.request_shapes(published, self.shapes, {}, timeout)
+            reply = self.site.request_shapes(published, self.shapes, self.values, timeout)
         except NoDaemon as silence:
             return _Miss(NoEngine(f"{lack} {silence}{report.hint(published)}"))
         except TrtdError as refusal:
@@ -95,24 +101,32 @@ class _ByName:
     site: Site
     profile: str | None
     shapes: Shapes
+    values: Values
 
     def choose(self, report: ReportIndex, published: PublishedEngines) -> Choice:
-        candidates = published.candidates()
-        profile = self.profile or _usual_profile(report, published, candidates)
-        for candidate in candidates:
-            if candidate.engine.profile == profile and candidate.covers(self.shapes, {}):
+        profile = self.profile or self._usual_profile(report, published)
+        fitting = [each for each in published.candidates() if each.covers(self.shapes, self.values)]
+        for candidate in fitting:
+            if candidate.engine.profile == profile:
                 return Choice(candidate.engine, True)  # Even if stale: there is no other to prefer.
-        return Choice(None, False)
+        modes = [each for each in fitting if whole_profile(each.engine.profile) == profile]
+        choice = report.choose_among(published, modes, self.values)
+        return choice._replace(is_current=bool(choice.engine))
 
     def miss(self, report: ReportIndex, published: PublishedEngines, timeout: float) -> _Miss:
-        profile = self.profile or _usual_profile(report, published, published.candidates())
-        shapes, folder = " for those shapes" * bool(self.shapes), self.site.engines_dir
+        profile = self.profile or self._usual_profile(report, published)
+        given = "shapes" if self.shapes else "values" if self.values else ""
+        shapes, folder = given and f" for those {given}", self.site.engines_dir
         lack = (
             f'"{published.model}@{profile}" has no engine{shapes} in {folder / published.target}.'
             f"{report.hint(published)} {published.describe()}"
         )
-        for row in report.wanted(published):
-            if row["profile"] not in (profile, None) or row["detail"].get("idle"):
+        ruled_out = self._ruled_out(published)
+        # A mode that failed may be for other values, so one that is on its way comes first.
+        for row in sorted(report.wanted(published), key=lambda row: row["state"] == "failed"):
+            own = row["profile"] or profile
+            is_meant = profile in (own, whole_profile(own)) and own not in ruled_out
+            if not is_meant or row["detail"].get("idle"):
                 continue
             if row["state"] == "failed" and still_holds(row):
                 return _Miss(NoEngine(f"{lack} It failed: {row['error']}"), is_final=True)
@@ -121,17 +135,19 @@ class _ByName:
                 return _Miss(Pending(f"{lack} One is on its way."))
         return _Miss(NoEngine(lack))
 
+    def _ruled_out(self, published: PublishedEngines) -> set[str]:
+        """The profiles whose engines are for other values."""
+        candidates = published.candidates()
+        return {c.engine.profile for c in candidates if not c.fixed.answer_for(self.values)}
 
-def _usual_profile(
-    report: ReportIndex, published: PublishedEngines, candidates: tuple[Candidate, ...]
-) -> str:
-    """A profile that has yet to publish counts too: no other may answer in its place.
-
-    One that a held version adds does not, since it may never be published.
-    """
-    rows = (row for row in report.wanted(published) if row["path"] or not row.get("held"))
-    names = [row["profile"] for row in rows if row["profile"]]
-    if profile := usual_among(names or (each.engine.profile for each in candidates)):
-        return profile
-    hint = f"Pass profile= or shapes=. {published.describe()}"
-    raise NoEngine(f'"{published.model}" has several profiles. {hint}')
+    def _usual_profile(self, report: ReportIndex, published: PublishedEngines) -> str:
+        """A profile that has yet to publish counts too: no other may answer in its place."""
+        names = {row["profile"] for row in report.wanted(published) if row["profile"]}
+        names = names or {each.engine.profile for each in published.candidates()}
+        left = names - self._ruled_out(published) if self.values else names
+        if names and not left:
+            raise NoEngine(published.describe_miss({}, self.values))
+        if profile := usual_among(map(whole_profile, left)):
+            return profile
+        hint = f"Pass profile=, shapes= or values=. {published.describe()}"
+        raise NoEngine(f'"{published.model}" has several profiles. {hint}')

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtd.base.errors import quoted
+from trtd.base.modes import Values
 from trtd.base.names import composed, models_with_file, suggest_model, without_suffix
-from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes, entry_of
+from trtd.client._engines import Candidate, Engine, NoEngine, PublishedEngines, Shapes, entry_of
 
 Row = dict[str, Any]
 
@@ -17,6 +18,16 @@ Row = dict[str, Any]
 class Choice(NamedTuple):
     engine: Engine | None
     is_current: bool
+    lacks: frozenset[str] = frozenset()  # The inputs whose values would let an engine be chosen.
+
+    def refuse_if_ambiguous(self, published: PublishedEngines) -> None:
+        if self.lacks and not self.engine:
+            name = min(self.lacks)
+            raise NoEngine(
+                f'The engines of "{published.model}" differ in {quoted(sorted(self.lacks))}, and '
+                f"shapes do not say which is meant. Give the value: with --value {name}=VALUE, "
+                f"in values=, or as an input of the session. {published.describe()}"
+            )
 
 
 class ReportIndex:
@@ -68,21 +79,42 @@ class ReportIndex:
             self._usual_targets[model] = usual_target_among(names, model)
         return self._usual_targets.get(model)
 
-    def choose(self, published: PublishedEngines, shapes: Shapes, values: Shapes) -> Choice:
+    def choose(self, published: PublishedEngines, shapes: Shapes, values: Values) -> Choice:
         """The tightest engine. A stale or retiring one comes last."""
-        fallback = None
-        for candidate in published.candidates():
-            if candidate.covers(shapes, values):
-                shown = (
-                    published.target,
-                    published.model,
-                    candidate.engine.profile,
-                    candidate.entry,
-                )
-                if shown not in self._outdated:
-                    return Choice(candidate.engine, True)
+        fitting = (each for each in published.candidates() if each.covers(shapes, values))
+        return self.choose_among(published, fitting, values)
+
+    def choose_among(
+        self, published: PublishedEngines, fitting: Iterable[Candidate], values: Values
+    ) -> Choice:
+        fallback, lacks = None, frozenset[str]()
+        for candidate in fitting:
+            if undecided := self._undecided(published, candidate, values):
+                lacks |= undecided
+            elif not self._is_outdated(published, candidate):
+                return Choice(candidate.engine, True)
+            else:
                 fallback = fallback or candidate.engine
-        return Choice(fallback, False)
+        return Choice(fallback, False, lacks)
+
+    def _undecided(self, published: PublishedEngines, own: Candidate, values: Values) -> set[str]:
+        """The inputs that are not given, and that this engine fixes as another does not.
+
+        A profile that has yet to publish counts too: no other may answer in its place.
+        """
+        if not own.fixed.constants:
+            return set()
+        fixed = {name: value for name, value in own.fixed.read.items() if name not in values}
+        rows = self.wanted(published)
+        differing = {*own.fixed.mode, *(n for r in rows for n in r["detail"].get("picked_by", ()))}
+        for other in published.candidates():
+            if not self._is_outdated(published, other):
+                differing.update(n for n in fixed if other.fixed.constants.get(n) != fixed[n])
+        return fixed.keys() & differing
+
+    def _is_outdated(self, published: PublishedEngines, candidate: Candidate) -> bool:
+        shown = (published.target, published.model, candidate.engine.profile, candidate.entry)
+        return shown in self._outdated
 
     def is_unfit(self, published: PublishedEngines, engine: Engine) -> bool:
         return bool(self._unfit) and (published.target, entry_of(engine)) in self._unfit

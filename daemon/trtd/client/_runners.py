@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtd.base.errors import TrtdError, quoted
-from trtd.client._engines import Engine, PublishedEngines, Shapes
+from trtd.base.modes import Values
+from trtd.client._engines import Engine, PublishedEngines, Shapes, fixed_inputs_of
 
 if TYPE_CHECKING:
     from trtd.runtime.checks import Arrays
@@ -101,20 +102,25 @@ def _in_floats_of(inputs: Iterable[Mapping[str, Any]], arrays: "Arrays") -> "Arr
     }
 
 
-def measure(arrays: "Arrays") -> tuple[Shapes, Shapes]:
-    """Every shape, and the values of whatever could be a shape tensor."""
+def measure(arrays: "Arrays", published: PublishedEngines) -> tuple[Shapes, Values]:
+    """Every shape, and the values of whatever could be a shape tensor or is fixed in an engine."""
+    candidates = published.candidates()
+    deciding = {name for each in candidates for name in (*each.fixed.read, *each.values)}
     values = {
-        name: [int(number) for number in array.flat]
+        name: array.ravel().tolist()
         for name, array in arrays.items()
-        if array.dtype.kind in "ib" and array.ndim <= 1 and array.size <= _MOST_AXES
+        if (name in deciding and array.dtype.kind in "biuf")
+        or (array.dtype.kind in "ib" and array.ndim <= 1 and array.size <= _MOST_AXES)
     }
     return {name: array.shape for name, array in arrays.items()}, values
 
 
-def check_inputs(model: str, engine: Engine, arrays: "Arrays") -> None:
+def inputs_for(model: str, engine: Engine, arrays: "Arrays") -> "Arrays":
+    """Without those that the engine has as constants."""
     names = [binding["name"] for binding in engine.manifest["inputs"]]
-    if arrays.keys() != set(names):
+    if arrays.keys() - fixed_inputs_of(engine).constants.keys() != set(names):
         raise TrtdError(f'"{model}" takes {quoted(names)}, but was given {quoted(arrays)}.')
+    return {name: arrays[name] for name in names}
 
 
 def _load(engine: Engine, device: int | str) -> "Loaded":

@@ -12,7 +12,7 @@ from trtd.base.errors import TrtdError
 from trtd.base.names import piece_name
 from trtd.client._engines import Engine, NoEngine, Pending, PublishedEngines
 from trtd.client._report import ReportIndex
-from trtd.client._runners import CannotLoad, Runners, as_arrays, as_halves, check_inputs, measure
+from trtd.client._runners import CannotLoad, Runners, as_arrays, as_halves, inputs_for, measure
 from trtd.client._site import Site
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Session:
             if not (engine := self._choose(report, published, arrays)):
                 return self._run_source(published, arrays)
             report.refuse_if_unfit(published, engine)
-            check_inputs(self._model, engine, arrays)
+            arrays = inputs_for(self._model, engine, arrays)
             self._site.note_use(published, engine)
             if _is_partitioned(engine):
                 return self._run_pieces(published, engine, arrays)
@@ -70,10 +70,11 @@ class Session:
     def _choose(
         self, report: ReportIndex, published: PublishedEngines, arrays: "Arrays"
     ) -> Engine | None:
-        shapes, values = measure(arrays)
-        engine, is_current = report.choose(published, shapes, values)
+        shapes, values = measure(arrays, published)
+        engine, is_current, _ = choice = report.choose(published, shapes, values)
         if is_current:
             return engine
+        choice.refuse_if_ambiguous(published)
         # Pieces take any shape, whichever profile they were traced for.
         other = report.choose(published, {}, {})
         if other.engine and _is_partitioned(other.engine) and (other.is_current or not engine):
@@ -84,13 +85,13 @@ class Session:
 
     def _run_source(self, published: PublishedEngines, arrays: "Arrays") -> "Arrays":
         """A plan's entry holds no graph, so a whole model's miss runs from `models_dir`."""
-        shapes, values = measure(arrays)
+        shapes, values = measure(arrays, published)
         try:
             reply = self._site.request_shapes(published, shapes, values)
         except TrtdError as refusal:
-            raise NoEngine(f"{published.describe_miss(shapes)} {refusal}") from None
+            raise NoEngine(f"{published.describe_miss(shapes, values)} {refusal}") from None
         if not reply.source or not os.access(reply.source, os.R_OK):
-            raise Pending(f"{published.describe_miss(shapes)} {reply.progress}")
+            raise Pending(f"{published.describe_miss(shapes, values)} {reply.progress}")
         self._ran = (None,)
         outputs = self._runners.run_graph(Path(reply.source), arrays, reply.version)
         return as_halves(outputs) if reply.io_precision == "fp16" else outputs
@@ -113,7 +114,7 @@ class Session:
 
     def _run_stage(self, stage: _Stage, arrays: "Arrays") -> "tuple[Engine | None, Arrays]":
         if stage.published:
-            shapes, values = measure(arrays)
+            shapes, values = measure(arrays, stage.published)
             if not (engine := stage.published.covering(shapes, values)):
                 self._site.report_miss(stage.published, shapes, values)
             elif self._may_run(stage.published, engine):

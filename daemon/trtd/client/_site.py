@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtd.base.errors import NoDaemon, TrtdError
+from trtd.base.modes import Values, whole_profile
 from trtd.base.names import LEARNED, is_model_file, owner_of, spellings
 from trtd.client._engines import Engine, NoEngine, PublishedEngines, Shapes
 from trtd.client._report import ReportCache, ReportIndex, usual_target_among
@@ -67,19 +68,19 @@ class Site:
         return is_running(Layout(self.engines_dir, self._state_dir or self.engines_dir))
 
     def report_miss(
-        self, published: PublishedEngines, shapes: Shapes, values: Shapes, timeout: float = TIMEOUT
+        self, published: PublishedEngines, shapes: Shapes, values: Values, timeout: float = TIMEOUT
     ) -> None:
         """For a caller that has something else to run, whatever the daemon says."""
         now, recent = time.monotonic(), self._missed_at.copy().items()  # Threads may be adding.
         self._missed_at = {miss: at for miss, at in recent if now < at + MISS_REPORTS_EVERY}
-        miss = (published.target, published.model, _roughly(shapes), _roughly(values))
+        miss = (published.target, published.model, _roughly(shapes), _roughly(_whole(values)))
         if miss not in self._missed_at:
             self._missed_at[miss] = now
             with contextlib.suppress(TrtdError):
                 self.request_shapes(published, shapes, values, timeout)
 
     def request_shapes(
-        self, published: PublishedEngines, shapes: Shapes, values: Shapes, timeout: float = TIMEOUT
+        self, published: PublishedEngines, shapes: Shapes, values: Values, timeout: float = TIMEOUT
     ) -> "ShapeReply":
         """Raises NoDaemon if nobody answers, and another TrtdError if the daemon refuses."""
         if not self._state_dir:
@@ -87,7 +88,7 @@ class Site:
         from trtd.control.client import NoAnswer, NotAllowed, ask
         from trtd.control.messages import ShapeReply, ShapeRequest
 
-        request = ShapeRequest(published.target, published.model, _tuples(shapes), _tuples(values))
+        request = ShapeRequest(published.target, published.model, _whole(shapes), _whole(values))
         try:
             return ask(self._state_dir, request, ShapeReply, timeout)
         except (NoAnswer, NotAllowed, OSError) as error:
@@ -97,7 +98,8 @@ class Site:
         """Tells the daemon now and then, so that it forgets the learned profiles nobody uses."""
         if not self._state_dir or not engine.profile.startswith(LEARNED):
             return
-        use, now = (published.target, owner_of(published.model), engine.profile), time.monotonic()
+        use = (published.target, owner_of(published.model), whole_profile(engine.profile))
+        now = time.monotonic()
         if now > self._reported_at.get(use, -math.inf) + USE_REPORTS_EVERY:
             self._reported_at[use] = now
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
@@ -127,8 +129,9 @@ def _roughly(shapes: Shapes) -> tuple[int, ...]:
     return tuple((size - 1).bit_length() if size else -1 for size in sizes)
 
 
-def _tuples(shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(shape) for name, shape in shapes.items()}
+def _whole(given: Values) -> dict[str, tuple[int, ...]]:
+    """A request carries only whole numbers."""
+    return {n: tuple(map(int, each)) for n, each in given.items() if not any(x % 1 for x in each)}
 
 
 def _report_use(state_dir: Path, target: str, model: str, profile: str) -> None:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from trtd.base.errors import did_you_mean, quoted
+from trtd.base.modes import whole_profile
 from trtd.base.names import composed
 from trtd.base.patterns import matches
 from trtd.config import text_format
@@ -119,7 +120,7 @@ def matches_slot(model: str, profile: str, pattern: str) -> bool:
     """By the model's name, its file's, or either with `@PROFILE`."""
     names, pattern = (composed(model), composed(f"{model}.onnx")), composed(pattern)
     start, at, end = pattern.rpartition("@")
-    has_profile = bool(at) and matches(profile, end)
+    has_profile = bool(at) and any(matches(each, end) for each in (profile, whole_profile(profile)))
     return any(matches(name, pattern) or (has_profile and matches(name, start)) for name in names)
 
 

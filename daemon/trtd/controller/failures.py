@@ -54,6 +54,9 @@ class Failures:
             self._allowed[step] = self._timeout
         return self.by_step[step]
 
+    def is_final(self, step: str) -> bool:
+        return step in self.by_step and self.by_step[step].retry_at is None
+
     def keep(self, step: str) -> None:
         """Have a final failure outlive the daemon. Called once the model has settled."""
         if step not in self._kept:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from trtd.base.errors import ModelError, TrtdError, did_you_mean, quoted
 from trtd.base.logs import log
 from trtd.base.names import owner_of
+from trtd.builds.modes import may_have_modes
+from trtd.builds.spec import ChoosingShapes
 from trtd.config.build import BuildConfig
 from trtd.control.messages import ShapeReply, ShapeRequest
-from trtd.controller.decide import Fail, Hold
+from trtd.controller.decide import Build, Fail, Hold
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
@@ -105,7 +107,7 @@ class OnDemand:
         return _Subject(build, info.inputs, states, {}, known, info.outputs[0].name)
 
     def _reply(self, request: ShapeRequest, subject: _Subject) -> str:
-        misses.check(subject.inputs, request.shapes)
+        misses.check(subject.inputs, request.shapes, request.values)
         covering = [
             state
             for state in subject.states
@@ -113,9 +115,12 @@ class OnDemand:
             and (own := state.spec.recipe.for_profile(state.slot.profile))
             and misses.covers(own.shapes, request.shapes)
             and misses.covers(own.values, request.values)
+            and own.fixed_inputs.answer_for(request.values)
         ]
         if pending := [state for state in covering if not isinstance(state.action, Fail)]:
             return _on_its_way(pending[0].slot.profile)
+        if any(map(_may_get_other_ranges, subject.states)):
+            return "The daemon has yet to choose its shapes."
         # A wide profile may fail where a narrow one builds, but a learned one would fail again.
         learns = subject.build.learns_pieces if subject.piece else subject.build.on_demand
         for state in covering:
@@ -162,13 +167,22 @@ class OnDemand:
     def _busy_profiles(self, target: str, name: str) -> set[str]:
         states = self.table.of_model(name) | self.table.pieces_of(name)
         return {
-            slot.profile
+            slot.whole.profile
             for slot, state in states.items()
             if slot.target == target
             and not state.published
             and state.row
             and not state.row.is_at_rest
         }
+
+
+def _may_get_other_ranges(state: SlotState) -> bool:
+    """A first build that is refused may give way to one for each mode."""
+    if isinstance(state.desired, ChoosingShapes):
+        return not state.desired.stuck
+    is_first = isinstance(state.action, Build) and not state.published
+    spec = state.spec
+    return bool(is_first and spec and not spec.recipe.mode and may_have_modes(spec.model.info))
 
 
 def _is_rolled_back(state: SlotState, model: SourceModel) -> bool:

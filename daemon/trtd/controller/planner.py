@@ -1,15 +1,16 @@
 """Works out the desired state of one model's slots, from the model and the host."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from trtd.base.errors import ModelError
-from trtd.builds.combined_plans import spec_for_slot
+from trtd.builds.modes import ProfilePlanner
 from trtd.builds.spec import Unbuildable
 from trtd.config.layers import Layers
 from trtd.controller import holds
 from trtd.controller.desired import DesiredState, Held, Idle, Removed, Unread
+from trtd.controller.failures import Failures
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.results import Invalid, ReadResult, SourceModel
@@ -28,6 +29,7 @@ class Planner:
     table: SlotTable
     prober: HostProber
     learned: LearnedProfiles
+    failures: Failures
 
     def plan(self, name: str, ask: Lookup) -> dict[Slot, DesiredState]:
         return self.plan_slots(name, lambda _: ask)
@@ -42,10 +44,13 @@ class Planner:
         reading, pending = tracked.reading, unread if unseen or tracked.changed else None
         if reading and reading.layers:
             desired = {
-                slot: pending or idle or self._desired(slot, reading, layers, ask_for(slot))
+                own: state
                 for target in reading.layers.builds
                 if target in self.prober.targets
                 for slot, layers, idle in self._slots(reading, target, occupied)
+                for own, state in self._desired(
+                    slot, reading, layers, pending or idle, ask_for
+                ).items()
             }
         else:
             state = _not_a_model(reading) if reading and not pending else unread
@@ -74,7 +79,7 @@ class Planner:
         build = reading.layers.builds.get(slot.target)
         if not build or not build.on_demand or not build.holds_interface:
             return None
-        if slot.profile not in (
+        if slot.whole.profile not in (
             *self.learned.of(slot.target, slot.model),
             *reading.layers.profiles,
         ):
@@ -101,30 +106,53 @@ class Planner:
         most = build.most_learned if build.on_demand else 0
         for profile, learned in islice(self.learned.of(target, name).items(), most):
             slot = Slot(target, name, profile)
-            fits = learned.fits(model.info.inputs) if model else slot in occupied
+            fits = learned.fits(model.info.inputs) if model else slot in {s.whole for s in occupied}
             if fits and not learned.piece:
                 profiles = {profile: learned.profile}
                 yield slot, replace(layers, profiles=profiles, profiles_from="miss"), None
 
     def _desired(
-        self, slot: Slot, reading: ReadResult, layers: Layers, ask: Lookup
-    ) -> DesiredState:
-        if fault := name_fault(slot):
-            return Unbuildable(f"{reading.found.file}: {fault}")
-        if not isinstance(model := reading.outcome, SourceModel):
-            return _not_a_model(reading)
-        target = self.prober.targets[slot.target]
-        return spec_for_slot(
-            reading.found, model, layers, slot.profile, target, self.prober.tools, ask
+        self,
+        slot: Slot,
+        reading: ReadResult,
+        layers: Layers,
+        given: DesiredState | None,
+        ask_for: Callable[[Slot], Lookup],
+    ) -> Mapping[Slot, DesiredState]:
+        """For a profile's own slot, or for those of its modes."""
+        states = {s: each for s, each in self.table.of_model(slot.model).items() if s.whole == slot}
+        if given or not isinstance(model := reading.outcome, SourceModel):
+            slots = [slot] if slot in states or not states else states
+            return dict.fromkeys(slots, given or _misnamed(slot, reading) or _not_a_model(reading))
+        if fault := _misnamed(slot, reading):
+            return {slot: fault}
+        planner = ProfilePlanner(
+            reading.found,
+            model,
+            layers,
+            slot.profile,
+            self.prober.targets[slot.target],
+            self.prober.tools,
+            lambda name: ask_for(slot._replace(profile=name)),
         )
+        served = [each.profile for each, state in states.items() if state.is_occupied]
+        planned = planner.plan(served, lambda spec: self.failures.is_final(spec.key))
+        named = {slot._replace(profile=name): state for name, state in planned.items()}
+        return {each: _misnamed(each, reading) or state for each, state in named.items()}
+
+
+def _misnamed(slot: Slot, reading: ReadResult) -> Unbuildable | None:
+    return Unbuildable(f"{reading.found.file}: {fault}") if (fault := name_fault(slot)) else None
 
 
 def _removal(slot: Slot, desired: Collection[Slot], profiles: Collection[str]) -> Removed:
     if all(other.target != slot.target for other in desired):
         return Removed("its target was removed")
+    if slot != slot.whole and any(other.whole == slot.whole for other in desired):
+        return Removed("the model no longer has that mode")
     if slot.is_learned:
         return Removed("its learned profile is no longer kept", at_once=True)
-    if slot.profile in profiles:
+    if slot.whole.profile in profiles:
         return Removed("its profile no longer covers every axis of the model")
     return Removed("its profile was removed")
 

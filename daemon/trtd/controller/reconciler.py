@@ -145,6 +145,9 @@ class Reconciler:
         """Returns the slots that are free to take a step."""
         for slot in states.keys() - desired.keys():
             if not states[slot].publishing:
+                spec, is_split = states[slot].spec, any(each.whole == slot for each in desired)
+                if spec and is_split and self.failures.is_final(spec.key):
+                    self.failures.keep(spec.key)
                 self.jobs.release(states[slot])
                 self.table.drop(states[slot])
         free = [state for state in map(self.table.state, desired) if not state.publishing]
@@ -207,7 +210,7 @@ class Reconciler:
         return replace(assessment, notes=notes), action
 
     def _is_in_scope(self, slot: Slot) -> bool:
-        if self.scope is None or slot in self.scope:
+        if self.scope is None or slot in self.scope or slot.whole in self.scope:
             return True
         parents = (s for own, s in self.table.of_model(slot.owner).items() if own in self.scope)
         return any(piece.slot == slot for parent in parents for piece in parent.pieces)

@@ -121,6 +121,7 @@ class RowBuilder:
                 held.version if held else None,
                 origin=reading.found.source if reading else None,
                 is_unfit=assessment.fails_here or isinstance(state.published, Damaged),
+                picked_by=_picked_by(state, reading),
             ),
         )
 
@@ -203,6 +204,14 @@ def _serving(
     if verdict and verdict.error and assessment.observed.candidate == published:
         return "stale", "it fails the accuracy gate"
     return "current", None
+
+
+def _picked_by(state: SlotState, reading: ReadResult | None) -> tuple[str, ...]:
+    if not reading or not reading.layers:
+        return state.row.detail.picked_by if state.row else ()
+    fixed = [profile.fixed for profile in reading.layers.profiles.values()]
+    names = sorted({name for each in fixed for name in each})
+    return tuple(name for name in names if len({each.get(name) for each in fixed}) > 1)
 
 
 def _sources(

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
-from msgspec import structs
-
 from trtd.base.errors import ModelError, quoted
 from trtd.config.build import BuildConfig
 from trtd.config.layers import DEFAULT_BATCH, Layers
@@ -85,15 +83,7 @@ def fit_profile(
     else:
         notes += (f"{a.name} = {a.span}: {a.reason}" for a in answer.axes if a.reason)
         notes += model.hints.notes
-    hint = ""
-    if answer.switches:
-        instead = f', in place of profile "{name}"' if source in ("override", "sidecar") else ""
-        lines = list(suggest_branches(name, written, inputs, answer))
-        hint = (
-            f' Input "{answer.switches[0]}" chooses between two graphs, which may not build as '
-            f"one. For an engine of each, put in {where}{instead}:{_block(lines, source)}"
-        )
-    return Fit(resolved, (*notes, *answer.notes), hint=hint)
+    return Fit(resolved, (*notes, *answer.notes))
 
 
 def _check_names(layers: Layers, name: str, inputs: tuple[Tensor, ...]) -> list[str]:
@@ -161,21 +151,6 @@ def suggest_profile(
         if parts:
             lines.append(f"inputs.{toml_key(tensor.name)} = {{ {', '.join(parts)} }}")
     return [*lines, *_table("fixed", written.fixed)]
-
-
-def suggest_branches(
-    name: str, written: Profile, inputs: tuple[Tensor, ...], answer: ShapeAnswer
-) -> Iterator[str]:
-    """A profile for each branch that an input chooses, with ranges only if some were written."""
-    for label, value in (("off", False), ("on", True)):
-        branch = label if name == "default" else f"{name}_{label}"
-        fixed = written.fixed | {answer.switches[0]: value}
-        if written == Profile(fixed=written.fixed) or not answer.axes:
-            yield from (f"[profiles.{branch}]", *_table("fixed", fixed))
-        else:
-            yield from suggest_profile(
-                branch, structs.replace(written, fixed=fixed), inputs, answer
-            )
 
 
 def _table(name: str, table: Mapping[str, object]) -> list[str]:

@@ -33,13 +33,14 @@ def covers(ranges: Mapping[str, Range], given: Shapes) -> bool:
     )
 
 
-def check(inputs: tuple[Tensor, ...], shapes: Shapes) -> None:
-    """Refuse shapes that contradict the model."""
+def check(inputs: tuple[Tensor, ...], shapes: Shapes, values: Shapes) -> None:
+    """Refuse shapes that contradict the model, and inputs that it lacks."""
     declared = {tensor.name: tensor.shape for tensor in inputs}
-    for name, shape in shapes.items():
+    for name in (*shapes, *values):
         if name not in declared:
             hint = did_you_mean(name, declared)
             raise ModelError(f'It has no input "{name}".{hint} Its inputs: {quoted(declared)}.')
+    for name, shape in shapes.items():
         axes = declared[name] or ()
         if len(shape) != len(axes) or not all(
             size == axis if isinstance(axis, int) else 0 <= size <= LARGEST_AXIS

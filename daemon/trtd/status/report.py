@@ -56,6 +56,7 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     export: ExportState = ExportState()
     origin: str | None = None  # The name of the source that its model comes from.
     is_unfit: bool = False  # Its engine is damaged, or has failed or been wrong on this host.
+    picked_by: tuple[str, ...] = ()  # The inputs that its model's profiles fix differently.
 
 
 class Row(Struct, frozen=True):
