@@ -128,7 +128,7 @@ class InputMaker:
             random, case = np.random.default_rng(index), dict(like)
             for name, given in like.items():
                 if self.roles[name] is Role.REALS and not self._is_size_setting(name, given):
-                    made = self._peaks.placed(name, smooth_noise(given.shape, random) * spread)
+                    made = self.peaks.placed(name, smooth_noise(given.shape, random) * spread)
                     case[name] = np.asarray(made, given.dtype)
                 elif self.roles[name] is Role.IDS:
                     # As in text, low ids are common: they are special tokens and punctuation.
@@ -175,7 +175,7 @@ class InputMaker:
             and not self._is_size_setting(name, given)
             and (given.dtype.kind == "f" or name not in self._modes(like))
         )
-        return self._peaks.loudest(like, numbers)
+        return self.peaks.loudest(like, numbers)
 
     def wider(self, like: Case, left: Collection[str]) -> Iterator[Case]:
         """A seeded case with floats of both signs, and then with larger integers, but for `left`.
@@ -186,7 +186,7 @@ class InputMaker:
         for name, given in like.items():
             role, kind = self.roles[name], given.dtype.kind
             if kind == "f" and role is not Role.MASK and not self._is_size_setting(name, given):
-                if not self._peaks.is_far(name):  # Such values lie on both sides of their centre.
+                if not self.peaks.is_far(name):  # Such values lie on both sides of their centre.
                     case[name] = np.asarray((given - 0.5) * 2 * _SIGNED_SPREAD, given.dtype)
             elif kind == "i" and role is Role.INTEGERS and name not in left:
                 integers.append(name)
@@ -200,7 +200,7 @@ class InputMaker:
         role, shape, rows = self.roles[name], shapes[name], self.tables.get(name)
         if wanted.dtype.kind == "f":
             made = np.asarray(random.random(shape))  # in the domain of Log and Sqrt, and of images
-            return self._peaks.placed(name, made * 4 - 2) if self._peaks.is_far(name) else made
+            return self.peaks.placed(name, made * 4 - 2) if self.peaks.is_far(name) else made
         if role is Role.POSITIONS and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1] or 1), shape)
         if role is Role.LENGTHS:
@@ -241,7 +241,7 @@ class InputMaker:
         return compared_constants(self._graph)
 
     @cached_property
-    def _peaks(self) -> Peaks:
+    def peaks(self) -> Peaks:
         return Peaks(self._graph, self._weights)
 
     @cached_property
