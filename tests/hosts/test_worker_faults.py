@@ -147,6 +147,14 @@ def test_another_cuda_error_in_a_tactic_is_not_lack_of_memory(worker):
         worker.build(builder_says=said, no_implementation=True)
 
 
+def test_an_assertion_inside_the_builder_is_not_the_first_line(worker):
+    said = "Myelin ([myelin_graph.h:1259] MyelinCheckException: CHECK(dtype == shape) failed"
+    with pytest.raises(Rejected) as refusal:
+        worker.build(builder_says=[("ERROR", said)], no_implementation=True)
+    first, rest = str(refusal.value).split("\n", 1)
+    assert ("Myelin" in first, "pip install -U tensorrt" in first, said in rest) == (0, 1, 1)
+
+
 def test_a_tactic_that_the_gpu_could_never_fit_is_not_waited_for(worker):
     request = "Tactic Device request: 81920MB Available: 40339MB."
     said = [NO_MEMORY, ("WARNING", f"{request} Device memory is insufficient to use tactic.")]

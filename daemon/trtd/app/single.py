@@ -1,6 +1,7 @@
 """One file through the daemon's own pipeline and cache, with no daemon and no slot."""
 
 import asyncio
+import shlex
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
@@ -150,9 +151,11 @@ def _specs(
             case BuildSpec() as spec:
                 specs[name] = spec
     if any(spec.recipe.partition for spec in specs.values()):
+        folder = model.graph.path.removesuffix(found.file)
         raise TrtdError(
             f"{found.file} has partition = true, and its pieces do not fit in one file. "
-            "Put it in models_dir, and use `trtd run --once`."
+            f"Build it with `trtd run --once --models {shlex.quote(folder)} "
+            f"{shlex.quote(found.name)}`, and run it with a session of trtd.client."
         )
     problems = (target.library_problem, *(spec.gpu_problem for spec in specs.values()))
     if problem := next(filter(None, problems), None):

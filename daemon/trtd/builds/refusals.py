@@ -7,7 +7,11 @@ from trtd.runtime.failures import ALSO_AN_INPUT
 from trtd.runtime.protocol import UNSUPPORTED, Fault, GraphRefusal
 
 _MOST_NAMED = 50  # For each cause. The log has what the parser said of the rest.
-_OR_PARTITION = " Or set partition = true under [build], to run that part on ONNX Runtime."
+_PARTITION = (
+    "set partition = true under [build] and use `trtd run` (`trtd build` cannot), "
+    "so that a session runs that part on ONNX Runtime"
+)
+_OR_PARTITION = f" Or {_PARTITION}."
 FLOAT64_WITH_REPAIR_OFF = (
     "it may need the digits of its float64, and TensorRT has only float32. "
     "Remove `repair = false` under [build], so that it may be repaired."
@@ -71,7 +75,7 @@ def explain(refusal: GraphRefusal | None, result: Rewriting, settings: Settings)
         values = ", ".join(f'"{name}" = VALUE' for name in result.fixable)
         cures.append(f"make it a constant, with fixed = {{ {values} }} under [build]")
     if _partition_helps(faults, result, settings):
-        cures.append("set partition = true under [build] to run that part on ONNX Runtime")
+        cures.append(_PARTITION)
     if any(map(_lacks_plugin, faults)):
         cures.append("add a library that provides the operator to `plugins`")
     cures.append("export the model without that part")

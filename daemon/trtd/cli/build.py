@@ -37,6 +37,7 @@ from trtd.config.build import BuildConfig
 from trtd.config.profiles import Span, parse_span
 from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
+from trtd.models.checkpoints import why_not_a_model
 from trtd.models.discovery import SUFFIX, ModelFile
 from trtd.models.hints import folders_of
 from trtd.recipes.recipe import Recipe
@@ -45,7 +46,7 @@ from trtd.status.report import Progress, Row, State
 
 POLL = 0.1
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FILE = click.Path(exists=True, path_type=Path)
 _SHAPES = Parsed("shapes", parse_trtexec_shapes)
 batch_option = click.option(
     "--batch", type=Parsed("range", parse_span), help="The first axis, like 1,8,32."
@@ -231,6 +232,8 @@ def _result(
 
 
 def for_one_file(config: Config, file: Path, settings: BuildConfig) -> tuple[Config, ModelFile]:
+    if why := why_not_a_model(file):
+        raise ConfigError(why)
     if not is_model_file(file.name):
         raise ConfigError(f"{file} does not end in {SUFFIX}. Rename it, or pass an ONNX file.")
     file = Path(os.path.abspath(file))

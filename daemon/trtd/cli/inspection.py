@@ -8,13 +8,14 @@ from pathlib import Path
 import click
 
 from trtd.app.inspection import choose_shapes
-from trtd.base.errors import ModelError, TrtdError
+from trtd.base.errors import ConfigError, ModelError, TrtdError
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option
 from trtd.config.profiles import Profile
 from trtd.config.units import format_size
 from trtd.models.access import AllowedPaths
+from trtd.models.checkpoints import why_not_a_model
 from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.recipes.settings import precision_of
 from trtd.shapes.axes import describe, dynamic_axes
@@ -23,7 +24,7 @@ from trtd.shapes.queries import ShapeAnswer
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
 @json_option
 @config_option  # Unused, but a script may pass it to every command.
 def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
@@ -35,6 +36,8 @@ def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
     Example:
       trtd inspect bert.onnx > bert.toml
     """
+    if why := why_not_a_model(file):
+        raise ConfigError(why)
     anywhere = AllowedPaths((Path("/"),))
     try:
         with anywhere.open(file) as opened:
@@ -59,7 +62,7 @@ def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
     _comment(answer.notes)
     for switch in answer.switches:
         _comment(
-            [f'Input "{switch}" chooses a branch. Set it with `fixed`, in a profile for each.']
+            [f'Input "{switch}" picks a branch. With no profile, each may get its own ranges.']
         )
     click.echo(
         escape_controls("\n".join(suggest_profile("default", Profile(), info.inputs, answer)))

@@ -24,7 +24,7 @@ from trtd.control.messages import Accept, Collect, Collected, Selection
 from trtd.controller.decide import Action, Build, Check, Fail, Hold, LoadTest, Publish, Trial, Wait
 from trtd.controller.slot_table import SlotState
 from trtd.models.copies import Copy
-from trtd.models.discovery import no_models
+from trtd.models.discovery import find_models, no_models
 from trtd.status.location import record_last_run
 from trtd.status.report import Report, Row
 from trtd.status.selection import named_by_config, select
@@ -161,7 +161,7 @@ async def dry_run(config: Config, selectors: Sequence[str], as_json: bool) -> in
     for source in () if as_json else unfetched:
         click.echo(f"{'fetch':8}{source.name}: {source.url}")
     if not steps and not unfetched:
-        raise TrtdError(no_models(config))
+        raise TrtdError(no_models(config, find_models(config)))
     chosen = sorted(select(steps, selectors, None)) if steps else []
     is_ok = not any(isinstance(steps[slot][0], Fail | Wait) for slot in chosen)
     listed = []

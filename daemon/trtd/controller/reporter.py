@@ -141,7 +141,7 @@ class Reporter:
         if "" in listing.unseen:
             yield listing.unseen[""]
         elif not listing.models and not self.config().sources:
-            yield no_models(self.config())
+            yield no_models(self.config(), listing)
         for source in self.problem_sources:
             yield from source()
 

@@ -14,6 +14,7 @@ from trtd.base.text import printable
 from trtd.config.layers import alias_for
 from trtd.config.schema import NAME, Config
 from trtd.models.access import AllowedPaths, mounts, outside
+from trtd.models.checkpoints import export_cure, is_checkpoint
 from trtd.models.copies import Copy
 
 SUFFIX = ".onnx"
@@ -48,6 +49,7 @@ class Listing:
     unseen: dict[str, str] = field(default_factory=dict)
     mounts: frozenset[str] = frozenset()
     folders: dict[str, str] = field(default_factory=dict)  # Those walked, by their real paths.
+    export_cure: str | None = None  # If it has a checkpoint in place of any model.
 
     @property
     def has_local_models(self) -> bool:
@@ -57,8 +59,8 @@ class Listing:
         return next((why for folder, why in self.unseen.items() if is_under(file, folder)), None)
 
 
-def no_models(config: Config) -> str:
-    return f"No models in {config.models_dir}. Put .onnx files there."
+def no_models(config: Config, listing: Listing) -> str:
+    return f"No models in {config.models_dir}. {listing.export_cure or 'Put .onnx files there.'}"
 
 
 def not_fetched(source: str) -> str:
@@ -84,7 +86,11 @@ def find_models(config: Config) -> Listing:
             by_name[name].append(ModelFile(name, file, source=source.name))
     models = (found for rivals in by_name.values() for found in _settle_names(rivals))
     named = {found.name: _unless_shadowing(found, by_name) for found in models}
-    return Listing(named, walk.unseen, frozenset(walk.mounts), walk.folders)
+    cure = None
+    if walk.checkpoints and not named:
+        cure = printable(f'"{(first := min(walk.checkpoints))}" is not ONNX. ')
+        cure += printable(export_cure(config.models_dir / first))
+    return Listing(named, walk.unseen, frozenset(walk.mounts), walk.folders, cure)
 
 
 def copied_models(config: Config) -> frozenset[str]:
@@ -161,6 +167,7 @@ class _Walk:
         self.allowed = allowed
         self.mount_points = {mount.folder for mount in mounts()}
         self.files: list[str] = []
+        self.checkpoints: list[str] = []
         self.unseen: dict[str, str] = {}
         self.mounts: list[str] = []
         self.folders: dict[str, str] = {}
@@ -193,6 +200,8 @@ class _Walk:
         is_model = not (is_folder or was_folder) and is_model_file(entry.name)
         if is_model and _is_included(self.config, relative):
             self.files.append(relative)
+        if not (is_folder or is_link) and is_checkpoint(entry.name):
+            self.checkpoints.append(relative)
         if not (is_folder or is_dangling) or _matches_any(relative, self.config.watch.ignore):
             return
         if is_folder:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from trtd.base.errors import ModelError
 from trtd.base.patterns import AXIS_PLACEHOLDERS
+from trtd.models.checkpoints import starts_as_checkpoint
 from trtd.models.contents import GraphContents, dtype_name
 from trtd.models.functions import check_inlined_size
 from trtd.models.wire import MOST_NAMES, Malformed, Region, TooMany, Wire, bounded, integer
@@ -74,6 +75,11 @@ def read_info(file: BinaryIO, node_patterns: frozenset[str] = frozenset()) -> Mo
         raise ModelError("the file is empty. Copy or export the model again.")
     if os.pread(file.fileno(), 64, 0).startswith(b"version https://git-lfs"):
         raise ModelError("this is a Git LFS pointer, not a model. Run `git lfs pull` to fetch it.")
+    if starts_as_checkpoint(os.pread(file.fileno(), 64, 0)):
+        raise ModelError(
+            "this is a checkpoint or an archive, not ONNX. Give it back its own suffix, and "
+            "`trtd build FILE` prints the command that exports a .pt or .safetensors file."
+        )
     if size > LARGEST_GRAPH:
         raise ModelError("an ONNX file cannot pass 2 GiB. Export it with external data.")
     try:

@@ -6,7 +6,7 @@ import re
 import sys
 
 from trtd.runtime import shortages
-from trtd.runtime.bindings import trt
+from trtd.runtime.bindings import IS_RTX, trt
 from trtd.runtime.failures import GraphRefused, Refused, Unavailable
 from trtd.runtime.protocol import UNSUPPORTED, Fault
 
@@ -34,6 +34,11 @@ _HINTS = (
     ("libnvinfer_lean", "Install TensorRT's lean runtime, or remove `version_compatible`."),
     ("workspace", "Raise or remove `workspace`."),
     ("Turing", 'Set precision = "fp16", or leave 75 out of compute_capabilities.'),
+)
+_ASSERTION = re.compile(r"Myelin|\bAssertion\b.* failed")
+_AROUND_IT = (
+    "Upgrade it, as with `pip install -U "
+    f"{'tensorrt-rtx' if IS_RTX else 'tensorrt'}`. If it is the latest, try another precision."
 )
 _SHAPES = re.compile("profile|dimension|shape|volume", re.I)
 
@@ -81,7 +86,8 @@ class Logger(trt.ILogger):
         cause = self._cause()
         if self._is_short(cause):
             return lack_of_memory(what, cause)
-        return Refused(f"{what}: {cause}. {CRASH_HINT if _CUDA_FAULT.search(cause) else hint}")
+        cause, hint = _plainly(cause, CRASH_HINT if _CUDA_FAULT.search(cause) else hint)
+        return Refused(f"{what}: {cause}. {hint}")
 
     def failure(self, what: str, hint: str, *, of_graph: bool = False) -> Refused | Unavailable:
         """`of_graph` says that the graph is at fault, unless the error names a setting."""
@@ -98,8 +104,11 @@ class Logger(trt.ILogger):
         if _is_host_fault(cause):
             return Unavailable(f"{what}: {cause}")
         if of_setting := next((text for sign, text in _HINTS if re.search(sign, cause, re.I)), ""):
-            return Refused(f"{what}: {cause}. {of_setting}")
-        if _SHAPES.search(cause):
+            cause, hint = _plainly(cause, of_setting)
+            return Refused(f"{what}: {cause}. {hint}")
+        if _ASSERTION.search(cause):
+            cause, hint = _plainly(cause, _AROUND_IT)
+        elif _SHAPES.search(cause):
             hint = "Check that the profile's shapes suit the model."
         return (
             GraphRefused(f"{what}: {cause}", hint)
@@ -150,6 +159,13 @@ def parser_failure(parser: trt.OnnxParser) -> Refused | Unavailable:
         "Export the model again, with a recent opset.",
         list(faults.values()),
     )
+
+
+def _plainly(cause: str, hint: str) -> tuple[str, str]:
+    """An assertion inside the library tells a user nothing, so it goes on a line of its own."""
+    if not _ASSERTION.search(cause):
+        return cause, hint
+    return "a check failed inside its own compiler", f"{hint}\nTensorRT said: {cause}."
 
 
 def _first_error(description: str) -> str:

@@ -14,6 +14,7 @@ from trtd.config.schema import Sidecar
 from trtd.config.sources import Source, names_model
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
+from trtd.models.checkpoints import repository_cure
 from trtd.models.discovery import DEEPEST_FOLDER, SUFFIX
 from trtd.models.info import read_info
 from trtd.models.sample_folders import is_sample, too_many_samples
@@ -53,7 +54,9 @@ class Choice:
             if not any(names_model(pattern, name) for name in offered)
         ]
         if not offered:
-            raise SourceError(f"it lists no {SUFFIX} file. Check that its url names their folder.")
+            cure = repository_cure(source.repository and source.repository[0], self._names)
+            cure = cure or "Check that its url names their folder."
+            raise SourceError(f"it lists no {SUFFIX} file. {cure}")
         if not self.models:
             raise SourceError(f"include and ignore leave no model. It has {quoted(offered)}.")
 
