@@ -1,6 +1,7 @@
 """Reading and writing files so that a crash, a umask or a racing writer cannot mislead us."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import threading
@@ -12,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 from trtd.base.audience import EVERYONE, Audience, create
 
 CHUNK = 1 << 20
+_FICLONE = 0x40049409  # `fcntl` names it from Python 3.12.
 
 # File times are coarse, so a file this young can change again and keep its stamp.
 RACY_SECONDS = 2.0
@@ -77,6 +79,15 @@ def copy(source: BinaryIO, destination: BinaryIO) -> None:
         stop_if_abandoned()
         destination.write(chunk)
     destination.flush()
+
+
+def clone(source: BinaryIO, destination: BinaryIO) -> bool:
+    """Copy a file by sharing its blocks. False where the file system cannot."""
+    try:
+        fcntl.ioctl(destination, _FICLONE, source.fileno())
+    except OSError:
+        return False
+    return True
 
 
 def copy_folder(source: Path, destination: Path) -> None:

@@ -38,6 +38,7 @@ from trtd.models.results import SourceFile, SourceModel
 from trtd.runtime import protocol
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
+from trtd.store.sources import Sources, model_name, samples_name
 
 R = TypeVar("R")
 Copy = Callable[[], Awaitable[object]]
@@ -96,19 +97,26 @@ class Turn:
     def source(self) -> str:
         """The path of the model's private copy, which is made when a step first needs it."""
         copy = partial(snapshots.copy_model, self.model)
-        return self._private("model", copy, f"/{snapshots.graph_name(self.model)}")
+        graph = f"/{snapshots.graph_name(self.model.graph.sha256)}"
+        return self._private("model", copy, graph, model_name(self.model.digest))
 
     def samples(self, source: SourceFile | None) -> str | None:
         if not source:
             return None
         copy = partial(snapshots.copy_samples, source, self.model.allowed)
-        return self._private(f"{source.sha256}.samples", copy)
+        name = samples_name(source.sha256)
+        return self._private(name, copy, kept_as=name)
 
     def file(self, source: SourceFile, name: str) -> str:
         def copy(folder: Path) -> None:
             snapshots.copy_file(source, self.model.allowed, folder / name)
 
         return self._private(source.sha256, copy, f"/{name}")
+
+    async def copied(self, path: str) -> Path:
+        """Where a private copy is, for a reader that is no step of this turn. It is made now."""
+        await self._copies[path]()
+        return self.workspace.folder / path.removeprefix("../")
 
     def graph_of(self, step: Step[Any]) -> str:
         """The path, for later steps, of the graph that this one made."""
@@ -161,13 +169,17 @@ class Turn:
             child = Child(folder, Interpreter(), None, self.log, report, self.limits, worker)
             return await child.perform(step, self._copier(step))
 
-    def _private(self, name: str, copy: Callable[[Path], None], within: str = "") -> str:
+    def _private(
+        self, name: str, copy: Callable[[Path], None], within: str = "", kept_as: str | None = None
+    ) -> str:
         async def work() -> None:
             self.status.report("copying the model")
             try:
                 await in_thread(copy, self.workspace.folder / name)
             except snapshots.SourceChanged as changed:
                 raise Superseded(f"{changed} changed") from None
+            if kept_as:
+                self.workspace.offer(name, kept_as)
 
         self._copies[path := f"../{name}{within}"] = partial(self.workspace.once, name, work)
         return path
@@ -317,6 +329,10 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._workspaces = Workspaces(self.layout.jobs)
+
+    def offer_copies_to(self, sources: Sources) -> None:
+        """Only for whoever holds the store's lock."""
+        self._workspaces.sources = sources
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

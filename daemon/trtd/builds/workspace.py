@@ -13,17 +13,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtd.base.concurrency import Wakeup
-from trtd.launcher.errors import Crashed, TryLater
+from trtd.base.concurrency import Wakeup, in_thread
+from trtd.launcher.errors import Crashed, JobError, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.launcher.processes import Resident
 from trtd.models.results import SourceModel
+from trtd.store.sources import Sources
 
 LINGER = 2.0  # Seconds, for an unused workspace and for an idle worker.
 MOST_UNUSED = 2
 # A larger model's worker is not kept: it would hold its memory while TensorRT needs that.
 LARGEST_KEPT = 256 << 20
 _TICK = 0.25
+_LOST = "trtd's folders have been moved or deleted"
 
 
 @dataclass
@@ -34,11 +36,13 @@ class _Workers:
 
 
 class Workspace:
-    def __init__(self, jobs_dir: Path, model_size: int) -> None:
+    def __init__(self, jobs_dir: Path, model_size: int, sources: Sources | None) -> None:
         self.outcomes: dict[str, object] = {}  # By key. The runner's.
         self.users = 0
         self.left_at = math.inf
         self._jobs_dir = jobs_dir
+        self._sources = sources
+        self._moved: list[Path] = []  # Links to the copies that are now in the store.
         self._keeps_workers = model_size <= LARGEST_KEPT
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._done: set[str] = set()
@@ -50,6 +54,26 @@ class Workspace:
             self.folder = await self._cleanup.enter_async_context(job_folder(self._jobs_dir))
 
         await self.once("", make)
+
+    def offer(self, name: str, kept_as: str) -> None:
+        """Let the store have a new copy, before any step has opened it, in case it is served."""
+        if not (sources := self._sources):
+            return
+        use = contextlib.ExitStack()
+        self._cleanup.push_async_callback(in_thread, use.close)
+        use.enter_context(sources.using(kept_as))
+        if sources.take_in(kept_as, self.folder / name):
+            self._moved.append(self.folder / name)
+            # While the build runs, so that its publish need not wait for the disk.
+            flushing = asyncio.ensure_future(in_thread(sources.flush, kept_as))
+            self._cleanup.push_async_callback(
+                lambda: asyncio.gather(flushing, return_exceptions=True)
+            )
+
+    @property
+    def is_whole(self) -> bool:
+        """False if `engines_dir` was moved or deleted, with a copy in it."""
+        return all(path.exists() for path in self._moved)
 
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks[name]
@@ -97,24 +121,31 @@ class Workspace:
 class Workspaces:
     def __init__(self, jobs_dir: Path) -> None:
         self._jobs_dir = jobs_dir
+        self.sources: Sources | None = None
         self._open: dict[object, Workspace] = {}
         self._may_linger = False
         self._wakeup = Wakeup()
 
     @contextlib.asynccontextmanager
     async def of(self, model: SourceModel) -> AsyncIterator[Workspace]:
-        external = sorted((location, file.sha256) for location, file in model.external.items())
-        if (version := (model.graph.sha256, *external)) not in self._open:
-            self._open[version] = Workspace(self._jobs_dir, model.size)
+        if (version := model.digest) not in self._open:
+            self._open[version] = Workspace(self._jobs_dir, model.size, self.sources)
         workspace, has_ended_well = self._open[version], False
         workspace.users, workspace.left_at = workspace.users + 1, math.inf
         try:
             await workspace.open()
+            if not workspace.is_whole:
+                raise TryLater(_LOST)
             yield workspace
             has_ended_well = True
         except (Crashed, TryLater, OSError):  # Its files may be gone, so a retry gets a new one.
             self._retire(version, workspace)
             raise
+        except JobError as error:
+            if workspace.is_whole:
+                raise
+            self._retire(version, workspace)
+            raise TryLater(_LOST) from error
         finally:
             workspace.users -= 1
             may_linger = self._may_linger and self._open.get(version) is workspace

@@ -1,6 +1,7 @@
 """What one look at a model found, and how to tell whether that still holds."""
 
-from collections.abc import Callable, Iterable
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,12 @@ from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.discovery import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
+
+
+def digest_of(graph: str, external: Mapping[str, str]) -> str:
+    """Names a model's graph and weights together."""
+    digests = " ".join((graph, *(external[location] for location in sorted(external))))
+    return hashlib.sha256(digests.encode()).hexdigest() if external else graph
 
 
 class Pair(Struct, frozen=True):
@@ -59,6 +66,10 @@ class SourceModel:
     @property
     def files(self) -> tuple[SourceFile, ...]:
         return self.graph, *self.external.values()
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.graph.sha256, {at: file.sha256 for at, file in self.external.items()})
 
     def audience_in(self, place: Path) -> Audience:
         """Who may read what is made from it and put in this folder, as its files are now."""

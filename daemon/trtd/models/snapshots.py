@@ -1,6 +1,7 @@
 """Private copies of a model's files, so that a build reads exactly what its recipe names."""
 
 import json
+import os
 from pathlib import Path
 
 from trtd.base import disk, sample_index
@@ -13,15 +14,15 @@ class SourceChanged(Exception):
     """The file is no longer the one that was read."""
 
 
-def graph_name(model: SourceModel) -> str:
+def graph_name(sha256: str) -> str:
     # No external data can have this name: the graph would have to contain its own digest.
-    return f"{model.graph.sha256[:32]}.onnx"
+    return f"{sha256[:32]}.onnx"
 
 
 def copy_model(model: SourceModel, folder: Path) -> None:
     for location, source in model.external.items():
         copy_file(source, model.allowed, folder / location)
-    copy_file(model.graph, model.allowed, folder / graph_name(model))
+    copy_file(model.graph, model.allowed, folder / graph_name(model.graph.sha256))
 
 
 def copy_samples(source: SourceFile, allowed: AllowedPaths, destination: Path) -> None:
@@ -45,6 +46,11 @@ def copy_file(source: SourceFile, allowed: AllowedPaths, destination: Path) -> N
     except (OSError, ModelError) as error:
         raise SourceChanged(source.path) from error
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with original, destination.open("wb") as copy:
-        if disk.digest(original, copy) != source.sha256:
+    with original, open(destination, "w+b", opener=_for_the_owner) as copy:
+        found = disk.digest(copy) if disk.clone(original, copy) else disk.digest(original, copy)
+        if found != source.sha256:
             raise SourceChanged(source.path)
+
+
+def _for_the_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
