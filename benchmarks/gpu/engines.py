@@ -13,10 +13,11 @@ from benchmarks.gpu.models import Subject
 from benchmarks.gpu.report import Report
 from tests.harness.site import TRTD, Site
 from tests.repair.graphs import run
+from trtd.base.accuracy import Limits
 from trtd.base.precisions import PRECISIONS
 from trtd.client import Client
-from trtd.compiler.verify.comparison import compare
-from trtd.compiler.verify.oracle import unstable_outputs
+from trtd.compiler.verify.comparison import Answers, compare
+from trtd.compiler.verify.purposes import purposes_of
 
 COLUMNS = (
     *("Engine", "Cosine with ONNX Runtime", "One run, with its copies"),
@@ -68,10 +69,12 @@ class Engines:
             np.savez(file, **feed)
         times = self._consume(subject, files, until)
         found = compare(
-            [run(subject.model, feed) for feed in subject.feeds],
-            [dict(np.load(file.with_suffix(".outputs.npz"))) for file in files],
-            PRECISIONS[subject.precision].min_cosine,
-            unstable_outputs(ir.from_proto(subject.model).graph),
+            (
+                Answers(run(subject.model, feed), dict(np.load(file.with_suffix(".outputs.npz"))))
+                for file, feed in zip(files, subject.feeds, strict=True)
+            ),
+            Limits(PRECISIONS[subject.precision].min_cosine),
+            purposes_of(ir.from_proto(subject.model).graph),
         )
         cosine = "equal" if found.cosine is None else f"{found.cosine:.6f}"
         self.report.note(name, "failed" if found.fault else "passed", found.fault or cosine)

@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from trtd.base.accuracy import Criteria
 from trtd.compiler.passes.pipeline import run_passes
 from trtd.compiler.verify.gate import check_graph
+from trtd.compiler.verify.oracle import CaseSpec
 from trtd.compiler.verify.search import search_graph
 from trtd.compiler.verify.verdicts import GateResult
 
@@ -57,30 +59,25 @@ class Conversion:
         return notes
 
     def check(
-        self, data=None, min_cosine=None, values=None, headroom=False, **shapes
+        self, data=None, min_cosine=None, values=None, headroom=False, criteria=None, **shapes
     ) -> GateResult:
         return check_graph(
             self.original,
             self.converted if self.converted.exists() else None,
             self.samples,
-            precision=self.precision,
-            data=data,
-            min_cosine=min_cosine,
-            shapes=shapes,
-            values=values or {},
+            CaseSpec(data, shapes, values or {}),
+            Criteria(self.precision, min_cosine, **criteria or {}),
             headroom=headroom,
         )
 
-    def search(self, data, min_cosine, seconds=60, **shapes) -> GateResult:
+    def search(self, data, min_cosine, seconds=60, criteria=None, **shapes) -> GateResult:
         """For the last conversion."""
         return search_graph(
             self.original,
             settings=self.settings,
             calibration=self.calibration,
-            data=data,
-            min_cosine=min_cosine,
-            shapes=shapes,
-            values={},
+            spec=CaseSpec(data, shapes, {}),
+            criteria=Criteria(self.precision, min_cosine, **criteria or {}),
             seconds=seconds,
         )
 

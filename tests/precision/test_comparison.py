@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from tests.precision.graphs import normal
+from trtd.base.accuracy import Limits
 from trtd.base.precisions import PRECISIONS
-from trtd.compiler.verify.comparison import UnstableOutputs, compare
+from trtd.compiler.verify.comparison import Answers, compare
+from trtd.compiler.verify.measures import Purpose
 
 VALUES = normal(1, 16, 50)
 LABELS = np.arange(100)
@@ -12,8 +14,10 @@ at_every_default = pytest.mark.parametrize(
 )
 
 
-def judge(expected, actual, min_cosine=0.99, **unstable):
-    return compare([{"y": expected}], [{"y": actual}], min_cosine, UnstableOutputs(**unstable))
+def judge(expected, actual, min_cosine=0.99, **purpose):
+    kind = "values" if expected.dtype.kind == "f" else "labels"
+    answers = Answers({"y": expected}, {"y": actual})
+    return compare([answers], Limits(min_cosine), {"y": Purpose(kind, **purpose)})
 
 
 def edited(values, where, value):
@@ -45,7 +49,7 @@ def test_lowering_min_cosine_lets_a_channel_through():
     actual = edited(expected, np.s_[:, 7], 0)
     verdict = judge(expected, actual)
     assert "channel 7 of axis 1" in verdict.fault
-    assert judge(expected, actual, verdict.passes_at).fault is None
+    assert judge(expected, actual, verdict.passes_at.cosine).fault is None
 
 
 @at_every_default
@@ -68,7 +72,6 @@ def test_a_nearly_constant_channel_is_not_judged_by_its_noise(min_cosine, level)
         (edited(VALUES, (0, 0), -np.inf), edited(VALUES, (0, 0), -np.inf)),
         (edited(VALUES, (0, 0), -3e38), edited(VALUES, (0, 0), -32768)),
         (LABELS, LABELS.astype(np.int32)),
-        (LABELS[:8], edited(LABELS[:8], 0, 5)),
         (LABELS > 50, LABELS > 52),
     ],
 )
@@ -86,8 +89,8 @@ def test_outputs_that_agree_pass(expected, actual):
         (VALUES, VALUES[:, :8], "has shape [1, 8, 50], not [1, 16, 50]"),
         (VALUES, edited(VALUES, (0, 0, 0), np.inf), "infinities or NaN"),
         (edited(VALUES, (0, 0), -3e38), edited(-VALUES, (0, 0), -3e38), "cosine -1.000000"),
-        (LABELS, LABELS + 1, "differs in 100 of 100 values"),
-        (LABELS > 50, LABELS > 70, "differs in 20 of 100 values, and 94.0% must be equal"),
+        (LABELS, LABELS + 1, "the same label for 0 of 100 values"),
+        (LABELS > 50, LABELS > 70, "0.8000, below 0.94: the same label for 80 of 100"),
     ],
 )
 def test_outputs_that_differ_fail_with_the_figures(expected, actual, fault):
@@ -95,25 +98,24 @@ def test_outputs_that_differ_fail_with_the_figures(expected, actual, fault):
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected", "actual", "note"),
+    ("kind", "expected", "near", "far"),
     [
-        ("random", VALUES, -VALUES, "random operator"),
-        ("ranked", VALUES, VALUES[:, ::-1], "order is ignored"),
-        ("ranked", LABELS, LABELS[::-1], "ranked indices"),
-        ("counted", VALUES, VALUES[:, :8], "another shape"),
+        ("is_ranked", VALUES, VALUES[:, ::-1], 2 - VALUES),
+        ("is_ranked", LABELS, LABELS[::-1], LABELS // 2),
+        ("is_counted", VALUES, VALUES[:, :15], VALUES[:, :8]),
     ],
 )
-def test_a_difference_that_the_graph_explains_is_a_note(kind, expected, actual, note):
-    verdict = judge(expected, actual, **{kind: ("y",)})
-    assert verdict.fault is None
-    assert note in verdict.notes[0]
-    assert judge(expected, actual).fault
+def test_only_a_difference_that_a_near_tie_explains_passes(kind, expected, near, far):
+    assert judge(expected, near, **{kind: True}).fault is None
+    assert judge(expected, far, **{kind: True}).fault
+    assert judge(expected, near).fault
 
 
 def test_ranked_detections_still_need_their_scores():
     expected = detections(2).transpose(0, 2, 1)
-    assert judge(expected, edited(expected, np.s_[..., 4:], 0), ranked=("y",)).fault
+    assert judge(expected, edited(expected, np.s_[..., 4:], 0), is_ranked=True).fault
 
 
 def test_a_missing_output_fails():
-    assert compare([{"y": VALUES}], [{}], 0.99, UnstableOutputs()).fault == 'output "y" is missing'
+    verdict = compare([Answers({"y": VALUES}, {})], Limits(0.99), {"y": Purpose()})
+    assert verdict.fault == 'output "y" is missing'

@@ -12,8 +12,12 @@ METHODS = ["minmax", "entropy", "percentile"]
 
 
 def test_weights_are_signed_symmetric_and_scaled_per_output_channel(conversion):
-    conversion.put(dense_model()).convert("int8", calibration=conversion.data(x=normal(8, 32)))
+    text = """g (float[batch, 32] x) => (float[batch, 4] y) {
+        h = MatMul(x, w1) r = Gemm<transB = 1>(h, w2) y = MatMul(r, w3) }"""
+    model = text_model(text, w1=normal(32, 64), w2=normal(16, 64), w3=normal(16, 4))
+    conversion.put(model).convert("int8", calibration=conversion.data(x=normal(8, 32)))
     weights = conversion.weights()
+    assert weights["w3"].dtype == np.float32  # The output layer is spared.
     assert np.abs(weights["w1__trtd_int8_axis1.q"]).max(axis=0).tolist() == [127] * 64
     assert np.abs(weights["w2__trtd_int8_axis0.q"]).max(axis=1).tolist() == [127] * 16
     zeros = [values for name, values in weights.items() if name.endswith(".zero")]

@@ -17,7 +17,7 @@ from trtd.compiler.precision.layers import Format
 FORMAT = Format("int6", ir.DataType.INT8, 31, 19, ("Gemm", "MatMul"))
 apply = quantising_pass(FORMAT)
 """
-ROW = '"int6": PrecisionInfo(0.9, "Use int8", is_quantised=True),'
+ROW = '"int6": PrecisionInfo(0.9, 0.9, "Use int8", is_quantised=True),'
 
 
 def test_a_precision_is_one_module_and_one_row(site, tmp_path):
@@ -31,7 +31,7 @@ def test_a_precision_is_one_module_and_one_row(site, tmp_path):
     site.drop("a.toml", '[build]\nprecision = "int6"')
 
     assert site.once() == 1
-    assert "int6: quantised the weights of 2 of the graph's layers" in site.row("a")["notes"]
+    assert "int6: quantised the weights of 1 of the graph's layers" in site.row("a")["notes"]
     (converted,) = site.engines.glob(".store/entries/*/*/model.onnx")
     weights = map(onnx.numpy_helper.to_array, onnx.load(converted).graph.initializer)
     assert max(each.max() for each in weights if each.dtype == "int8") == 31

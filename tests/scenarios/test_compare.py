@@ -21,7 +21,8 @@ def test_precisions_are_compared_and_nothing_is_published(site):
     assert not list(site.engines.glob("*/a@*"))
 
     table = site.trtd("compare", "a", "--precision", "int8").stdout.splitlines()
-    assert table[0].split() == ["PRECISION", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "LATENCY"]
+    headings = ["PRECISION", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "AGREEMENT", "LATENCY"]
+    assert table[0].split() == headings
     assert table[1].endswith("fails its gate")
     assert f"{int8['cosine']:.6f}" in table[1]
 

@@ -14,7 +14,8 @@ _RECALIBRATE = (
 
 
 class PrecisionInfo(NamedTuple):
-    min_cosine: float  # The accuracy gate's default.
+    min_cosine: float  # The accuracy gate's defaults.
+    min_agreement: float
     hint: str  # What to try when the gate fails.
     least_capability: int = 0  # Of the GPUs that have it.
     is_quantised: bool = False
@@ -26,33 +27,47 @@ class PrecisionInfo(NamedTuple):
 
 # Highest first. fp32 allows for TF32, which multiplies with no more digits than fp16 has.
 PRECISIONS: dict[str, PrecisionInfo] = {
-    "fp32": PrecisionInfo(0.999, "Try tf32 = false"),
+    "fp32": PrecisionInfo(0.999, 0.998, "Try tf32 = false"),
     # A fallback precision is written by the same code, so raise the quantised ones with these two.
     "fp16": PrecisionInfo(
-        0.99, 'Name the sensitive nodes in keep_fp32, or use precision = "fp32"', revision=2
+        0.99, 0.998, 'Name the sensitive nodes in keep_fp32, or use precision = "fp32"', revision=3
     ),
     "bf16": PrecisionInfo(
-        0.99, 'Name the sensitive nodes in keep_fp32, or use precision = "fp16"', 80
+        0.99,
+        0.98,
+        'Name the sensitive nodes in keep_fp32, or use precision = "fp16"',
+        80,
+        revision=2,
     ),
     "int8": PrecisionInfo(
-        0.9, _RECALIBRATE, is_quantised=True, needs_calibration=True, weights_only_cosine=0.99
+        0.9,
+        0.9,
+        _RECALIBRATE,
+        is_quantised=True,
+        needs_calibration=True,
+        weights_only_cosine=0.99,
+        revision=2,
     ),
     "fp8": PrecisionInfo(
         0.95,
+        0.9,
         _RECALIBRATE,
         89,
         is_quantised=True,
         needs_calibration=True,
         weights_only_cosine=0.98,
         fallback="fp16",
+        revision=2,
     ),
     "int4": PrecisionInfo(
+        0.9,
         0.9,
         'Give it more samples in calibration.data, or use precision = "int8" with '
         "weights_only = true",
         80,
         is_quantised=True,
         fallback="fp16",
+        revision=2,
     ),
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from trtd.base.accuracy import Criteria, lowest
 from trtd.base.concurrency import in_thread
 from trtd.base.precisions import PRECISIONS
 from trtd.builds import engines, graphs
@@ -65,11 +66,13 @@ async def gate(turn: BuildTurn, entry: Entry, graph: Graph) -> Verdict:
             break
     notes = tuple(dict.fromkeys(note for each in findings for note in each.notes))
     cosine = min((each.cosine for each in findings if each.cosine is not None), default=None)
-    last = findings[-1]
+    last, accuracy = findings[-1], lowest(each.accuracy for each in findings)
     error = last.error
     if last.is_inaccurate and graph.search_error:
         error = f"{error} {graph.search_error}"
-    return Verdict(error, notes, cosine, last.cure, last.is_inaccurate, last.fails_here)
+    return Verdict(
+        error, notes, cosine, last.cure, last.is_inaccurate, last.fails_here, accuracy=accuracy
+    )
 
 
 async def with_search(turn: BuildTurn, graph: Graph, verdict: Verdict) -> Verdict:
@@ -95,15 +98,16 @@ async def try_check(
 def _check(turn: BuildTurn, graph: Graph, profile: ProfileRanges, headroom: bool = False) -> Check:
     spec, settings = turn.spec, turn.spec.recipe.settings
     # A pool's builder has no gate of its own.
-    precision = spec.gate.precision if spec.gate and not graph.is_converted else settings.precision
+    criteria = spec.gate.criteria if spec.gate else Criteria(settings.precision)
+    if graph.is_converted:
+        criteria = structs.replace(criteria, precision=settings.precision)
     step = Check(
         original=graph.source.path,
         fixed=settings.fixed,
         profile=profile,
         data=turn.samples(spec.gate_data),
-        min_cosine=spec.gate.min_cosine if spec.gate else None,
+        criteria=criteria,
         converted=graph.path if graph.is_converted else None,
-        precision=precision,
         headroom=True,
         engine_runs=spec.runs_here,
     )
@@ -125,16 +129,8 @@ async def _compare(
     ran = await engines.run(turn, turn.stored(entry.main), "samples", profile["name"])
     if ran["verified"] != "outputs":
         return [of_graph, Finding(notes=tuple(ran["notes"]))]
-    outputs = CheckOutputs(
-        cases=str(cases), precision=spec.gate.precision, min_cosine=spec.gate.min_cosine
-    )
-    found = await turn.take(outputs, turn.folder / "compared")
-    # To ask for more than is usual must not take a serving engine away.
-    usual = PRECISIONS[spec.gate.precision].min_cosine
-    is_strict = (spec.gate.min_cosine or 0) > usual and (found.cosine or 0) >= usual
-    is_wrong = bool(found.error) and not is_strict
-    # No search can cure an engine whose graph passes.
-    return [of_graph, structs.replace(found, is_inaccurate=False, fails_here=is_wrong)]
+    outputs = CheckOutputs(cases=str(cases), criteria=spec.gate.criteria)
+    return [of_graph, await turn.take(outputs, turn.folder / "compared")]
 
 
 async def _keeping(
@@ -160,7 +156,7 @@ async def _search(turn: BuildTurn, graph: Graph, profile: ProfileRanges) -> Find
         calibration=turn.samples(spec.calibration),
         profile=profile,
         data=turn.samples(spec.gate_data),
-        min_cosine=spec.gate.min_cosine,
+        criteria=structs.replace(spec.gate.criteria, precision=spec.recipe.settings.precision),
         seconds=spec.gate.search_seconds,
         engine_runs=spec.runs_here,
     )

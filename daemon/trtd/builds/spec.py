@@ -227,11 +227,11 @@ def _spec(
     )
     runs_here = runs_on(recipe, target)
     gate, gate_data = None, None
-    if not partition and (converters or runs_here):
+    if not partition and (converters or runs_here or (build.verify and build.verify.data)):
         gate, gate_data = gate_for(recipe, model, build, target.gpu_name if runs_here else None)
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
-    if build.verify and not (gate or partition or build.verify.data):
+    if build.verify and not (gate or partition):
         notes.append(
             "verify has no effect: nothing is converted, and the engine cannot run here. "
             "Only a repair is proved with it"

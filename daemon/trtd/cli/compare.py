@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from trtd.app.single import Built, FailedGate
 from trtd.base import logs
+from trtd.base.accuracy import Accuracy
 from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import escape_controls
@@ -36,7 +37,17 @@ from trtd.models.discovery import SUFFIX, ModelFile, find_models
 from trtd.status.location import located, named_file, origin_of, without_models
 from trtd.store.manifest import Latency, Memory
 
-_HEADINGS = ("PRECISION", "PROFILE", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "LATENCY", "")
+_HEADINGS = (
+    "PRECISION",
+    "PROFILE",
+    "SIZE",
+    "WEIGHTS",
+    "ACTIVATIONS",
+    "COSINE",
+    "AGREEMENT",
+    "LATENCY",
+    "",
+)
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -48,6 +59,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     size: int | None = None
     memory: Memory = Memory()
     cosine: float | None = None  # None if nothing was converted, and the engine cannot run here.
+    accuracy: Accuracy | None = None
     latency: Latency | None = None
     error: str | None = None
     notes: tuple[str, ...] = ()
@@ -175,6 +187,7 @@ def _figures(precision: Precision, profile: str, built: Built) -> Figures:
         size=built.entry.size,
         memory=Memory(manifest.memory.weights, own.activations) if own else manifest.memory,
         cosine=built.verdict.cosine,
+        accuracy=built.verdict.accuracy,
         latency=(own or manifest).latency,
         error=built.verdict.error,
         notes=tuple(dict.fromkeys(built.notes)),
@@ -197,6 +210,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
         row.profile or "-",
         *("-" if size is None else format_size(size) for size in sizes),
         "-" if row.cosine is None else f"{row.cosine:.6f}",
+        f"{row.accuracy.agreement:.4f}" if row.accuracy else "-",
         str(row.latency or "-"),
         ("fails its gate" if row.key else "not built") if row.error else "",
     )
@@ -205,6 +219,9 @@ def _cells(row: Figures) -> tuple[str, ...]:
 def _remarks(rows: Sequence[Figures]) -> Iterator[str]:
     """Each once, with the precisions that it is true of."""
     remarks: dict[tuple[str, str], dict[str, None]] = {}
+    for row in rows:
+        if row.accuracy:
+            remarks.setdefault(("accuracy", str(row.accuracy)), {})[row.precision] = None
     for row in rows:
         for note in row.notes:
             remarks.setdefault(("note", note), {})[row.precision] = None

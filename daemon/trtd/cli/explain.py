@@ -74,11 +74,13 @@ def _published(entry: Entry, row: Row) -> Iterator[str]:
     manifest, host = entry.manifest, entry.manifest.built_with
     took = format_duration(manifest.build_seconds)
     place = f"{host.gpu}, driver {host.driver}" if host.gpu else "a host with no GPU"
-    cosine = "" if row.detail.cosine is None else f"; cosine {row.detail.cosine:.6f}"
+    cosine = "" if row.cosine is None else f"; cosine {row.cosine:.6f}"
     yield f"  key       {manifest.key}"
     yield f"  built     {manifest.built_at} in {took}, {format_size(entry.size)}"
     yield f"  on        {place}"
+    yield f"  precision {row.precision}"
     yield f"  verified  {manifest.verified}{cosine}"
+    yield f"  accuracy  {row.accuracy or 'nothing was compared'}"
     yield from _figures(manifest, row.profile)
 
 
@@ -171,7 +173,7 @@ def _explained(row: Row, layout: Layout) -> dict[str, object]:
     events = read_events(layout.history, row.slot)
     return {
         "manifest": entry.manifest if isinstance(entry, Entry) else None,
-        "cosine": row.detail.cosine,
+        "cosine": row.cosine,
         "differences": [
             {"field": field, "published": old, "wanted": new}
             for field, old, new in row.detail.differences

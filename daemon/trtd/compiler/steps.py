@@ -7,15 +7,18 @@ import importlib
 import pkgutil
 import time
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Struct
 
-from trtd.base.precisions import Precision
+from trtd.base.accuracy import Accuracy, Criteria
 from trtd.runtime import parent_link, protocol
 from trtd.runtime.failures import Refused, Unavailable
 from trtd.runtime.protocol import Cure, Fault, Piece, ProfileRanges
+
+if TYPE_CHECKING:
+    from trtd.compiler.verify.oracle import CaseSpec
 
 R = TypeVar("R")
 Settings = dict[str, Any]
@@ -191,6 +194,7 @@ class Finding(Struct, frozen=True):
     is_inaccurate: bool = False  # The error is of outputs that differ.
     fails_here: bool = False  # The error is of an engine that is wrong on this host.
     seconds: float | None = None  # That a search took.
+    accuracy: Accuracy | None = None
 
 
 class Comparing(Step[Finding], frozen=True, kw_only=True):
@@ -198,13 +202,13 @@ class Comparing(Step[Finding], frozen=True, kw_only=True):
     fixed: dict[str, Any]  # The inputs that are constants in all that is made from it.
     profile: ProfileRanges
     data: str | None
-    min_cosine: float | None
 
 
 class Prove(Comparing, frozen=True):
     """Is refused if the repair is not shown to be right."""
 
     task, heading, phase = "prove", "prove the repair", "proving the repair"
+    min_cosine: float | None
     repaired: str
     tolerance: Tolerance
 
@@ -234,7 +238,7 @@ class Check(Comparing, frozen=True):
 
     task, heading, phase = "check_graph", "check accuracy", "checking accuracy"
     converted: str | None
-    precision: Precision
+    criteria: Criteria
     headroom: bool  # A value that nearly overflows is a fault too, if it has a cure.
     engine_runs: bool
 
@@ -245,11 +249,8 @@ class Check(Comparing, frozen=True):
             Path(self.original),
             _path(self.converted),
             out,
-            precision=self.precision,
-            data=_path(self.data),
-            min_cosine=self.min_cosine,
-            shapes=self.profile["shapes"],
-            values=self.profile["values"],
+            _cases(self.data, self.profile),
+            self.criteria,
             headroom=self.headroom,
             engine_runs=self.engine_runs,
             fixed=self.fixed,
@@ -265,7 +266,7 @@ class Search(Step[Finding], frozen=True):
     calibration: str | None
     profile: ProfileRanges
     data: str | None
-    min_cosine: float | None
+    criteria: Criteria
     seconds: float
     engine_runs: bool
 
@@ -277,10 +278,8 @@ class Search(Step[Finding], frozen=True):
             Path(self.model),
             settings=self.settings,
             calibration=_path(self.calibration),
-            data=_path(self.data),
-            min_cosine=self.min_cosine,
-            shapes=self.profile["shapes"],
-            values=self.profile["values"],
+            spec=_cases(self.data, self.profile),
+            criteria=self.criteria,
             seconds=self.seconds,
             engine_runs=self.engine_runs,
         )
@@ -290,14 +289,12 @@ class Search(Step[Finding], frozen=True):
 class CheckOutputs(Step[Finding], frozen=True):
     task, heading, phase = "check_outputs", "compare the engine's outputs", "checking accuracy"
     cases: str
-    precision: Precision
-    min_cosine: float | None
+    criteria: Criteria
 
     def work(self, out: Path) -> Finding:
         from trtd.compiler.verify.verdicts import check_outputs
 
-        cases = Path(self.cases)
-        return _finding(check_outputs(cases, precision=self.precision, min_cosine=self.min_cosine))
+        return _finding(check_outputs(Path(self.cases), self.criteria))
 
 
 class Cut(Step[list[Piece]], frozen=True):
@@ -346,6 +343,12 @@ class WriteSample(Step[bool], frozen=True):
 
 def _finding(result: object) -> Finding:
     return msgspec.convert(result, Finding, from_attributes=True)
+
+
+def _cases(data: str | None, profile: ProfileRanges) -> "CaseSpec":
+    from trtd.compiler.verify.oracle import CaseSpec
+
+    return CaseSpec(_path(data), profile["shapes"], profile["values"])
 
 
 def _path(name: str | None) -> Path | None:

@@ -18,7 +18,6 @@ HardwareCompatibility = Literal["none", "ampere_plus", "same_compute_capability"
 DEFAULT_LEARNED_PROFILES = 16
 DEFAULT_MOST_ELEMENTS = 1 << 26
 DEFAULT_SEARCH_SECONDS = 600.0
-DEFAULT_MAX_SAMPLES = 10_000
 
 
 def parse_capability(value: object) -> int:

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from trtd.base.disk import Stamp
 from trtd.base.names import piece_name
+from trtd.base.precisions import Precision
 from trtd.base.text import listed, printable
 from trtd.builds.interface_notes import interface_notes
 from trtd.builds.job_status import JobStatus
@@ -20,8 +21,9 @@ from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.results import ReadResult
 from trtd.recipes import diff
+from trtd.recipes.gates import lowest_precision
 from trtd.status.report import WARNING, Progress, Row, RowDetail, Serving, State
-from trtd.store.entries import Damaged, Entry
+from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout
 
 SMALL_SHARE = 0.5
@@ -76,6 +78,9 @@ class RowBuilder:
         target = self.prober.targets.get(slot.target)
         is_idle = isinstance(state.desired, Idle)
         verdict = assessment.observed.verdict if assessment.observed.candidate == entry else None
+        accuracy = verdict.accuracy if verdict else None
+        if entry and assessment.observed.candidate != entry:
+            accuracy = Entries(self.layout).accuracy(entry.id)
         loadable = None if is_idle else staleness.is_loadable(state.published, target)
         if assessment.fails_here:
             loadable = False
@@ -109,6 +114,8 @@ class RowBuilder:
             drift=drift.value if drift else None,
             interface_changes=held.changes if held else state.interface_changes,
             engine_weight_share=placement.share if placement else None,
+            precision=_precision(state),
+            accuracy=accuracy,
             detail=RowDetail(
                 state.published.id if state.published else None,
                 entry.manifest.files[entry.manifest.main].size if entry else None,
@@ -116,7 +123,6 @@ class RowBuilder:
                 isinstance(action, Wait) and action.stuck,
                 is_idle,
                 isinstance(state.desired, Unbuildable),
-                verdict.cosine if verdict else None,
                 _sources(state, reading),
                 held.version if held else None,
                 origin=reading.found.source if reading else None,
@@ -137,6 +143,14 @@ class RowBuilder:
         main = state.spec.backend.main if state.spec else "model.engine"
         main = state.entry.manifest.main if state.entry else main
         return f"{self.layout.engines_dir}/{state.slot}/{main}" if state.published else None
+
+
+def _precision(state: SlotState) -> Precision | None:
+    """Of what it serves, or else of what it is to serve."""
+    spec, recipe = state.spec, state.entry.manifest.recipe if state.entry else None
+    if spec and (not recipe or recipe.has_model_of(spec.recipe)):
+        return lowest_precision(recipe or spec.recipe, spec.model.info)
+    return recipe.settings.precision if recipe else None
 
 
 def with_progress(row: Row, status: JobStatus | None) -> Row:

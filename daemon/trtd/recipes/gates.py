@@ -1,24 +1,28 @@
 """Which accuracy check an entry must pass."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct, structs
 
+from trtd.base.accuracy import DEFAULT_MAX_SAMPLES, Criteria
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.config.build import DEFAULT_SEARCH_SECONDS, BuildConfig, Verify
 from trtd.config.profiles import Range
+from trtd.models.info import ModelInfo
 from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import Recipe, fingerprint
 from trtd.recipes.settings import precision_of
 
-GATE_REVISION = 1
+GATE_REVISION = 2
+_COUNTS = ("vocab_size", "num_labels", "num_classes")
 
 
 class Gate(Struct, frozen=True):
     """It is in no key: changing it builds nothing."""
 
     revision: int
-    precision: Precision  # Decides the default tolerance.
+    criteria: Criteria
     data: str | None = None
-    min_cosine: float | None = None
     search_seconds: float = DEFAULT_SEARCH_SECONDS
     gpu: str | None = None  # The kind that the engine must run on. One plan may serve several.
 
@@ -46,17 +50,37 @@ class Search(Struct, frozen=True):
         return f"search-{fingerprint(self)[:16]}"
 
 
+def lowest_precision(recipe: Recipe, info: ModelInfo) -> Precision:
+    """A model may have come in a lower one than it is converted to."""
+    precisions = {recipe.settings.precision, precision_of(info)}
+    return next(precision for precision in reversed(PRECISIONS) if precision in precisions)
+
+
 def gate_for(
     recipe: Recipe, model: SourceModel, build: BuildConfig, gpu: str | None
 ) -> tuple[Gate, SourceFile | None]:
     verify = build.verify or Verify()
     path = verify.data or (build.calibration.data if build.calibration else None)
     data = model.data[path] if path else None
-    precisions = {recipe.settings.precision, precision_of(model.info)}
-    lowest = next(precision for precision in reversed(PRECISIONS) if precision in precisions)
+    lowest = lowest_precision(recipe, model.info)
     min_cosine = verify.min_cosine
     if min_cosine is None and recipe.settings.weights_only:
         min_cosine = PRECISIONS[lowest].weights_only_cosine
     seconds = build.precision_search_timeout or DEFAULT_SEARCH_SECONDS
     digest = data.sha256 if data else None
-    return Gate(GATE_REVISION, lowest, digest, min_cosine, seconds, gpu), data
+    own = PRECISIONS[recipe.settings.precision]
+    is_fitted = (
+        own.is_quantised
+        and not own.needs_calibration
+        and digest == recipe.settings.calibration_data
+    )
+    most = verify.max_samples or DEFAULT_MAX_SAMPLES
+    classes = _classes(model.hints.facts.get("config.json", {}))
+    criteria = Criteria(lowest, min_cosine, verify.min_agreement, most, classes, is_fitted)
+    return Gate(GATE_REVISION, criteria, digest, seconds, gpu), data
+
+
+def _classes(facts: Mapping[str, int]) -> tuple[int, ...]:
+    counts = {count for key, count in facts.items() if key.endswith(_COUNTS)}
+    labels = (index + 1 for key, index in facts.items() if key.startswith("label2id."))
+    return tuple(sorted({*counts, max(labels, default=0)} - {0}))

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from trtd.base import disk
+from trtd.base.accuracy import Accuracy
 from trtd.base.disk import Stamp
 from trtd.base.text import timestamp
 from trtd.store.layout import Slot
@@ -49,7 +50,6 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     stuck: bool = False  # Waiting will not help until someone acts.
     idle: bool = False  # It waits for requests, and lacks nothing.
     unbuildable: bool = False  # It has no recipe, so its key is that of its old engine.
-    cosine: float | None = None
     # The model's files as last read, so that a reader can tell whether this row still holds.
     sources: dict[str, tuple[Stamp | None, str | None]] = {}
     held: str | None = None  # The digest of the model that waits to be accepted.
@@ -80,6 +80,13 @@ class Row(Struct, frozen=True):
     engine_weight_share: float | None = None  # Of a partitioned model.
     held_for: tuple[HoldKind, ...] = ()
     drift: float | None = None  # Of the held engine, or else of the published one.
+
+    precision: str | None = None
+    accuracy: Accuracy | None = None  # Of what it serves. None if nothing was compared.
+
+    @property
+    def cosine(self) -> float | None:
+        return self.accuracy.cosine if self.accuracy else None
 
     @property
     def slot(self) -> Slot:

@@ -64,7 +64,8 @@ def _showing(row: Row, entry: Entry, layout: Layout) -> Row:
     main = entry.manifest.main
     detail = RowDetail(entry.id, entry.manifest.files[main].size, sources=row.detail.sources)
     path = str(layout.link(row.slot) / main)
-    row = structs.replace(row, held=False, held_for=(), drift=None)
+    row = structs.replace(row, held=False, held_for=(), drift=None, accuracy=None)
+    row = structs.replace(row, precision=entry.manifest.recipe.settings.precision)
     return structs.replace(row, path=path, progress=None, detail=detail, engine_weight_share=None)
 
 

@@ -18,6 +18,7 @@ from msgspec import Struct, structs
 
 from trtd.backends.base import HEADER_BYTES
 from trtd.base import audience, disk, runtime_cache
+from trtd.base.accuracy import Accuracy
 from trtd.base.audience import PRIVATE, Audience
 from trtd.base.scratch import claimed_folder
 from trtd.models.access import has_writer
@@ -60,6 +61,7 @@ class Verdict(Struct, frozen=True):
     seconds: float | None = None  # That a search took.
     drift: float | None = None
     format: int = 1
+    accuracy: Accuracy | None = None
 
 
 # The verdict that marks an entry as permanently damaged.
@@ -134,6 +136,18 @@ class Entries:
             return msgspec.json.decode(_read(self._beside(id, check)), type=Verdict)
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return None
+
+    def accuracy(self, id: str) -> Accuracy | None:
+        """What the latest check that compared it found, whatever the settings are now."""
+        folder = self._layout.entries / id
+        with contextlib.suppress(FileNotFoundError):
+            for path in sorted(folder.parent.glob(f"{folder.name}.*.json"), key=os.path.getmtime)[
+                ::-1
+            ]:
+                found = self.verdict(id, path.stem.removeprefix(f"{folder.name}."))
+                if found and found.accuracy:
+                    return found.accuracy
+        return None
 
     def save_verdict(self, id: str, check: str, verdict: Verdict) -> None:
         self._write(path := Path(self._beside(id, check)), verdict)

@@ -14,6 +14,7 @@ from trtd.app.selftest.report import Outcome, Step
 from trtd.backends import backend_named
 from trtd.backends.readings import Target
 from trtd.base import disk
+from trtd.base.accuracy import Limits
 from trtd.base.errors import TrtdError
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.builds import engines
@@ -23,7 +24,8 @@ from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import BuildTurn, Job, TargetStep
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable, make_spec
 from trtd.builds.timing_cache import TimingCache
-from trtd.compiler.verify.comparison import UnstableOutputs, compare
+from trtd.compiler.verify.comparison import Answers, compare
+from trtd.compiler.verify.measures import Purpose
 from trtd.config.build import BuildConfig, Calibration
 from trtd.config.schema import Config
 from trtd.config.units import format_size
@@ -228,7 +230,9 @@ class TargetSteps:
         expected = load_arrays(self.config.models_dir / f"{bound}.expected.npz")
         actual = load_arrays(turn.folder / protocol.SAMPLES / f"{bound}.actual.npz")
         least = PRECISIONS[turn.spec.recipe.settings.precision].min_cosine
-        found = compare([expected], [actual], least, UnstableOutputs())
+        found = compare(
+            [Answers(expected, actual)], Limits(least), dict.fromkeys(expected, Purpose())
+        )
         if found.fault:
             raise TrtdError(f"it differs from ONNX Runtime: {found.fault}")
         return f"cosine {found.cosine:.6f} against ONNX Runtime"

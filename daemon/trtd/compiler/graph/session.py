@@ -1,8 +1,9 @@
-"""Runs a model on the CPU with ONNX Runtime, exactly as it is written."""
+"""Runs a model on the CPU with ONNX Runtime, exactly as it is written, but for a seed."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import onnx.parser
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from onnx import ModelProto, ValueInfoProto
 
 from trtd.compiler.graph.constants import check_constant_sizes
+from trtd.compiler.graph.operators import RANDOM
 from trtd.compiler.graph.storage import read_model, stored_tensors, to_proto, write_model
 from trtd.compiler.graph.structure import walk
 from trtd.runtime import parent_link
@@ -25,11 +27,17 @@ class CannotRunGraph(Exception):
     """ONNX Runtime cannot load the model, or cannot run it on these inputs."""
 
 
+class CannotLoadGraph(CannotRunGraph):
+    """No other inputs would help."""
+
+
 class Session:
     def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
         check_constant_sizes(model)
         self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph))
+        if is_random := any(map(_draws, walk(model.graph))):
+            model = _seeded(model)
         on_disk = (each for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor))
         folder, proto = next((str(each.base_dir) for each in on_disk), "."), to_proto(model)
         declared = [output.name for output in proto.graph.output]
@@ -43,16 +51,33 @@ class Session:
         del proto  # It has a copy of each weight that is not on disk.
         import onnxruntime  # Slow to import, and a trace of shapes seldom needs it.
 
-        with _translated_errors():
-            self._session = onnxruntime.InferenceSession(
-                serialised, _options(folder), providers=["CPUExecutionProvider"]
-            )
+        cpu = ["CPUExecutionProvider"]
+        start = partial(onnxruntime.InferenceSession, serialised, _options(folder), providers=cpu)
+        with _translated_errors(CannotLoadGraph):
+            self._session = start()
+        # Only a new session draws the same numbers again.
+        self._restart = start if is_random else None
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         size = sum(array.nbytes for array in inputs.values())
         with parent_link.limited_run(size, self._has_loop), _translated_errors():
-            results = self._session.run(self._outputs, dict(inputs))
+            session = self._restart() if self._restart else self._session
+            results = session.run(self._outputs, dict(inputs))
         return dict(zip(self._outputs, results, strict=True))
+
+
+def _draws(node: ir.Node) -> bool:
+    """Dropout draws only in training, which its third input switches on."""
+    return node.op_type in RANDOM or (node.op_type == "Dropout" and any(node.inputs[2:]))
+
+
+def _seeded(model: ir.Model) -> ir.Model:
+    """With one seed, two graphs draw the same numbers."""
+    model = model.clone()
+    for node in filter(_draws, walk(model.graph)):
+        is_whole = node.op_type == "Dropout"
+        node.attributes.add(ir.AttrInt64("seed", 1) if is_whole else ir.AttrFloat32("seed", 1.0))
+    return model
 
 
 def _options(folder: str) -> object:
@@ -78,7 +103,7 @@ def _options(folder: str) -> object:
 
 
 @contextmanager
-def _translated_errors() -> Iterator[None]:
+def _translated_errors(kind: type[CannotRunGraph] = CannotRunGraph) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError):
@@ -89,7 +114,7 @@ def _translated_errors() -> Iterator[None]:
             raise MemoryError(text) from error
         without_code = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
         without_source = re.sub(r"\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\) )?", "", without_code)
-        raise CannotRunGraph(without_source[:400].rstrip(". ")) from error
+        raise kind(without_source[:400].rstrip(". ")) from error
 
 
 def save(source: Path, out: Path, name: str) -> None:

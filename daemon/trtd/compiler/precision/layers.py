@@ -11,10 +11,14 @@ import onnx_ir as ir
 
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.compiler.graph.labels import label
-from trtd.compiler.graph.structure import Constants, name_of
+from trtd.compiler.graph.operators import MEASURING
+from trtd.compiler.graph.structure import Constants, name_of, reads
 from trtd.runtime.arrays import Array
 
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MOST_COLOURS = 4
+_MOST_SPARED = 0.75  # Of all layers' weights. Past this, the model is little else.
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,32 @@ def find_layers(nodes: Iterable[ir.Node], weights: Constants, format: Format) ->
         )
         for node, axis, size, block in found
     ]
+
+
+def spared_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
+    """The output layers, whose error no later layer averages out, and the filters of raw pixels.
+
+    Those have a few weights each, which must cancel exactly on a flat area.
+    """
+    layers = {
+        node: weights[node.inputs[1]]
+        for node in graph
+        if node.op_type in _WEIGHTED and node.inputs[1] in weights and node.inputs[0] not in weights
+    }
+    followed: set[ir.Value] = set()
+    for node in reversed(graph):
+        is_followed = node.op_type not in MEASURING and not followed.isdisjoint(node.outputs)
+        if is_followed or node in layers:
+            followed.update(reads(node))
+    spared = {node for node in layers if node.outputs[0] not in followed}
+    spared.update(
+        node
+        for node, weight in layers.items()
+        if node.op_type == "Conv"
+        and weight.shape.numpy()[1] * node.attributes.get_int("group", 1) <= _MOST_COLOURS
+    )
+    total = sum(weight.size for weight in layers.values())
+    return spared if sum(layers[node].size for node in spared) <= _MOST_SPARED * total else set()
 
 
 def _channel_axis(node: ir.Node, rank: int) -> int | None:

@@ -1,7 +1,7 @@
 """Puts Q/DQ nodes before the layers that carry weights, and the rest in the fallback precision.
 
-Biases and outputs are left alone, as are other operators: quantising those makes transformers give
-garbage.
+Biases and results are left alone, as are other operators: quantising those makes transformers give
+garbage. So are the model's output layers.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -29,7 +29,7 @@ from trtd.compiler.graph.structure import (
 from trtd.compiler.precision.calibration import Method, calibrate, measure_moments
 from trtd.compiler.precision.halves import BF16, HALVES, Half, half_of, original_name
 from trtd.compiler.precision.halving import raise_for_bf16, require_opset, to_half
-from trtd.compiler.precision.layers import Format, Layer, find_layers, formats
+from trtd.compiler.precision.layers import Format, Layer, find_layers, formats, spared_layers
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -82,7 +82,10 @@ class Quantisation:
             raise_for_bf16(model)
 
         weights = constants(model.graph)
-        self.layers = self._find(model.graph, weights)
+        spared = spared_layers(model.graph, weights)
+        self.layers = self._find((node for node in model.graph if node not in spared), weights)
+        if not self.layers and not self.weights_only:  # Its samples will show what that costs.
+            self.layers = self._find(model.graph, weights)
         limits, moments = {}, {}
         if data and not self.weights_only:
             if not self.layers:
@@ -132,6 +135,7 @@ class Quantisation:
         count = f"{len(layers)} of the graph's layers"
         if not self.layers:
             notes = [f"{name} has no effect, and the graph is in {rest}: {self._takes()}"]
+            notes[0] += ", and spares the output layers"
         elif not self.weights_only:
             notes = [f"{name}: quantised {count}, calibrated by {self._method}"]
         else:

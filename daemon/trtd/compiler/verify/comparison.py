@@ -1,243 +1,348 @@
-"""Judges outputs against the reference: as a whole, and channel by channel. Needs only NumPy."""
+"""Judges outputs against the original's, by their cosine and by their agreement.
 
-import json
+Cases are taken a group at a time, so any number of them fits in memory. Needs only NumPy.
+"""
+
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
+from trtd.base.accuracy import Limits
 from trtd.base.precisions import MASK_BELOW
+from trtd.compiler.verify import measures
+from trtd.compiler.verify.boxes import Detector, find_detector, of_boxes
+from trtd.compiler.verify.cosine import Channel, Pair, cosine, worst_channel
+from trtd.compiler.verify.measures import Measure, Purpose
+from trtd.compiler.verify.measures import Outputs as Outputs
 from trtd.runtime.arrays import Array
 
-Outputs = Mapping[str, Array]
-
-# One channel is noisier than the whole, so it may be this many times as far from 1.
-_CHANNEL_FACTOR = 6
-
-Pair = tuple[Array, Array]  # expected and actual, of one shape
-
-_NOISE = 1e-5  # values this small are not told from zero
-_SLACK = 0.5  # of a typical channel's size: what any channel may be off by without scoring badly
-_NEARLY_CONSTANT = 0.99  # a channel's least value over its greatest
-_FEWEST_VALUES = 4  # fewer say nothing about a channel
+# One channel, or one sample, is noisier than the whole, so it may be this many times as far from 1.
+_PART_FACTOR = 6
+# Made-up inputs may hardly move an output, and then a kernel's own rounding would look large.
+LEAST_VARIATION = 0.03
+NO_SCORES: Outputs = MappingProxyType({})
+_GROUP_BYTES = 64 << 20
+_WORST_CASES = 4
 
 
-@dataclass(frozen=True)
-class UnstableOutputs:
-    random: tuple[str, ...] = ()  # any values
-    ranked: tuple[str, ...] = ()  # another order, since near ties fall either way
-    counted: tuple[str, ...] = ()  # another shape, since values decide it
+class Answers(NamedTuple):
+    """To one case."""
 
-    @classmethod
-    def load(cls, path: Path) -> "UnstableOutputs":
-        stored = json.loads(path.read_text())
-        return cls(**{kind: tuple(names) for kind, names in stored.items()})
-
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
+    expected: Outputs
+    actual: Outputs
+    scores: Outputs = NO_SCORES  # The original's, that its labels were chosen from.
 
 
 @dataclass(frozen=True)
 class Comparison:
     fault: str | None = None
-    passes_at: float | None = None  # a min_cosine that would let the fault through
-    cosine: float | None = None
+    passes_at: Limits | None = None  # The highest limits that it meets, if any would do.
+    cosine: float | None = None  # The lowest of any whole output.
+    agreement: float | None = None  # From 0 to 1. None if nothing was compared.
+    summary: str = ""
     notes: tuple[str, ...] = ()
+    worst_cases: tuple[int, ...] = ()
+    # Outputs in which these cases would show only a gross fault, and none at all.
+    untelling: tuple[str, ...] = ()
+    uncompared: tuple[str, ...] = ()
+
+    def strain(self, limits: Limits) -> float:
+        """The share of the allowed error that it takes. It fails above 1."""
+        if not self.passes_at:
+            return math.inf if self.fault else 0.0
+        pairs = zip(self.passes_at, limits, strict=True)
+        return max((1 - a) / max(1 - b, 1e-12) for a, b in pairs if a is not None and b is not None)
+
+
+class _Unlike(Exception):
+    """No limit would let it pass."""
+
+    def __init__(self, fault: str, case: int) -> None:
+        super().__init__(fault)
+        self.case = case
+
+
+@dataclass
+class _Output:
+    """What is known so far of one output."""
+
+    name: str
+    purpose: Purpose
+    cosine: float | None = None
+    channel: Channel | None = None
+    measures: dict[object, tuple[Measure, list[int]]] = field(
+        default_factory=dict
+    )  # And its cases.
+    notes: dict[str, None] = field(default_factory=dict)
+    has_values: bool = False  # That are finite, and more than a list's padding.
+    has_places: bool = False
+
+    @property
+    def subject(self) -> str:
+        return f'output "{self.name}"'
+
+    def add(self, found: Iterable[Measure], cases: list[int]) -> None:
+        for measure in found:
+            if known := self.measures.get(kind := measure.phrase.__code__):
+                known[0].add(measure)
+                known[1].extend(cases)
+            else:
+                self.measures[kind] = measure, list(cases)
+
+    @property
+    def is_blank(self) -> bool:
+        """An output that is empty by its shape alone has nothing to get wrong."""
+        return (self.has_places or self.purpose.is_counted) and not self.has_values
+
+    def note(self, text: str) -> None:
+        self.notes[f"{self.subject} {text}"] = None
+
+    @property
+    def least_cosine(self) -> float:
+        """The highest `min_cosine` that it meets."""
+        whole = 1.0 if self.cosine is None else self.cosine
+        return min(whole, _whole_for(self.channel.similarity)) if self.channel else whole
+
+    @property
+    def agreement(self) -> float:
+        return min((_agreement(measure) for measure, _ in self.measures.values()), default=1.0)
+
+    def cosine_fault(self, least: float) -> str:
+        fact = f"{self.subject} has cosine {self.cosine:.6f}"
+        if not self.channel or (self.cosine or 0) < least:
+            return f"{fact}, below {least}"
+        return (
+            f"{fact} as a whole, but channel {self.channel.index} of axis {self.channel.axis} "
+            f"scores {self.channel.similarity:.4f}, below {_part_for(least):g}"
+        )
+
+    def agreement_fault(self, least: float) -> str:
+        measure, cases = min(self.measures.values(), key=lambda each: _agreement(each[0]))
+        fact = f"{self.subject} has agreement {self.agreement:.4f}, below {least:g}"
+        if 1 - measure.loss >= least:
+            fact += f", because of case {cases[int(np.argmax(measure.worst))] + 1}"
+        return f"{fact}: {measure.phrase(measure)}"
 
 
 def compare(
-    expected: Sequence[Outputs],
-    actual: Sequence[Outputs],
-    min_cosine: float,
-    unstable: UnstableOutputs,
+    cases: Iterable[Answers],
+    limits: Limits,
+    purposes: Mapping[str, Purpose],
+    least_variation: float = LEAST_VARIATION,
 ) -> Comparison:
-    """The worst fault among the outputs, if any, and the lowest whole-tensor cosine."""
-    comparisons = []
-    for name in expected[0]:
-        if all(name in outputs for outputs in actual):
-            pairs = [(one[name], other[name]) for one, other in zip(expected, actual, strict=True)]
-            comparisons.append(_judge(name, pairs, min_cosine, unstable))
-        else:
-            comparisons.append(Comparison(f'output "{name}" is missing'))
-    worst = min(
-        (each for each in comparisons if each.fault),
-        key=lambda each: -math.inf if each.passes_at is None else each.passes_at,
-        default=Comparison(),
-    )
-    lowest = min((each.cosine for each in comparisons if each.cosine is not None), default=None)
-    notes = tuple(note for each in comparisons for note in each.notes)
-    return Comparison(worst.fault, worst.passes_at, lowest, notes)
+    """An output counts as varying by `least_variation` of its size, at least."""
+    outputs = {name: _Output(name, purpose) for name, purpose in purposes.items()}
+    detector = None
+    try:
+        for group in _groups(cases):
+            detector = detector or find_detector([x.expected for x in group.values()], purposes)
+            _add_group(outputs, group, detector, least_variation)
+    except _Unlike as unlike:
+        return Comparison(str(unlike), agreement=0.0, worst_cases=(unlike.case,))
+    notes = tuple(note for each in outputs.values() for note in each.notes)
+    if not (judged := [each for each in outputs.values() if each.measures]):
+        return Comparison(notes=notes, uncompared=tuple(outputs))
 
-
-def _judge(
-    name: str, pairs: list[Pair], min_cosine: float, unstable: UnstableOutputs
-) -> Comparison:
-    subject = f'output "{name}"'
-    if name in unstable.random:
-        return Comparison(notes=(f"{subject} depends on a random operator, and was not compared",))
-    for expected, actual in pairs:
-        if expected.shape != actual.shape and name not in unstable.counted:
-            return Comparison(
-                f"{subject} has shape {list(actual.shape)}, not {list(expected.shape)}"
-            )
-    notes: tuple[str, ...] = ()
-    if misshapen := sum(expected.shape != actual.shape for expected, actual in pairs):
-        cases = f"{misshapen} of {len(pairs)} cases"
-        notes = (f"{subject} was not compared in {cases}, where its values gave it another shape",)
-    pairs = [pair for pair in pairs if pair[0].shape == pair[1].shape and pair[0].size]
-    if not pairs:
-        return Comparison(notes=notes or (f"{subject} was empty in every case",))
-
-    measure = _measure_floats if pairs[0][0].dtype.kind == "f" else _measure_integers
-    comparison = measure(subject, pairs, min_cosine)
-    if comparison.passes_at is not None and name in unstable.ranked:
-        comparison = _in_any_order(subject, pairs, min_cosine) or comparison
+    by_cosine = min(judged, key=lambda each: each.least_cosine)
+    by_agreement = min(judged, key=lambda each: each.agreement)
+    agreement, fault = by_agreement.agreement, None
+    if limits.agreement is None:
+        least = _part_for(limits.cosine)
+        passes_at = Limits(min(by_cosine.least_cosine, _whole_for(agreement)))
+    else:
+        least, passes_at = limits.agreement, Limits(by_cosine.least_cosine, agreement)
+    if by_cosine.least_cosine < limits.cosine:
+        fault = by_cosine.cosine_fault(limits.cosine)
+    elif agreement < least - 1e-12:
+        fault = by_agreement.agreement_fault(least)
     return Comparison(
-        comparison.fault, comparison.passes_at, comparison.cosine, notes + comparison.notes
+        fault,
+        passes_at,
+        min((each.cosine for each in judged if each.cosine is not None), default=None),
+        agreement,
+        _summary(judged),
+        notes,
+        _worst_cases(judged),
+        tuple(each.name for each in judged if not _first(each).is_telling),
+        tuple(name for name, each in outputs.items() if each.is_blank),
     )
 
 
-def _in_any_order(subject: str, pairs: list[Pair], min_cosine: float) -> Comparison | None:
-    if pairs[0][0].dtype.kind != "f":
-        return Comparison(notes=(f"{subject} differs, as ranked indices or labels may",))
-    for axis in range(pairs[0][0].ndim):
-        ordered = [(np.sort(expected, axis), np.sort(actual, axis)) for expected, actual in pairs]
-        comparison = _measure_floats(subject, ordered, min_cosine)
-        if not comparison.fault:
-            note = f"{subject} is ranked, and matches only when its order is ignored"
-            return Comparison(cosine=comparison.cosine, notes=(note,))
-    return None
+def size_of(*tensors: Outputs) -> int:
+    return sum(values.nbytes for each in tensors for values in each.values())
 
 
-def _measure_floats(subject: str, pairs: list[Pair], min_cosine: float) -> Comparison:
-    finite = []
-    for expected, actual in pairs:
-        expected, actual = _at_least_fp32(expected), _at_least_fp32(actual)
-        # Where both sides hold a mask, its size would drown everything else.
-        masked = (expected <= MASK_BELOW) & (actual <= -1e4) & (expected == expected.min())
-        compared = np.isfinite(expected) & ~masked
-        if not np.isfinite(actual[compared]).all():
-            return Comparison(f"{subject} has infinities or NaN where the original has none")
-        if not compared.all():  # An output may be too large to copy for nothing.
-            expected, actual = np.where(compared, expected, 0), np.where(compared, actual, 0)
-        finite.append((expected, actual))
-    notes: tuple[str, ...] = ()
-    if not all(np.isfinite(expected).all() for expected, _ in pairs):
-        notes = (f"the original's {subject} has infinities or NaN, which were not compared",)
+def _groups(cases: Iterable[Answers]) -> Iterator[dict[int, Answers]]:
+    """By the number of each case."""
+    group, size = {}, 0
+    for index, case in enumerate(cases):
+        group[index] = case
+        if (size := size + size_of(*case)) >= _GROUP_BYTES:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
 
-    whole = cosine(finite)
-    channel = worst_channel(finite)
-    passes_at = min(whole, _cosine_allowing(channel.similarity)) if channel else whole
-    fault = None
-    if whole < min_cosine:
-        fault = f"{subject} has cosine {whole:.6f}, below {min_cosine}"
-    elif channel and passes_at < min_cosine:
-        fault = (
-            f"{subject} has cosine {whole:.6f} as a whole, but channel {channel.index} of axis "
-            f"{channel.axis} scores {channel.similarity:.4f}, below {_channel_floor(min_cosine):g}"
+
+def _add_group(
+    outputs: Mapping[str, _Output],
+    group: Mapping[int, Answers],
+    detector: Detector | None,
+    least_variation: float,
+) -> None:
+    pairs = {name: _pairs(output, group) for name, output in outputs.items()}
+    listed: list[str] = []  # These hold one list of detections, which is judged as a whole.
+    if detector:
+        purpose = outputs[detector.boxes].purpose
+        sides = [x.expected for x in group.values()], [x.actual for x in group.values()]
+        boxes = of_boxes(detector, *sides, is_cut=purpose.is_ranked or purpose.is_counted)
+        outputs[detector.boxes].add([boxes], list(group))
+        listed = detector.outputs if purpose.is_ranked or purpose.is_counted else []
+    for name, output in outputs.items():
+        if name not in listed and output.purpose.is_counted:
+            output.add([_of_counts(name, group.values())], list(group))
+        if not (cases := list(pairs[name])):
+            continue
+        same, purpose = list(pairs[name].values()), output.purpose
+        if not (are_labels := _are_labels(purpose, same[0][0])):
+            same = _add_cosine(output, same)
+        if name in listed:
+            continue
+        if are_labels:
+            known = (group[case].scores for case in cases)
+            scores = [each[purpose.chosen_by] for each in known if purpose.chosen_by in each]
+            output.add([measures.of_labels(same, purpose, scores)], cases)
+        elif purpose.kind == "scores":
+            output.add(measures.of_scores(same, purpose, least_variation), cases)
+        elif purpose.kind == "embedding" and same[0][0].ndim > 1:
+            output.add(measures.of_embeddings(same, least_variation), cases)
+        else:
+            output.add([measures.of_values(same, least_variation)], cases)
+            if purpose.may_be_scores:
+                output.add([measures.of_differences(same, least_variation)], cases)
+
+
+def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:
+    """Of the cases in which both sides have values of one shape, made finite."""
+    pairs, purpose = {}, output.purpose
+    for index, case in group.items():
+        if output.name not in case.actual:
+            raise _Unlike(f"{output.subject} is missing", index)
+        expected, actual = case.expected[output.name], case.actual[output.name]
+        if expected.shape != actual.shape and not purpose.is_counted:
+            shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
+            raise _Unlike(f"{output.subject} has shape {shapes}", index)
+        is_listed = purpose.is_ranked and purpose.kind == "boxes"
+        output.has_places |= expected.size > 0
+        output.has_values = output.has_values or bool(
+            (expected if is_listed else np.isfinite(expected)).any()
         )
-    return Comparison(fault, passes_at if fault else None, whole, notes)
+        if expected.shape == actual.shape and expected.size:
+            pairs[index] = expected, actual
+            if not _are_labels(purpose, expected):
+                pairs[index] = _finite(output, expected, actual, index)
+    return pairs
 
 
-def _measure_integers(subject: str, pairs: list[Pair], min_cosine: float) -> Comparison:
-    """Labels and flags have no direction, so count how many are equal."""
-    count = sum(expected.size for expected, _ in pairs)
-    wrong = sum(int(np.count_nonzero(expected != actual)) for expected, actual in pairs)
-    passes_at = _cosine_allowing(1 - wrong / count)
-    one_near_tie = wrong == 1 and count > 1
-    if passes_at >= min_cosine or one_near_tie:
-        return Comparison()
-    needed = f"{_channel_floor(min_cosine):.1%} must be equal"
-    return Comparison(f"{subject} differs in {wrong} of {count} values, and {needed}", passes_at)
+def _are_labels(purpose: Purpose, values: Array) -> bool:
+    return bool(purpose.chosen_by) or (purpose.kind != "values" and values.dtype.kind != "f")
 
 
-def _at_least_fp32(values: Array) -> Array:
-    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+def _finite(output: _Output, expected: Array, actual: Array, index: int) -> Pair:
+    expected, actual = (
+        x.astype(np.promote_types(x.dtype, "f4"), copy=False) for x in (expected, actual)
+    )
+    # Where both sides hold a mask, its size would drown everything else.
+    masked = (expected <= MASK_BELOW) & (actual <= -1e4) & (expected == expected.min())
+    compared = np.isfinite(expected) & ~masked
+    if not np.isfinite(actual[compared]).all():
+        fault = f"has infinities or NaN in case {index + 1}, where the original has none"
+        raise _Unlike(f"{output.subject} {fault}", index)
+    if compared.all():  # An output may be too large to copy for nothing.
+        return expected, actual
+    if not (compared | masked).all():
+        output.note("has infinities or NaN in the original, which were not compared")
+    filler = expected[compared].min(initial=0) if output.purpose.kind == "scores" else 0
+    return np.where(compared, expected, filler), np.where(compared, actual, filler)
 
 
-def _channel_floor(min_cosine: float) -> float:
-    return 1 - _CHANNEL_FACTOR * (1 - min_cosine)
+def _add_cosine(output: _Output, pairs: list[Pair]) -> list[Pair]:
+    """Returns the pairs, sorted along the axis that suits them best if they are ranked."""
+    orders = [pairs]
+    for axis in range(pairs[0][0].ndim if output.purpose.is_ranked else 0):
+        orders.append([(np.sort(one, axis), np.sort(other, axis)) for one, other in pairs])
+    found = [_Output(output.name, output.purpose, cosine(x), worst_channel(x)) for x in orders]
+    best = max(range(len(found)), key=lambda index: round(found[index].least_cosine, 5))
+    if best:
+        output.note("is ranked, and was compared in any order")
+    new = found[best]
+    output.cosine = min(x for x in (output.cosine, new.cosine) if x is not None)
+    channels = filter(None, (output.channel, new.channel))
+    output.channel = min(channels, key=lambda each: each.similarity, default=None)
+    return orders[best]
 
 
-def _cosine_allowing(similarity: float) -> float:
-    return 1 - (1 - similarity) / _CHANNEL_FACTOR
+def _of_counts(name: str, cases: Iterable[Answers]) -> Measure:
+    """A near tie may give one result more or less."""
+    measure = Measure(lambda m: f"as many results in {m.same} of {m.count} cases")
+    for case in cases:
+        sizes = zip(case.expected[name].shape, case.actual[name].shape, strict=False)
+        shares = (max(abs(one - other) - 1, 0) / max(one, other, 1) for one, other in sizes)
+        measure.record(np.array(max(shares, default=0) ** 2))
+        measure.count += 1
+        measure.same += case.expected[name].shape == case.actual[name].shape
+    measure.is_telling = any(case.expected[name].size for case in cases)
+    return measure
 
 
-@dataclass(frozen=True)
-class Channel:
-    axis: int
-    index: int
-    similarity: float
+def _agreement(measure: Measure) -> float:
+    return max(min(1 - measure.loss, _whole_for(1 - max(measure.worst))), 0.0)
 
 
-def cosine(pairs: Sequence[Pair]) -> float:
-    """Over all the cases together, since that of a single small output is little but its sign."""
-    count = sum(expected.size for expected, _ in pairs)
-    rows = [(expected.reshape(1, -1), actual.reshape(1, -1)) for expected, actual in pairs]
-    expected_energy = sum(_dot(expected, expected).item() for expected, _ in rows)
-    actual_energy = sum(_dot(actual, actual).item() for _, actual in rows)
-    if not expected_energy or not actual_energy:
-        return float(max(expected_energy, actual_energy) <= count * _NOISE**2)
-    shared = sum(_dot(expected, actual).item() for expected, actual in rows)
-    return float(np.clip(shared / math.sqrt(expected_energy) / math.sqrt(actual_energy), -1, 1))
+def _first(output: _Output) -> Measure:
+    return next(iter(output.measures.values()))[0]
 
 
-def worst_channel(pairs: Sequence[Pair]) -> Channel | None:
-    """Nothing says which axis holds the channels, so try the second and the last."""
-    found = []
-    for axis, expected, actual in _by_channel(pairs):
-        if expected.size and expected.shape[1] >= _FEWEST_VALUES:
-            similarities = _similarities(expected, actual)
-            index = int(similarities.argmin())
-            found.append(Channel(axis, index, float(similarities[index])))
-    return min(found, key=lambda channel: channel.similarity, default=None)
+def _summary(outputs: Sequence[_Output]) -> str:
+    """Of the outputs whose purpose is known, or else of the worst."""
+    known = [each for each in outputs if each.purpose.kind != "values"]
+    shown = sorted(known or outputs, key=lambda each: each.agreement)[: 2 if known else 1]
+    phrases = [_first(each).phrase(_first(each)) for each in shown]
+    if len(outputs) == 1:
+        return phrases[0]
+    return "; ".join(f'"{x.name}": {phrase}' for x, phrase in zip(shown, phrases, strict=True))
 
 
-def _by_channel(pairs: Sequence[Pair]) -> Iterator[tuple[int, Array, Array]]:
-    """An axis, and both sides with one row for each of its channels across all the cases."""
-    groups: defaultdict[tuple[int, int], list[Pair]] = defaultdict(list)
-    for expected, actual in pairs:
-        if expected.ndim < 2:  # a single channel
-            expected, actual = expected.reshape(-1, 1), actual.reshape(-1, 1)
-        for axis in sorted({1, expected.ndim - 1}) if expected.size else ():
-            groups[axis, expected.shape[axis]].append((expected, actual))
-    for (axis, count), group in groups.items():
-        rows = [[np.moveaxis(side, axis, 0).reshape(count, -1) for side in pair] for pair in group]
-        sides = list(map(np.hstack, zip(*rows, strict=True))) if rows[1:] else rows[0]
-        yield axis, sides[0], sides[1]
+def _worst_cases(outputs: Sequence[_Output]) -> tuple[int, ...]:
+    harms: dict[int, float] = {}
+    for measure, cases in (each for output in outputs for each in output.measures.values()):
+        changed = measure.changed or [0] * len(cases)
+        for case, *losses in zip(cases, measure.worst, changed, strict=True):
+            harms[case] = max(harms.get(case, 0), *losses)
+    return tuple(sorted(harms, key=harms.__getitem__, reverse=True)[:_WORST_CASES])
 
 
-def _similarities(expected: Array, actual: Array) -> Array:
-    """(2 e.a + s) / (e.e + a.a + s): the cosine if e and a are of one size, less if they differ.
-
-    The slack s stops a channel that is nearly zero from being judged by its noise.
-    """
-    energy = _dot(expected, expected)
-    noise = expected.shape[1] * _NOISE**2
-    slack = 2 * (_SLACK**2 * _typical_energy(expected, energy) + noise)
-    result: Array = (2 * _dot(expected, actual) + slack) / (energy + _dot(actual, actual) + slack)
-    return result
+def _part_for(whole: float) -> float:
+    return 1 - _PART_FACTOR * (1 - whole)
 
 
-def _typical_energy(rows: Array, energy: Array) -> Array:
-    """For each channel, the energy of a typical one of its kind."""
-    low, high = rows.min(axis=1), rows.max(axis=1)
-    dense = np.count_nonzero(rows, axis=1) > rows.shape[1] / 2
-    # A channel that a ReLU mostly shuts holds the tips of values as large as any other's.
-    typical = np.full_like(energy, energy.mean())
-    # A detector's scores sit beside coordinates that are thousands of times larger. Most scores
-    # are tiny and mean little, so the mean, which the large ones decide, suits them.
-    scores = dense & (low >= 0) & (high <= 1) & (low < _NEARLY_CONSTANT * high)
-    if scores.any():
-        typical[scores] = energy[scores].mean()
-    if (others := dense & ~scores).any():
-        typical[others] = np.median(energy[others])
-    return typical
+def _whole_for(part: float) -> float:
+    return 1 - (1 - part) / _PART_FACTOR
 
 
-def _dot(left: Array, right: Array) -> Array:
-    products: Array = np.einsum("ij,ij->i", left, right, dtype=np.float64)
-    return products
+def acceptance(comparison: Comparison, limits: Limits) -> str | None:
+    """How to let a fault through, if any limits do."""
+    if not (reached := comparison.passes_at) or reached.cosine <= 0 or reached.agreement == 0:
+        return None
+    keys = {"min_cosine": (reached.cosine, limits.cosine)}
+    keys["min_agreement"] = reached.agreement or 0, limits.agreement or 0
+    lowered = (
+        f"verify.{key} = {math.floor(found * 1e4) / 1e4:g}"
+        for key, (found, least) in keys.items()
+        if found < least
+    )
+    return f"To accept it as it is, set {' and '.join(lowered)}"

@@ -1,31 +1,28 @@
 """Compares a repaired graph with the original on ONNX Runtime, at several shapes."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
+from trtd.base.accuracy import Limits
 from trtd.compiler.graph.constants import ConstantTooLarge, bind_inputs
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
-from trtd.compiler.verify.comparison import Comparison, Outputs
+from trtd.compiler.verify.comparison import Comparison, Outputs, acceptance
 from trtd.compiler.verify.oracle import (
     CaseSpec,
     Oracle,
     Reference,
-    seed_random_nodes,
-    unstable_outputs,
 )
 from trtd.compiler.verify.proof_inputs import batched_inputs, proof_cases
-from trtd.compiler.verify.verdicts import GateResult, acceptance
+from trtd.compiler.verify.verdicts import GateResult
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
@@ -81,19 +78,19 @@ def prove(
     squeezed = _restore_squeezed(joined, actual)
     if is_rounded:
         joined, actual = list(map(_bytes_as_floats, joined)), list(map(_bytes_as_floats, actual))
-    unstable = replace(unstable_outputs(after.graph), random=())
+    limits = Limits(min_cosine)
     references = list(map(Reference, ran, joined))
 
     def judge(cases: slice) -> Comparison:
-        return oracle.judge(references[cases], actual[cases], min_cosine, unstable)
+        return oracle.judge(references[cases], actual[cases], limits)
 
     comparison = judge(slice(None))
     # Together, a case of large values would drown the others. Rounding is noisy in a single one.
     alone = (judge(slice(at, at + 1)) for at in range(0 if is_rounded else len(ran)))
     if faults := [each for each in (comparison, *alone) if each.fault]:
-        worst = min(faults, key=lambda each: each.passes_at or -math.inf)
+        worst = min(faults, key=lambda each: -each.strain(limits))
         cause = f"Its repair differs from the original: {worst.fault}."
-        if advice := acceptance(worst):
+        if advice := acceptance(worst, limits):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
     notes = list(comparison.notes)
@@ -120,7 +117,6 @@ def _repair(path: Path) -> ir.Model:
         model = load_model(path)
     except Refused:  # As for the original.
         model = read_model(path)
-    seed_random_nodes(model.graph)
     return model
 
 

@@ -26,15 +26,15 @@ def mixed_output(oracle: Oracle, shapes: Ranges) -> str | None:
 
 def _mixed(oracle: Oracle, shapes: Ranges) -> Iterator[str]:
     def run(*rows: Case) -> dict[str, Array]:
-        if oracle.unstable.random:  # Only a new session draws the same numbers again.
-            oracle.close()
         return dict(oracle.run({name: np.concatenate([r[name] for r in rows]) for name in rows[0]}))
 
     one_row = exactly({name: [1, *each["opt"][1:]] for name, each in shapes.items()})
     row, padded = islice(oracle.maker.seeded(one_row, {}), 2)
     alone, twice = run(row), run(row, row)
     for name, expected in alone.items():
-        if name not in oracle.unstable.random and any(_differ(expected[0], r) for r in twice[name]):
+        if not oracle.purposes()[name].is_random and any(
+            _differ(expected[0], r) for r in twice[name]
+        ):
             yield name
     # Rows that are alike would hide a mean or a maximum that is taken over them.
     others = (with_scale(oracle.maker, padded, factor) for factor in (LOUD, 1 / LOUD))

@@ -1,4 +1,4 @@
-"""Meets `min_cosine` by keeping the fewest layers in the higher precision.
+"""Meets the gate's limits by keeping the fewest layers in the higher precision.
 
 The parts of a graph are numbers, in running order. They are ranked by the harm that each does
 alone. The shortest passing run of that ranking is then thinned, so that no part is left that could
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from trtd.base.accuracy import Criteria, Limits
 from trtd.base.precisions import PRECISIONS
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.precision.halves import BF16, HALVES
@@ -23,8 +24,7 @@ from trtd.compiler.precision.interface import narrow_interface
 from trtd.compiler.precision.layers import format_of
 from trtd.compiler.precision.quantisation import Quantisation
 from trtd.compiler.samples.dataset import Case
-from trtd.compiler.samples.seeds import Ranges
-from trtd.compiler.verify.comparison import Comparison, Outputs
+from trtd.compiler.verify.comparison import Answers, Comparison, Outputs
 from trtd.compiler.verify.emulation import (
     Part,
     Switchable,
@@ -33,15 +33,18 @@ from trtd.compiler.verify.emulation import (
     with_node_switches,
 )
 from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference
-from trtd.compiler.verify.verdicts import GateResult, threshold
+from trtd.compiler.verify.references import References, rows_of
+from trtd.compiler.verify.verdicts import GateResult
 
 Parts = frozenset[int]
 
 _MOST_WEIGHTS = 0.5
 # The share of the allowed error to aim for. Each is tried if the last fell short when judged.
 _AIMS = (0.99, 0.9, 0.75, 0.6, 0.4, 0.2)
-_WORST_HARM = 2.0  # As far as a cosine can be from 1.
+_WORST_HARM = 1e12
+_MOST_SEARCHED = 16  # Cases that each trial runs.
 
+_FEWEST_HELD_OUT = 2  # One sample says too little.
 _MOST_GROUPS = 48  # Beyond this, neighbours are ranked together.
 _MOST_THINNINGS = 128
 
@@ -63,10 +66,8 @@ def search_graph(
     *,
     settings: Mapping[str, Any],
     calibration: Path | None,
-    data: Path | None,
-    min_cosine: float | None,
-    shapes: Ranges,
-    values: Ranges,
+    spec: CaseSpec,
+    criteria: Criteria,
     seconds: float,
     engine_runs: bool = True,
 ) -> GateResult:
@@ -75,21 +76,20 @@ def search_graph(
     Time that runs out never shortens the search, so a cure is the same on any host.
     """
     deadline = time.monotonic() + seconds
-    spec = CaseSpec(data, shapes, values)
     try:
         with Oracle.of(original, {}, settings["keep_fp32"]) as oracle:
-            references = oracle.references(spec, engine_runs)
-            held_out = oracle.held_out(spec, references)
-        return _Search(
-            oracle,
-            model := oracle.model.clone(),
-            references.for_graph,
-            held_out,
-            _prepare(model, settings, calibration),
-            threshold(settings["precision"], min_cosine),
-            bool(settings.get("io_precision")),
-            deadline,
-        ).run("seeded inputs" if references.are_seeded else "samples")
+            references = References(oracle, spec, criteria, engine_runs)
+        with oracle:
+            return _Search(
+                oracle,
+                model := oracle.model.clone(),
+                references,
+                list(references.first),
+                _prepare(model, settings, calibration),
+                criteria,
+                bool(settings.get("io_precision")),
+                deadline,
+            ).run()
     except CannotRunGraph as error:
         return _failure(f"The search for layers to keep in a higher precision cannot run: {error}.")
     except _OutOfTime:
@@ -122,85 +122,93 @@ def _prepare(model: ir.Model, settings: Mapping[str, Any], data: Path | None) ->
 class _Search:
     oracle: Oracle
     model: ir.Model  # The original, at the opset that the conversion needs.
+    references: References
     searched: list[Reference]
-    held_out: list[Reference]
     conversion: _Conversion
-    min_cosine: float
+    criteria: Criteria
     has_narrow_interface: bool
     deadline: float
 
-    def run(self, inputs: str) -> GateResult:
+    def run(self) -> GateResult:
         parts, (higher, noun) = self.conversion.switchable.parts, self.conversion[:2]
-        ranking = Ranking(len(parts), self._harm)
-        by_weight = ranking.by_harm_per_weight([sum(part.weights.values()) for part in parts])
-        judged: dict[Parts, tuple[Comparison, Comparison]] = {}
+        limits = self.criteria.limits(self.references.are_generated)
+        goal = f"cosine {limits.cosine} and agreement {limits.agreement:g}"
+        weights = [sum(part.weights.values()) for part in parts]
+        strain = functools.cache(functools.partial(self._strain, limits))
+        ranking, judged = None, dict[Parts, Comparison]()
         for aim in _AIMS:
-            passes = functools.cache(functools.partial(self._passes, aim))
-            kept = fewest(ranking.by_harm(), passes)
-            if _share(parts, kept) > _MOST_WEIGHTS:
-                kept = min(kept, fewest(by_weight, passes), key=functools.partial(_share, parts))
+
+            def passes(kept: Parts, aim: float = aim) -> bool:
+                return strain(kept) <= aim
+
+            kept: Parts = frozenset()
+            if not passes(kept):
+                ranking = ranking or Ranking(len(parts), strain)
+                kept = fewest(ranking.by_harm(), passes)
+                if _share(parts, kept) > _MOST_WEIGHTS:
+                    lighter = fewest(ranking.by_harm_per_weight(weights), passes)
+                    kept = min(kept, lighter, key=functools.partial(_share, parts))
             new, kept = kept - self.conversion.kept, kept | self.conversion.kept
             share = _share(parts, kept)
             count = f"{len(kept)} of {len(parts)} {noun} ({share:.0%} of the weights)"
             if share > _MOST_WEIGHTS:
                 return _failure(
-                    f"To reach {self.min_cosine}, {count} would have to stay in {higher}, "
+                    f"To reach {goal}, {count} would have to stay in {higher}, "
                     "and trtd does not spare most of the weights."
                 )
-            if not new or kept in judged:
+            if kept in judged:
                 continue
-            searched, others = judged[kept] = self._judge(_names(parts, kept))
-            if not searched.fault and not others.fault:
-                note = f"{count} stay in {higher} to reach cosine {self.min_cosine}"
-                note += f"; {self._proof(others, inputs)}"
-                return GateResult(
-                    None, [note], others.cosine or searched.cosine, _names(parts, new)
-                )
-        if not judged:
+            searched = len(self.searched)
+            found = judged[kept] = self._judge(_names(parts, kept))
+            if new and not found.fault:
+                note = f"{count} stay in {higher} to reach {goal}; {self._proof(searched)}"
+                return GateResult(None, [note], found.cosine, _names(parts, new))
+            if len(self.searched) > searched:
+                strain.cache_clear()
+        if not (fault := judged[next(reversed(judged))].fault):
             return _failure(f"No choice of {noun} to keep in {higher} helps.")
-        searched, others = judged[next(reversed(judged))]
-        where = "" if searched.fault else f" on other {inputs} than those searched"
-        fault = searched.fault or others.fault
-        return _failure(f"Keeping {noun} in {higher} was not enough{where}: {fault}.")
+        return _failure(f"Keeping {noun} in {higher} was not enough: {fault}.")
 
-    def _proof(self, others: Comparison, inputs: str) -> str:
-        if not self.held_out:
+    def _proof(self, searched: int) -> str:
+        inputs = "seeded inputs" if self.references.are_generated else "samples"
+        others = self.references.count - sum(rows_of(x.inputs) for x in self.searched[:searched])
+        if others < _FEWEST_HELD_OUT:
             return f"there were too few {inputs} to judge that on others than those searched"
-        found = "passes" if others.cosine is None else f"has cosine {others.cosine:.6f}"
-        return f"on {len(self.held_out)} other {inputs} than those searched, it {found}"
+        return f"that holds with {others} other {inputs} than those searched"
 
-    def _harm(self, kept: Parts) -> float:
-        found = self._trial(kept, min_cosine=1)
-        if found.passes_at is None:
-            return _WORST_HARM if found.fault else 0.0
-        return 1 - found.passes_at
-
-    def _passes(self, aim: float, kept: Parts) -> bool:
-        return not self._trial(kept, 1 - aim * (1 - self.min_cosine)).fault
-
-    def _trial(self, kept: Parts, min_cosine: float) -> Comparison:
+    def _strain(self, limits: Limits, kept: Parts) -> float:
         run = functools.partial(self.conversion.switchable.run, kept=kept | self.conversion.kept)
-        return self._compare(run, self.searched, min_cosine)
+        classes = self.criteria.classes
+        found = self.oracle.judge(self.searched, self._in_time(run), limits, classes, 0)
+        return min(found.strain(limits), _WORST_HARM)
 
-    def _judge(self, names: list[str]) -> tuple[Comparison, Comparison]:
-        """On the graph that would be built."""
+    def _judge(self, names: list[str]) -> Comparison:
+        """On the graph that would be built, and every case. The worst are searched from now on."""
         self.conversion.apply(candidate := self.model.clone(), names)
         if self.has_narrow_interface:
             narrow_interface(candidate.graph)
         make_runnable(candidate.graph, self.model.graph)
-        run = Session(candidate).run
-        others = self._compare(run, self.held_out, self.min_cosine) if self.held_out else None
-        return self._compare(run, self.searched, self.min_cosine), others or Comparison()
+        run, references = self._in_time(Session(candidate).run), self.references
 
-    def _compare(
-        self, run: Callable[[Case], Outputs], references: list[Reference], min_cosine: float
-    ) -> Comparison:
+        def answers(each: Reference) -> Answers:
+            return Answers(each.expected, run(each.inputs), each.scores)
+
+        first = list(map(answers, references.first))
+        found = references.judge(first, map(answers, references.rest(is_thorough=True)))
+        if not found.fault and references.are_generated:  # The gate may take only these.
+            alone = references.judge(first, ())
+            found = alone if alone.fault else found
+        if found.fault and len(self.searched) < _MOST_SEARCHED:
+            self.searched += references.among_the_rest(found.worst_cases)
+        return found
+
+    def _in_time(self, run: Callable[[Case], Outputs]) -> Callable[[Case], Outputs]:
         def in_time(case: Case) -> Outputs:
             if time.monotonic() > self.deadline:
                 raise _OutOfTime
             return run(case)
 
-        return self.oracle.judge(references, in_time, min_cosine)
+        return in_time
 
 
 def _names(parts: Sequence[Part], kept: Parts) -> list[str]:

@@ -4,16 +4,28 @@ The gate's two checks meet in a folder. `check_graph` writes `N.inputs.npz` and 
 whoever runs the engine adds `N.actual.npz`, and `check_outputs` compares the last two.
 """
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trtd.base.precisions import PRECISIONS, Precision
-from trtd.compiler.verify.comparison import Comparison, Outputs, UnstableOutputs, compare
+import msgspec
+
+from trtd.base.accuracy import Accuracy, Criteria
+from trtd.base.precisions import PRECISIONS
+from trtd.compiler.verify.comparison import (
+    LEAST_VARIATION,
+    Answers,
+    Comparison,
+    Outputs,
+    acceptance,
+    compare,
+    size_of,
+)
+from trtd.compiler.verify.measures import Purpose
 from trtd.runtime.arrays import load_arrays, save_arrays
 
-_UNSTABLE = "unstable.json"
+_INDEX = "cases.json"
+_MOST_BYTES = 512 << 20  # Of the cases that an engine runs.
 
 
 @dataclass(frozen=True)
@@ -23,50 +35,81 @@ class GateResult:
     cosine: float | None  # the lowest of any whole output; None if none was compared
     cure: list[str] = field(default_factory=list)  # nodes to keep in a higher precision
     is_inaccurate: bool = False  # the error is of outputs that differ, so a search may cure it
-
-
-def threshold(precision: Precision, min_cosine: float | None) -> float:
-    return PRECISIONS[precision].min_cosine if min_cosine is None else min_cosine
-
-
-def acceptance(comparison: Comparison) -> str | None:
-    """How to let a fault through, if any `min_cosine` does."""
-    if comparison.passes_at is None or comparison.passes_at <= 0:
-        return None
-    lowered = math.floor(comparison.passes_at * 1e4) / 1e4
-    return f"To accept it as it is, set verify.min_cosine = {lowered:g}"
+    accuracy: Accuracy | None = None
+    fails_here: bool = False  # the error is of an engine that misses even the usual limits
 
 
 def result_of(
-    comparison: Comparison, subject: str, precision: Precision, notes: Sequence[str]
+    comparison: Comparison,
+    subject: str,
+    criteria: Criteria,
+    are_generated: bool,
+    count: int,
+    notes: Sequence[str] = (),
 ) -> GateResult:
-    error = None
+    error, accuracy = None, None
     if comparison.fault:
-        hint = PRECISIONS[precision].hint
-        error = f"{subject} differs from the original: {comparison.fault}. {hint}."
-        if advice := acceptance(comparison):
+        hint = PRECISIONS[criteria.precision].hint
+        error = f"the {criteria.precision} {subject} differs from the original: {comparison.fault}."
+        error += f" {hint}."
+        if advice := acceptance(comparison, criteria.limits(are_generated)):
             error += f" {advice}."
-    return GateResult(error, [*notes, *comparison.notes], comparison.cosine, [], bool(error))
+    if comparison.agreement is not None:
+        figures = comparison.cosine, comparison.agreement, comparison.summary
+        accuracy = Accuracy("generated" if are_generated else "samples", count, *figures)
+    notes = [*notes, *comparison.notes]
+    return GateResult(error, notes, comparison.cosine, [], bool(error), accuracy)
 
 
-def write_cases(
-    samples: Path, cases: Iterable[tuple[Outputs, Outputs]], unstable: UnstableOutputs
-) -> None:
-    """Each case is its inputs, and the outputs expected of them."""
-    unstable.save(samples / _UNSTABLE)
-    for index, (inputs, expected) in enumerate(cases):
-        save_arrays(samples / f"{index}.inputs.npz", inputs)
-        save_arrays(samples / f"{index}.expected.npz", expected)
+class _Index(msgspec.Struct):
+    purposes: dict[str, Purpose]
+    are_generated: bool
+    count: int
 
 
-def check_outputs(samples: Path, *, precision: Precision, min_cosine: float | None) -> GateResult:
+class EngineCases:
+    """Writes cases for an engine to run, until they fill their share of the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._size = folder, 0
+        self.cases = self.samples = 0
+
+    def add(self, inputs: Outputs, expected: Outputs, scores: Outputs, samples: int) -> None:
+        if self._size < _MOST_BYTES:
+            save_arrays(self._folder / f"{self.cases}.inputs.npz", inputs)
+            save_arrays(self._folder / f"{self.cases}.expected.npz", {**scores, **expected})
+            self._size += size_of(inputs, expected, scores)
+            self.cases, self.samples = self.cases + 1, self.samples + samples
+
+    def finish(self, purposes: Mapping[str, Purpose], are_generated: bool, most: int) -> None:
+        if self.cases:
+            index = _Index(dict(purposes), are_generated, min(self.samples, most))
+            (self._folder / _INDEX).write_bytes(msgspec.json.encode(index))
+
+
+def check_outputs(samples: Path, criteria: Criteria) -> GateResult:
     """Compare what the engine gave with the reference."""
-    expected, actual = [], []
-    for path in sorted(samples.glob("*.actual.npz")):
-        actual.append(load_arrays(path))
-        expected.append(load_arrays(path.with_name(path.name.replace("actual", "expected"))))
-    if not actual:
+    if not (count := len(list(samples.glob("*.actual.npz")))):
         return GateResult(None, ["the engine's outputs were not compared: it ran no case"], None)
-    unstable = UnstableOutputs.load(samples / _UNSTABLE)
-    comparison = compare(expected, actual, threshold(precision, min_cosine), unstable)
-    return result_of(comparison, f"the {precision} engine", precision, [])
+    index = msgspec.json.decode((samples / _INDEX).read_bytes(), type=_Index)
+    purposes = {name: each for name, each in index.purposes.items() if not each.is_random}
+    notes = [
+        f'the engine draws its own random numbers, so its output "{name}" was not compared'
+        for name in index.purposes
+        if name not in purposes
+    ]
+
+    def cases() -> Iterator[Answers]:
+        for number in range(count):
+            found = load_arrays(samples / f"{number}.expected.npz")
+            expected = {name: found[name] for name in purposes}
+            yield Answers(expected, load_arrays(samples / f"{number}.actual.npz"), found)
+
+    limits = criteria.limits(index.are_generated)
+    comparison = compare(cases(), limits, purposes, LEAST_VARIATION * index.are_generated)
+    result = result_of(comparison, "engine", criteria, index.are_generated, index.count, notes)
+    # To ask for more than is usual must not take a serving engine away.
+    usual = Criteria(criteria.precision).limits(index.are_generated)
+    is_wrong = bool(result.error) and comparison.strain(usual) > 1
+    # No search can cure an engine whose graph passes.
+    return replace(result, is_inaccurate=False, fails_here=is_wrong)

@@ -1,0 +1,172 @@
+"""Tells from a graph what each of its outputs is for."""
+
+import re
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+from msgspec import structs
+
+from trtd.compiler.graph.operators import COUNTING, RANDOM, RANKING, RESHAPING
+from trtd.compiler.graph.storage import array
+from trtd.compiler.graph.structure import (
+    constants,
+    downstream,
+    element_type,
+    name_of,
+    operand,
+    walk,
+)
+from trtd.compiler.verify.measures import Purpose
+
+_SCORES = re.compile(r"logit|score|prob|class|softmax", re.I)
+_BOXES = re.compile(r"box|(^|[^a-z])(dets?|detections?|rois?)([^a-z]|$)", re.I)
+_EMBEDDING = re.compile(r"embed|hidden|pool|feat|vector", re.I)
+
+# These keep each value in its place, in row order.
+_IN_ORDER = (RESHAPING - {"Transpose"}) | {"Cast"}
+_COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_NORMS = ("BatchNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization")
+_MANY_CLASSES = 10  # A narrower last layer is as likely a regression.
+_LEAST_VOCABULARY = 1000
+_LEAST_EMBEDDING = 32
+_LARGEST_TABLE = 1 << 16
+
+
+def purposes_of(graph: ir.Graph, classes: Collection[int] = ()) -> dict[str, Purpose]:
+    """`classes` are the numbers of labels and of tokens that the model's files give."""
+    reader = _Reader(graph, classes)
+    present = {node.op_type for node in walk(graph)}
+
+    def after(kinds: Collection[str]) -> set[ir.Value]:
+        return (
+            set() if present.isdisjoint(kinds) else downstream(graph, lambda n: n.op_type in kinds)
+        )
+
+    ranked, counted, random, suppressed = map(
+        after, (RANKING, COUNTING, RANDOM, ["NonMaxSuppression"])
+    )
+    return {
+        name_of(output): structs.replace(
+            reader.purpose(output, output in ranked, output in suppressed),
+            is_ranked=output in ranked,
+            is_counted=output in counted,
+            is_random=output in random,
+        )
+        for output in graph.outputs
+    }
+
+
+class _Reader:
+    def __init__(self, graph: ir.Graph, classes: Collection[int]) -> None:
+        self._weights, self._classes = constants(graph), classes
+        self._sees = any(node.op_type == "Conv" for node in graph)
+        tables = (self._weights.get(n.inputs[0]) for n in graph if n.op_type == "Gather")
+        rows = {table.shape[0] for table in tables if table is not None and len(table.shape) == 2}
+        self._vocabularies = {x for x in rows if isinstance(x, int) and x >= _LEAST_VOCABULARY}
+
+    def purpose(self, output: ir.Value, is_ranked: bool, is_suppressed: bool) -> Purpose:
+        name, kind = name_of(output), element_type(output)
+        maker = _maker(output, _IN_ORDER)
+        if labels := maker and self._labels(output, maker):
+            return labels
+        if kind and not kind.is_floating_point():
+            # Pixels and sound are rounded values.
+            is_rounded = 8 <= kind.bitwidth <= 16 and kind != ir.DataType.BOOL and not is_ranked
+            return Purpose("values" if is_rounded and maker and _rounds(maker) else "labels")
+        operator, width = maker.op_type if maker else "", _width(output)
+        joined = _maker(output, RESHAPING | {"Cast"})
+        is_table = joined and joined.op_type == "Concat" and len(output.shape or ()) in (0, 2, 3)
+        is_tall = len(output.shape or ()) == 3 and width == 4
+        if is_table or is_tall or _BOXES.search(name) or (is_ranked and width == 4):
+            return Purpose("boxes")
+        if is_ranked:
+            return Purpose("boxes" if is_suppressed else "values")
+        width = width or self._layer_width(maker)
+        noun = "token" if width in self._vocabularies else "class"
+        if (
+            maker
+            and operator in ("Softmax", "LogSoftmax")
+            and maker.outputs[0].shape == output.shape
+        ):
+            return Purpose("scores", maker.attributes.get_int("axis", -1), noun)
+        if operator in ("Softmax", "LogSoftmax", "Sigmoid") or _SCORES.search(name):
+            return Purpose("scores", 1 if len(output.shape or ()) > 3 else -1, noun)
+        is_wide = (width or 0) >= _LEAST_EMBEDDING and len(output.shape or ()) in (2, 3)
+        if is_wide and (_EMBEDDING.search(name) or _is_normalised(output)):
+            return Purpose("embedding")
+        if width and self._layer_width(maker):
+            is_head = self._sees and width >= _MANY_CLASSES and len(output.shape or ()) == 2
+            if is_head or width in self._classes or width in self._vocabularies:
+                return Purpose("scores", -1, noun)
+            return Purpose(may_be_scores=width >= _MANY_CLASSES)
+        return Purpose()
+
+    def _labels(self, output: ir.Value, maker: ir.Node) -> Purpose | None:
+        """Of an output that is the choice of one node, maybe looked up in a table."""
+        table: tuple[int, ...] = ()
+        if maker.op_type == "Gather" and (labels := self._weights.get(maker.inputs[0])) is not None:
+            if (
+                not labels.dtype.is_integer()
+                or len(labels.shape) != 1
+                or labels.size > _LARGEST_TABLE
+            ):
+                return None
+            table, output = tuple(array(labels).tolist()), operand(maker, 1)
+            maker = _maker(output, _IN_ORDER) or maker
+        if maker.op_type in _COMPARING and not table:
+            limit = self._weights.get(maker.inputs[1])
+            if limit is None or limit.size != 1 or not limit.dtype.is_floating_point():
+                return None
+            return Purpose(
+                "labels", chosen_by=name_of(maker.inputs[0]), threshold=array(limit).item()
+            )
+        is_top = maker.op_type == "TopK" and maker.outputs[1] in _sources(output, _IN_ORDER)
+        if not is_top and maker.op_type not in ("ArgMax", "ArgMin"):
+            return None
+        scores = operand(maker)
+        # Probabilities are far from evenly spread, and their logits have the same order.
+        if (before := scores.producer()) and before.op_type == "Softmax":
+            scores = operand(before)
+        axis = maker.attributes.get_int("axis", -1 if is_top else 0)
+        return Purpose("labels", axis, chosen_by=name_of(scores), table=table)
+
+    def _layer_width(self, node: ir.Node | None) -> int | None:
+        """How many outputs it has, if it is a linear layer or adds a bias to one."""
+        if node and node.op_type == "Add":
+            parts = (_maker(operand(node, index), _IN_ORDER) for index in (0, 1))
+            node = next((each for each in parts if each and each.op_type == "MatMul"), None)
+        if not node or node.op_type not in ("Gemm", "MatMul"):
+            return None
+        if (weights := self._weights.get(node.inputs[1])) is not None:
+            return weights.shape.numpy()[0 if node.attributes.get_int("transB") else -1]
+        return _width(node.outputs[0])
+
+
+def _sources(value: ir.Value, through: Collection[str]) -> Iterator[ir.Value]:
+    yield value
+    while (node := value.producer()) and node.op_type in through:
+        yield (value := operand(node))
+
+
+def _maker(value: ir.Value, through: Collection[str]) -> ir.Node | None:
+    return list(_sources(value, through))[-1].producer()
+
+
+def _rounds(node: ir.Node) -> bool:
+    kind = element_type(node.outputs[0])
+    return node.op_type == "QuantizeLinear" or bool(kind and kind.is_floating_point())
+
+
+def _width(value: ir.Value) -> int | None:
+    last = value.shape[-1] if value.shape else None
+    return last if isinstance(last, int) else None
+
+
+def _is_normalised(output: ir.Value) -> bool:
+    """By a norm, or by a division by its own length."""
+    if not (node := _maker(output, _IN_ORDER)):
+        return False
+    if node.op_type == "Div":
+        length = _maker(operand(node, 1), _IN_ORDER | {"Clip", "Expand", "Max"})
+        return bool(length and length.op_type in ("ReduceL2", "Sqrt"))
+    return node.op_type in _NORMS
