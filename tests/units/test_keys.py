@@ -61,6 +61,7 @@ MEANINGS = {
     "verify": [[None, {"min_cosine": 0.5}, {"data": "b.npz"}]],
     "fixed": [[None, {}], [{"a": True, "b": 2}, {"b": 2, "a": True}], [{"a": False}]],
     "repair": [[None, True], [False]],
+    "integer_inputs": [[None, []], [["x"]]],
     "dynamic_batch": [[None, False], [True]],
     "combine_profiles": [[None, True, False]],  # The profiles themselves are in the key.
     "auto_shapes": [[None, True, False]],

@@ -151,11 +151,11 @@ def _specs(
             case BuildSpec() as spec:
                 specs[name] = spec
     if any(spec.recipe.partition for spec in specs.values()):
-        folder = model.graph.path.removesuffix(found.file)
+        where = shlex.join([model.graph.path.removesuffix(found.file), found.name])
         raise TrtdError(
             f"{found.file} has partition = true, and its pieces do not fit in one file. "
-            f"Build it with `trtd run --once --models {shlex.quote(folder)} "
-            f"{shlex.quote(found.name)}`, and run it with a session of trtd.client."
+            f"With that setting in its sidecar, use `trtd run --once --models {where}`, "
+            "and run it with a session of trtd.client."
         )
     problems = (target.library_problem, *(spec.gpu_problem for spec in specs.values()))
     if problem := next(filter(None, problems), None):

@@ -13,6 +13,7 @@ from trtd.backends.targets import is_for_others
 from trtd.base.errors import ModelError
 from trtd.builds.admission import Admission, admission_for
 from trtd.builds.batch import fit_batch
+from trtd.builds.sizes import Fitted, fit_sizes, integer_inputs
 from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
 from trtd.models.discovery import ModelFile
@@ -132,9 +133,16 @@ def make_spec(
         precision = layers.profiles[profile].precision or build.precision
         build = structs.replace(build, fixed=fixed, precision=precision)
         check_keep_fp32(model, layers, build)
-        fit, build = fit_batch(
-            found, model, layers, profile, build, ask, _may_repair(build, target)
-        )
+        assert target.library
+        is_plan = not (build.partition or backend_named(target.library.backend).parses_everything)
+        integers = integer_inputs(layers, build, model.info.inputs) if is_plan else ()
+        build = structs.replace(build, integer_inputs=integers)
+        may_repair = is_plan and build.repair is not False
+
+        def fit_axes(model: SourceModel, ask: Lookup) -> Fitted:
+            return fit_batch(found, model, layers, profile, build, ask, may_repair)
+
+        fit, build = fit_sizes(model, layers, profile, build, ask, is_plan, fit_axes)
         if not fit:
             return ChoosingShapes()
         spec = _spec(found.file, model, fit, build, target, tools)
@@ -165,12 +173,6 @@ def make_piece_spec(
         )
     except ModelError as error:
         return Unbuildable(f"{label}: {error}")
-
-
-def _may_repair(build: BuildConfig, target: Target) -> bool:
-    assert target.library
-    backend = backend_named(target.library.backend)
-    return build.repair is not False and not build.partition and not backend.parses_everything
 
 
 def _host_not_ready(build: BuildConfig, target: Target, tools: ToolVersions) -> HostNotReady | None:
@@ -253,7 +255,6 @@ def _spec(
         (*fit.notes, *notes, *partitions.idle_settings(build, model.info)),
         model.data[samples] if samples and partition else None,
         fit.awaits_proof,
-        fit.hint,
-        model.data[path] if (path := samples or calibration) else None,
-        build.verify.min_cosine if build.verify else None,
+        proof_data=model.data[path] if (path := samples or calibration) else None,
+        min_cosine=build.verify.min_cosine if build.verify else None,
     )

@@ -116,11 +116,16 @@ def measure(arrays: "Arrays", published: PublishedEngines) -> tuple[Shapes, Valu
 
 
 def inputs_for(model: str, engine: Engine, arrays: "Arrays") -> "Arrays":
-    """Without those that the engine has as constants."""
+    """Without those that the engine has as constants, and with its sizes as integers."""
     names = [binding["name"] for binding in engine.manifest["inputs"]]
     if arrays.keys() - fixed_inputs_of(engine).constants.keys() != set(names):
         raise TrtdError(f'"{model}" takes {quoted(names)}, but was given {quoted(arrays)}.')
-    return {name: arrays[name] for name in names}
+    taken = {name: arrays[name] for name in names}
+    for name in engine.manifest["recipe"]["settings"].get("integer_inputs", ()):
+        if (taken[name] % 1).any():
+            raise TrtdError(f'"{name}" holds sizes, and is {taken[name]}. Give whole numbers.')
+        taken[name] = taken[name].astype("int64")
+    return taken
 
 
 def _load(engine: Engine, device: int | str) -> "Loaded":

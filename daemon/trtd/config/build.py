@@ -70,6 +70,7 @@ class BuildConfig(Struct, frozen=True):
     auto_shapes: bool | None = None
     combine_profiles: bool | None = None
     fixed: Fixed | None = None
+    integer_inputs: tuple[str, ...] | None = None
     repair: bool | None = None
     dynamic_batch: bool | None = None
     partition: bool | None = None

@@ -42,6 +42,7 @@ def for_piece(build: BuildConfig, cut: Recipe) -> BuildConfig:
         partition=None,
         cpu_nodes=None,
         fixed=None,
+        integer_inputs=None,
         calibration=None,
         # The model's own recipe says whether anything is left to convert.
         precision=cut.settings.precision,

@@ -46,6 +46,7 @@ class Pass(NamedTuple):
 PASSES = (
     Pass("axis_names", 1, lambda info, _: any(each.placeholders for each in info.inputs)),
     Pass("fixed", 1, lambda _, settings: settings.fixed, ("onnx", "onnx_ir", "onnxscript")),
+    Pass("integer_inputs", 1, lambda _, settings: settings.integer_inputs),
 )
 # onnx-ir only holds the graph for a precision, so its version is not in those keys.
 _PRECISION_LIBRARIES, _CALIBRATION_LIBRARIES = ("onnx",), ("onnx", "onnxruntime")

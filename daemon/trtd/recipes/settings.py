@@ -22,6 +22,7 @@ _CONVERSION = (
     "calibration_method",
     "calibration_data",
     "fixed",
+    "integer_inputs",
 )
 _REPAIR = ("repair", "dynamic_batch", "precision_search")
 
@@ -56,6 +57,7 @@ class Settings(Struct, frozen=True):
     fallback_precision: HalfPrecision | None = None
     io_precision: Literal["fp16"] | None = None
     precision_search: bool = True  # A graph that passes the gate is the same either way.
+    integer_inputs: tuple[str, ...] = ()
 
     def precisions(self) -> dict[str, Precision]:
         """Those that the engine computes in, by the key that asks for each."""

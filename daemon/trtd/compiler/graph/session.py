@@ -13,7 +13,7 @@ from onnx import ModelProto, ValueInfoProto
 from trtd.compiler.graph.constants import check_constant_sizes
 from trtd.compiler.graph.operators import RANDOM
 from trtd.compiler.graph.storage import read_model, stored_tensors, to_proto, write_model
-from trtd.compiler.graph.structure import walk
+from trtd.compiler.graph.structure import element_type, walk
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -35,6 +35,7 @@ class Session:
     def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
         """`outputs` may name any tensor outside a body; the default is the model's outputs."""
         check_constant_sizes(model)
+        self._types = {each.name: element_type(each) for each in model.graph.inputs}
         self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph))
         if is_random := any(map(_draws, walk(model.graph))):
             model = _seeded(model)
@@ -62,8 +63,14 @@ class Session:
         size = sum(array.nbytes for array in inputs.values())
         with parent_link.limited_run(size, self._has_loop), _translated_errors():
             session = self._restart() if self._restart else self._session
-            results = session.run(self._outputs, dict(inputs))
+            results = session.run(self._outputs, {n: self._typed(n, x) for n, x in inputs.items()})
         return dict(zip(self._outputs, results, strict=True))
+
+    def _typed(self, name: str, array: Array) -> Array:
+        """With `integer_inputs`, a graph and its original take equal sizes in different types."""
+        if (dtype := self._types.get(name)) and dtype.is_integer() != (array.dtype.kind in "iu"):
+            return array.astype(dtype.numpy())
+        return array
 
 
 def _draws(node: ir.Node) -> bool:
