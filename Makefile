@@ -4,7 +4,7 @@ DEMO := demo
 # Tests spend half of their time waiting for a daemon.
 WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 
-.PHONY: run test test-deploy test-page lint soak bench zoo conformance gpu-kit clean
+.PHONY: run test test-deploy test-page lint soak bench accuracy zoo conformance gpu-kit clean
 
 run: .venv/installed $(DEMO)/models
 	@echo "Drop more .onnx files into $(abspath $(DEMO)/models)"
@@ -35,6 +35,9 @@ soak: .venv/installed-dev
 # Only two groups need the zoo's exports.
 bench: .venv/installed-dev $(if $(filter detr zoo,$(or $(ARGS),zoo)),.cache/zoo/exported)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+accuracy: .venv/installed-dev .cache/zoo/exported
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 conformance: .venv/installed-dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)

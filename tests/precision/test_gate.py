@@ -95,14 +95,12 @@ def test_a_bad_calibration_fails_with_figures_and_cures(conversion):
     conversion.put(dense_model()).convert("int8", calibration=conversion.data(x=normal(8, 32) / 6))
     data = conversion.data(x=normal(8, 32))
     error = conversion.check(data, x=batches(32)).error
-    assert re.search(
-        r'int8 graph .* output "y" has cosine 0\.\d+.*, below 0\.\d+\. Calibrate', error
-    )
-    lowered = re.search(r"min_cosine = ([\d.]+) and verify.min_agreement = ([\d.]+)\.$", error)
-    cosine, agreement = map(float, lowered.groups())
-    assert "has agreement" in conversion.check(data, cosine, x=batches(32)).error
-    criteria = {"min_agreement": agreement}
-    assert conversion.check(data, cosine, criteria=criteria, x=batches(32)).error is None
+    assert re.search(r'int8 graph .* "y" has agreement 0\.\d+, below 0\.9: .*\. Calibrate', error)
+    lowered = {"min_agreement": float(re.search(r"min_agreement = ([\d.]+)\.$", error)[1])}
+    assert conversion.check(data, criteria=lowered, x=batches(32)).error is None
+    error = conversion.check(data, 0.999, criteria=lowered, x=batches(32)).error
+    lower = float(re.search(r"below 0\.999\. .* set verify.min_cosine = ([\d.]+)\.$", error)[1])
+    assert conversion.check(data, lower, criteria=lowered, x=batches(32)).error is None
 
 
 def test_an_fp32_engine_may_round_as_tf32_does(conversion):

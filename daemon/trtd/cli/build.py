@@ -225,6 +225,7 @@ def _result(
         "files": list(map(os.path.abspath, paths)),
         "key": manifest.key,
         "cached": built.was_cached,
+        "accuracy": built.verdict.accuracy,
         "notes": built.notes,
         "warnings": warnings,
         "manifest": manifest,
