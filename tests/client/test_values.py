@@ -104,3 +104,17 @@ def test_build_writes_each_mode_and_does_not_try_the_whole_again(site):
     site.trtd("build", path, "--profile", "sr=other", "-o", "one.engine")
     assert not list(logs.iterdir())
     assert "fixed = { sr = 16000 }" in site.trtd("build", path, "--shapes=x:1x6", expect=1).stderr
+
+
+def test_each_mode_is_checked_on_the_samples_that_have_its_value(site):
+    (site.models / "samples").mkdir()
+    wide, narrow = (np.ones((count, length), np.float32) for count, length in ((3, 6), (2, 3)))
+    np.savez(site.models / "samples/wide.npz", x=wide, sr=16000)
+    np.savez(site.models / "samples/narrow.npz", x=narrow, sr=[8000, 16000])
+    site.drop("vad.toml", '[build]\nprecision = "fp16"\nverify.data = "samples"')
+    site.drop("vad.onnx", graphs.rate_switch())
+    site.once()
+
+    wide, narrow = (" ".join(site.row(f"vad@sr={each}")["notes"]) for each in (16000, "other"))
+    assert "does not run on 1 of the sample cases" in wide
+    assert ("seeded" in wide + narrow, "does not run" in narrow) == (False, False)

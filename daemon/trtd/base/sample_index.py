@@ -10,6 +10,8 @@ from typing import Literal, TypedDict
 
 INDEX = "index.json"
 NAMES = "names.json"  # What errors call each file, by digest.
+# The suffix of a file beside the samples, if their graph has lost inputs. It has `FixedInputs`.
+FIXED = ".fixed"
 
 REVISION = 1
 MOST_SAMPLES = 10_000

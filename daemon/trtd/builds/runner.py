@@ -19,8 +19,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from trtd.backends.readings import Gpu
-from trtd.base import disk
+from trtd.base import disk, sample_index
 from trtd.base.concurrency import in_thread
+from trtd.base.modes import FixedInputs
 from trtd.builds import capacity
 from trtd.builds.capacity import ResourceRequest
 from trtd.builds.job_status import JobStatus
@@ -100,12 +101,20 @@ class Turn:
         graph = f"/{snapshots.graph_name(self.model.graph.sha256)}"
         return self._private("model", copy, graph, model_name(self.model.digest))
 
-    def samples(self, source: SourceFile | None) -> str | None:
+    def samples(self, source: SourceFile | None, fixed: FixedInputs | None = None) -> str | None:
+        """A graph with `fixed` inputs is given only the samples that have those values."""
         if not source:
             return None
-        copy = partial(snapshots.copy_samples, source, self.model.allowed)
+        choice = msgspec.json.encode(fixed, order="sorted") if fixed and fixed.constants else b""
+
+        def copy(path: Path) -> None:
+            snapshots.copy_samples(source, self.model.allowed, path)
+            if choice:
+                Path(f"{path}{sample_index.FIXED}").write_bytes(choice)
+
         name = samples_name(source.sha256)
-        return self._private(name, copy, kept_as=name)
+        whose = f"-{hashlib.sha256(choice).hexdigest()[:16]}" if choice else ""
+        return self._private(name + whose, copy, kept_as=name)
 
     def file(self, source: SourceFile, name: str) -> str:
         def copy(folder: Path) -> None:
@@ -228,6 +237,9 @@ class BuildTurn(Turn):
     folder: Path
     gpu: Gpu | None
     deadline: asyncio.Timeout
+
+    def samples(self, source: SourceFile | None, fixed: FixedInputs | None = None) -> str | None:
+        return super().samples(source, fixed or self.spec.recipe.fixed_inputs)
 
     async def run_in_target(self, step: TargetStep[R]) -> R:
         # Only the parser names nodes. What the builder refuses may depend on the shapes.

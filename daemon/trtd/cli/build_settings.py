@@ -133,4 +133,6 @@ class ShapeFlags:
 def _takes_values(tensor: Tensor, numbers: tuple[int, ...]) -> bool:
     """As in trtexec, a shape tensor's "shape" is its values."""
     shape = tensor.shape or (1,)
-    return tensor.dtype.startswith("int") and shape == (len(numbers),) and shape != numbers
+    # Several numbers cannot be the shape of a list, so they are values even for floats.
+    is_typed = tensor.dtype.startswith("int") or (len(numbers) > 1 and "float" in tensor.dtype)
+    return is_typed and shape == (len(numbers),) and shape != numbers

@@ -9,14 +9,15 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import compress, islice, repeat
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from trtd.base.modes import FixedInputs
 from trtd.base.patterns import NOT_A_BATCH
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.samples.source import Case, Fitting, Shapes
@@ -124,16 +125,41 @@ class ArrayFile:
     title: str  # what errors call it
     columns: tuple[_Column, ...]
     count: int
+    taken: tuple[bool, ...] | None = None  # For each row, if some are for another mode.
 
     @classmethod
     def open(
-        cls, path: Path, inputs: Sequence[Input], title: str, *, in_folder: bool = False
+        cls,
+        path: Path,
+        inputs: Sequence[Input],
+        title: str,
+        fixed: FixedInputs,
+        *,
+        in_folder: bool = False,
     ) -> "ArrayFile":
-        """A file in a folder may also hold one sample with no batch axis."""
+        """It has only the samples in which the `fixed` inputs, if given, have their values."""
         try:
             arrays = _list_arrays(path)
+            given = {name: arrays.pop(name) for name in fixed.constants.keys() & arrays.keys()}
+            values = {n: _values(given[n], n, title) for n in given.keys() & fixed.read.keys()}
         except _NotNpz as error:
             raise _not_npz(title) from error
+        whole = cls._of(arrays, inputs, title, in_folder)
+
+        def is_taken(row: int) -> bool:
+            own = {n: x[row] if x.shape[:1] == (whole.count,) else x for n, x in values.items()}
+            return fixed.answer_for({name: x.ravel().tolist() for name, x in own.items()})
+
+        if not values:
+            return whole
+        taken = tuple(map(is_taken, range(whole.count)))
+        return replace(whole, count=sum(taken), taken=taken)
+
+    @classmethod
+    def _of(
+        cls, arrays: dict[str, _StoredArray], inputs: Sequence[Input], title: str, in_folder: bool
+    ) -> "ArrayFile":
+        """A file in a folder may also hold one sample with no batch axis."""
         _check_names(list(arrays), [each.name for each in inputs], title)
         for each in inputs:
             _check_type(each, arrays[each.name], title)
@@ -181,7 +207,7 @@ class ArrayFile:
                 "Use smaller samples, or save them with numpy.savez."
             )
         try:
-            for index, row in enumerate(column.samples()):
+            for index, row in compress(enumerate(column.samples()), self.taken or repeat(True)):
                 subject = f'sample {index} of "{column.input.name}" in {self.title}'
                 if not np.isfinite(row).all():
                     raise Refused(f"{subject} holds NaN or infinity. Remove that sample.")
@@ -195,6 +221,12 @@ class ArrayFile:
                 yield sample
         except _NotNpz as error:
             raise _not_npz(self.title) from error
+
+
+def _values(array: _StoredArray, name: str, title: str) -> Array:
+    if array.dtype.kind not in "biuf" or math.prod(array.shape) * 8 > _MOST_UNPACKED:
+        raise Refused(f'array "{name}" in {title} does not fit that input. Save its real values.')
+    return array.read()
 
 
 def _check_names(found: list[str], wanted: list[str], title: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtd.base import sample_index
+from trtd.base.modes import FixedInputs
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.samples.arrays import ArrayFile
 from trtd.compiler.samples.source import Case, Fitting, Shapes, Source
@@ -22,9 +23,11 @@ class Dataset:
     @classmethod
     def open(cls, path: Path, inputs: Sequence[Input], title: str) -> "Dataset":
         """`path` is an .npz file, or a folder as `sample_index` describes."""
+        choice = Path(f"{path}{sample_index.FIXED}")
+        fixed = FixedInputs(*json.loads(choice.read_bytes()) if choice.exists() else ({}, {}))
         if not path.is_dir():
-            return cls(title, (ArrayFile.open(path, inputs, title),))
-        return cls(title, tuple(_sources(path, inputs, title)))
+            return cls(title, tuple(filter(len, [ArrayFile.open(path, inputs, title, fixed)])))
+        return cls(title, tuple(filter(len, _sources(path, inputs, title, fixed))))
 
     @property
     def count(self) -> int:
@@ -49,7 +52,9 @@ def least_batches(shapes: Mapping[str, Range]) -> dict[str, int]:
     return {name: max(shape["min"][0], 1) for name, shape in shapes.items() if shape["min"]}
 
 
-def _sources(folder: Path, inputs: Sequence[Input], title: str) -> Iterator[Source]:
+def _sources(
+    folder: Path, inputs: Sequence[Input], title: str, fixed: FixedInputs
+) -> Iterator[Source]:
     index: sample_index.SampleIndex = json.loads((folder / sample_index.INDEX).read_bytes())
     names = json.loads((folder / sample_index.NAMES).read_bytes())
     files = [(folder / digest, f'"{names[digest]}" in {title}') for digest in index["samples"]]
@@ -62,4 +67,6 @@ def _sources(folder: Path, inputs: Sequence[Input], title: str) -> Iterator[Sour
 
         yield ImageFiles.open(files, steps, inputs)
     else:
-        yield from (ArrayFile.open(path, inputs, name, in_folder=True) for path, name in files)
+        yield from (
+            ArrayFile.open(path, inputs, name, fixed, in_folder=True) for path, name in files
+        )
