@@ -39,6 +39,11 @@ _ROWS_AT_ONCE = 512
 def _open(model: ir.Model, tensors: Sequence[str], data: Path) -> tuple[Session, Dataset]:
     try:
         dataset = Dataset.open(data, model_inputs(model.graph), "the calibration data")
+        if not dataset.count:
+            raise Refused(
+                "no calibration sample has this engine's values of its fixed inputs. Add some, "
+                "or build only another mode, with `fixed` under [build]."
+            )
         Growth(model).check(next(dataset.cases()))
         return Session(model, tensors), dataset
     except CannotRunGraph as error:

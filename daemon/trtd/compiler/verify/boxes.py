@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtd.compiler.verify.cosine import Pair
 from trtd.compiler.verify.measures import Measure, Outputs, Purpose
 from trtd.runtime.arrays import Array
 
@@ -63,6 +64,13 @@ class Detector(NamedTuple):
             boxes = np.concatenate([boxes[..., :2] + s * boxes[..., 2:] for s in (-0.5, 0.5)], -1)
         return [_Found(*x).best() for x in zip(boxes, scores.max(axis=-1), labels, strict=True)]
 
+    def confident_rows(self, expected: Array, actual: Array) -> Pair:
+        """Of an output that holds the scores too, without them. It may hold points or masks."""
+        one, other = (_rows(each, self.is_transposed) for each in (expected, actual))
+        scores = np.s_[4 : 4 + self.score_columns]
+        rows = one[..., scores].max(axis=-1) >= _CONFIDENT
+        return np.delete(one[rows], scores, -1)[None], np.delete(other[rows], scores, -1)[None]
+
     def _probabilities(self, scores: Array) -> Array:
         scores = scores.astype(np.float64)
         if self.are_logits and self.background is None:
@@ -75,7 +83,7 @@ class Detector(NamedTuple):
 
 def find_detector(cases: Sequence[Outputs], purposes: Mapping[str, Purpose]) -> Detector | None:
     """The graph says which outputs may be boxes, and the original's values say in what form."""
-    for name in (name for name, purpose in purposes.items() if purpose.kind == "boxes"):
+    for name in (name for name, purpose in purposes.items() if purpose.may_be_boxes):
         filled = [case for case in cases if case[name].size] or cases
         if not 2 <= (first := filled[0][name]).ndim <= 3:
             continue
@@ -147,7 +155,7 @@ def of_boxes(
     detector: Detector, expected: Sequence[Outputs], actual: Sequence[Outputs], is_cut: bool
 ) -> Measure:
     """Each confident box of either side is paired with the one most like it on the other."""
-    measure = Measure(_phrase)
+    measure = Measure("{same} of {count} confident boxes kept, with a mean IoU of {mean:.3f}")
     for one, other in zip(expected, actual, strict=True):
         losses = []
         for own, given in zip(detector.read(one), detector.read(other), strict=True):
@@ -163,13 +171,6 @@ def of_boxes(
         measure.losses = [float(loss / share) for loss in measure.losses]
     measure.is_telling = measure.count >= _FEWEST_TELLING
     return measure
-
-
-def _phrase(measure: Measure) -> str:
-    if not measure.count:
-        return "no confident box to compare" if not measure.loss else "boxes where there were none"
-    kept = f"{measure.same} of {measure.count} confident boxes kept"
-    return f"{kept}, with a mean IoU of {measure.mean:.3f}"
 
 
 def _matched(own: _Found, other: _Found, is_cut: bool) -> tuple[Array, Array]:

@@ -74,12 +74,11 @@ class _Output:
     purpose: Purpose
     cosine: float | None = None
     channel: Channel | None = None
-    measures: dict[object, tuple[Measure, list[int]]] = field(
-        default_factory=dict
-    )  # And its cases.
+    measures: dict[str, tuple[Measure, list[int]]] = field(default_factory=dict)  # And its cases.
     notes: dict[str, None] = field(default_factory=dict)
     has_values: bool = False  # That are finite, and more than a list's padding.
     has_places: bool = False
+    has_boxes: bool = False
 
     @property
     def subject(self) -> str:
@@ -87,7 +86,7 @@ class _Output:
 
     def add(self, found: Iterable[Measure], cases: list[int]) -> None:
         for measure in found:
-            if known := self.measures.get(kind := measure.phrase.__code__):
+            if known := self.measures.get(kind := measure.wording):
                 known[0].add(measure)
                 known[1].extend(cases)
             else:
@@ -121,11 +120,11 @@ class _Output:
         )
 
     def agreement_fault(self, least: float) -> str:
-        measure, cases = min(self.measures.values(), key=lambda each: _agreement(each[0]))
+        measure, cases = next(x for x in self.measures.values() if _agreement(x[0]) < least)
         fact = f"{self.subject} has agreement {self.agreement:.4f}, below {least:g}"
         if 1 - measure.loss >= least:
             fact += f", because of case {cases[int(np.argmax(measure.worst))] + 1}"
-        return f"{fact}: {measure.phrase(measure)}"
+        return f"{fact}: {measure.phrase}"
 
 
 def compare(
@@ -201,6 +200,7 @@ def _add_group(
         sides = [x.expected for x in group.values()], [x.actual for x in group.values()]
         boxes = of_boxes(detector, *sides, is_cut=purpose.is_ranked or purpose.is_counted)
         outputs[detector.boxes].add([boxes], list(group))
+        outputs[detector.boxes].has_boxes = True
         listed = detector.outputs if purpose.is_ranked or purpose.is_counted else []
     for name, output in outputs.items():
         if name not in listed and output.purpose.is_counted:
@@ -212,18 +212,19 @@ def _add_group(
             same = _add_cosine(output, same)
         if name in listed:
             continue
+        if detector and detector.score_columns and name == detector.boxes:
+            # The scores of absent classes are tiny, and vary by little but noise.
+            rows = (detector.confident_rows(*pair) for pair in same)
+            confident = {n: pair for n, pair in zip(cases, rows, strict=True) if pair[0].size}
+            cases, same = (
+                (list(confident), list(confident.values())) if confident else (cases, same)
+            )
         if are_labels:
             known = (group[case].scores for case in cases)
             scores = [each[purpose.chosen_by] for each in known if purpose.chosen_by in each]
             output.add([measures.of_labels(same, purpose, scores)], cases)
-        elif purpose.kind == "scores":
-            output.add(measures.of_scores(same, purpose, least_variation), cases)
-        elif purpose.kind == "embedding" and same[0][0].ndim > 1:
-            output.add(measures.of_embeddings(same, least_variation), cases)
         else:
-            output.add([measures.of_values(same, least_variation)], cases)
-            if purpose.may_be_scores:
-                output.add([measures.of_differences(same, least_variation)], cases)
+            output.add(measures.of_reals(same, purpose, least_variation), cases)
 
 
 def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:
@@ -236,7 +237,7 @@ def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:
         if expected.shape != actual.shape and not purpose.is_counted:
             shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
             raise _Unlike(f"{output.subject} has shape {shapes}", index)
-        is_listed = purpose.is_ranked and purpose.kind == "boxes"
+        is_listed = purpose.is_ranked and purpose.may_be_boxes
         output.has_places |= expected.size > 0
         output.has_values = output.has_values or bool(
             (expected if is_listed else np.isfinite(expected)).any()
@@ -288,7 +289,7 @@ def _add_cosine(output: _Output, pairs: list[Pair]) -> list[Pair]:
 
 def _of_counts(name: str, cases: Iterable[Answers]) -> Measure:
     """A near tie may give one result more or less."""
-    measure = Measure(lambda m: f"as many results in {m.same} of {m.count} cases")
+    measure = Measure("as many results in {same} of {count} cases")
     for case in cases:
         sizes = zip(case.expected[name].shape, case.actual[name].shape, strict=False)
         shares = (max(abs(one - other) - 1, 0) / max(one, other, 1) for one, other in sizes)
@@ -309,9 +310,9 @@ def _first(output: _Output) -> Measure:
 
 def _summary(outputs: Sequence[_Output]) -> str:
     """Of the outputs whose purpose is known, or else of the worst."""
-    known = [each for each in outputs if each.purpose.kind != "values"]
+    known = [each for each in outputs if each.purpose.kind != "values" or each.has_boxes]
     shown = sorted(known or outputs, key=lambda each: each.agreement)[: 2 if known else 1]
-    phrases = [_first(each).phrase(_first(each)) for each in shown]
+    phrases = [_first(each).phrase for each in shown]
     if len(outputs) == 1:
         return phrases[0]
     return "; ".join(f'"{x.name}": {phrase}' for x, phrase in zip(shown, phrases, strict=True))
@@ -320,8 +321,7 @@ def _summary(outputs: Sequence[_Output]) -> str:
 def _worst_cases(outputs: Sequence[_Output]) -> tuple[int, ...]:
     harms: dict[int, float] = {}
     for measure, cases in (each for output in outputs for each in output.measures.values()):
-        changed = measure.changed or [0] * len(cases)
-        for case, *losses in zip(cases, measure.worst, changed, strict=True):
+        for case, *losses in zip(cases, measure.worst, measure.changed, strict=True):
             harms[case] = max(harms.get(case, 0), *losses)
     return tuple(sorted(harms, key=harms.__getitem__, reverse=True)[:_WORST_CASES])
 

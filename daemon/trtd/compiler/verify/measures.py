@@ -5,7 +5,7 @@ error, so that one limit suits them all. Needs only NumPy.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,14 +16,16 @@ from trtd.compiler.verify.cosine import FEWEST_VALUES, NOISE, Pair
 from trtd.runtime.arrays import Array
 
 Outputs = Mapping[str, Array]
-Kind = Literal["values", "scores", "labels", "embedding", "boxes"]
+Kind = Literal["values", "scores", "labels", "embedding"]
 
+MANY_CLASSES = 10  # A narrower last layer is as likely a regression.
 _CLEAR = np.log(2)  # A decision is clear if it is twice as likely as what replaces it.
 _CHANGE_COST = 3  # Of a decision: a limit of 0.9 lets one clear decision in thirty change.
 _LEAST_PROBABILITY = 1e-6  # fp16 has few digits below it, and no decision turns on it.
 _CERTAIN = 0.7
 _TIE = 0.1  # Of the spread of the scores: a label that scored this much less is simply wrong.
 _CONSTANT = 1e-5  # Of a channel's size: it varies only by fp32's rounding.
+_USUAL_SHARE, _OUTLIER = 0.8, 4  # Of the samples, and times their variance.
 _MANY_CHANNELS = 16  # They are features of one kind. Fewer may each have a unit of their own.
 _CHANNEL_FACTOR = 12  # One channel's loss may be this many times the limit.
 _NEIGHBOUR_TIE = 2.0  # Of the spread of an item's similarities.
@@ -40,6 +42,7 @@ class Purpose(Struct, frozen=True, omit_defaults=True):
     threshold: float | None = None  # Of labels that say which side of it a score is.
     table: tuple[int, ...] = ()  # Of labels that are looked up: the label of each index.
     may_be_scores: bool = False  # Of values, whose rows may each have an offset.
+    may_be_boxes: bool = False
     is_ranked: bool = False  # Near ties decide its order.
     is_counted: bool = False  # Values decide its shape.
     is_random: bool = False
@@ -49,7 +52,7 @@ class Purpose(Struct, frozen=True, omit_defaults=True):
 class Measure:
     """Of one output on some cases. Those of further cases are added to it."""
 
-    phrase: Callable[["Measure"], str]
+    wording: str  # A format, of the figures in `phrase`.
     # Of each case.
     losses: list[float] = field(default_factory=list)
     worst: list[float] = field(default_factory=list)  # The loss of its worst sample.
@@ -69,23 +72,35 @@ class Measure:
         self.total += other.total
         self.is_telling |= other.is_telling
 
-    def record(self, losses: Array) -> None:
+    def record(self, losses: Array, changed: float = 0) -> None:
         """Of one case, with a row for each sample."""
+        self.changed.append(float(changed))
         samples = losses.reshape(len(losses) if losses.ndim else 1, -1).mean(axis=1)
         self.losses.append(float(samples.mean()))
         self.worst.append(float(samples.max()))
 
     @property
     def loss(self) -> float:
-        changed = _CHANGE_COST * np.mean(self.changed or [0])
+        changed = _CHANGE_COST * np.mean(self.changed)
         return float(min(max(np.mean(self.losses), changed), 1))
 
     @property
-    def mean(self) -> float:
-        return self.total / max(self.count, 1)
+    def phrase(self) -> str:
+        mean = self.total / max(self.count, 1)
+        return self.wording.format(same=self.same, count=self.count, mean=mean, root=mean**0.5)
 
 
-def of_values(pairs: Sequence[Pair], least_variation: float) -> Measure:
+def of_reals(pairs: Sequence[Pair], purpose: Purpose, least_variation: float) -> list[Measure]:
+    """The first says the most of what the output is for."""
+    if purpose.kind == "scores":
+        return _of_scores(pairs, purpose, least_variation)
+    if purpose.kind == "embedding" and pairs[0][0].ndim > 1:
+        return _of_embeddings(pairs, least_variation)
+    values = _of_values(pairs, least_variation)
+    return [values, _of_differences(pairs, least_variation)] if purpose.may_be_scores else [values]
+
+
+def _of_values(pairs: Sequence[Pair], least_variation: float) -> Measure:
     """The squared error over the variance of each channel, which a shared offset does not raise.
 
     Nothing says which axis holds the channels, so the worse of the second and the last counts.
@@ -106,8 +121,8 @@ def _by_channel(pairs: Sequence[Pair], axis: int, least_variation: float) -> Mea
     if not enough or is_batch or len({each.shape[-1] for each, _ in shaped}) > 1:
         shaped = [(e.reshape(len(e), -1, 1), a.reshape(len(a), -1, 1)) for e, a in shaped]
     scales = _variances([expected for expected, _ in shaped], least_variation)
-    measure = Measure(lambda m: f"an error of {np.sqrt(m.mean):.2%} of its variation")
-    errors = [_mean_squares(actual - expected) / scales for expected, actual in shaped]
+    measure = Measure("an error of {root:.2%} of its variation")
+    errors = [_mean_squares(a - e) / scale for (e, a), scale in zip(shaped, scales, strict=True)]
     worst_channel = np.concatenate(errors).mean(axis=0).max() / _CHANNEL_FACTOR
     for each in errors:
         measure.record(each)
@@ -116,29 +131,32 @@ def _by_channel(pairs: Sequence[Pair], axis: int, least_variation: float) -> Mea
     return measure
 
 
-def _variances(cases: Sequence[Array], least_variation: float) -> Array:
-    """Of each channel of `[samples, values, channels]`. One that is constant has its size."""
-    weights = [each.shape[1] for each in cases for _ in each]
+def _variances(cases: Sequence[Array], least_variation: float) -> list[Array]:
+    """For each sample and channel of `[samples, values, channels]`, what its error is held against.
 
-    def average(rows: list[Array]) -> Array:
-        return np.asarray(np.average(np.concatenate(rows), axis=0, weights=weights))
-
-    means = average([each.mean(axis=1, dtype=np.float64) for each in cases])
-    variances = average([_mean_squares(each - means.astype(each.dtype)) for each in cases])
-    sizes = means**2 + variances
-    is_constant = (variances <= _CONSTANT**2 * sizes) | (sum(weights) < FEWEST_VALUES)
+    A few huge samples must not hide the errors of the rest, nor be held to their scale.
+    """
+    centres = np.median(np.concatenate([x.mean(axis=1, dtype=np.float64) for x in cases]), axis=0)
+    spreads = [_mean_squares(each - centres.astype(each.dtype)) for each in cases]
+    every = np.concatenate(spreads)
+    usual = np.minimum(every, np.quantile(every, _USUAL_SHARE, axis=0)).mean(axis=0)
+    variances = np.minimum(every.mean(axis=0), np.where(usual > 0, _OUTLIER * usual, np.inf))
+    sizes = centres**2 + variances
+    is_constant = variances <= _CONSTANT**2 * sizes
+    is_constant |= sum(each[..., 0].size for each in cases) < FEWEST_VALUES
     variances = np.where(is_constant, sizes, np.maximum(variances, least_variation**2 * sizes))
     # A channel that a ReLU mostly shuts holds the tips of values as large as any other's.
-    is_shut = average([(each == 0).mean(axis=1) for each in cases]) > 0.5
-    typical = np.median(variances) / 4 * (len(means) >= _MANY_CHANNELS)
-    return np.asarray(variances + np.where(is_shut, variances.mean(), typical) + NOISE**2)
+    is_shut = np.concatenate([(each == 0).mean(axis=1) for each in cases]).mean(axis=0) > 0.5
+    typical = np.median(variances) / 4 * (len(centres) >= _MANY_CHANNELS)
+    variances += np.where(is_shut, variances.mean(), typical) + NOISE**2
+    return [np.maximum(variances, each / _OUTLIER) for each in spreads]
 
 
 def _mean_squares(values: Array) -> Array:
     return np.asarray(np.einsum("ijk,ijk->ik", values, values, dtype=np.float64) / values.shape[1])
 
 
-def of_scores(pairs: Sequence[Pair], purpose: Purpose, least_variation: float) -> list[Measure]:
+def _of_scores(pairs: Sequence[Pair], purpose: Purpose, least_variation: float) -> list[Measure]:
     """The distributions and their decisions, and the scores for whoever reads them as they are."""
     rows = [tuple(np.moveaxis(np.atleast_2d(x), purpose.axis, -1) for x in pair) for pair in pairs]
     if all(0 <= expected.min() <= expected.max() <= 1 for expected, _ in rows):
@@ -146,10 +164,12 @@ def of_scores(pairs: Sequence[Pair], purpose: Purpose, least_variation: float) -
             rows = [tuple(map(_log, pair)) for pair in rows]
         else:  # Each has a probability of its own.
             sides = [tuple(_log(np.stack([x, 1 - x], -1)) for x in pair) for pair in rows]
-            return [_of_decisions(sides, "decision"), of_values(pairs, least_variation)]
-    if any(expected.shape[-1] < 2 for expected, _ in rows):
-        return [of_values(pairs, least_variation)]
-    return [_of_decisions(rows, purpose.noun), of_differences(rows, least_variation)]
+            return [_of_decisions(sides, "decision"), _of_values(pairs, least_variation)]
+    if (classes := min(expected.shape[-1] for expected, _ in rows)) < 2:
+        return [_of_values(pairs, least_variation)]
+    found = [_of_decisions(rows, purpose.noun), _of_differences(rows, least_variation)]
+    # A few scores may each be read alone, whatever they are called.
+    return [*found, _of_values(pairs, least_variation)] if classes < MANY_CLASSES else found
 
 
 def _log(probabilities: Array) -> Array:
@@ -160,7 +180,7 @@ def _of_decisions(rows: Sequence[tuple[Array, ...]], noun: str) -> Measure:
     """The loss is 1 - exp(-KL). For a language model, exp(KL) is the rise in perplexity."""
     unit = "samples" if rows[0][0][0].size == rows[0][0].shape[-1] else "places"
     measure = Measure(
-        lambda m: f"the same {noun} for {m.same} of {m.count} {unit} (KL divergence {m.mean:.2g})",
+        f"the same {noun} for {{same}} of {{count}} {unit} (KL divergence {{mean:.2g}})",
         is_telling=False,
     )
     choices = set()
@@ -171,8 +191,8 @@ def _of_decisions(rows: Sequence[tuple[Array, ...]], noun: str) -> Measure:
         divergence = np.einsum("...i,...i->...", odds, expected - actual) / total
         divergence = np.maximum(divergence + np.log(np.exp(actual).sum(axis=-1) / total), 0)
         regret = -np.take_along_axis(expected, actual.argmax(axis=-1)[..., None], -1)
-        measure.record(-np.expm1(-divergence.reshape(len(divergence), -1).mean(axis=1)))
-        measure.changed.append(float(np.mean(regret >= _CLEAR)))
+        losses = -np.expm1(-divergence.reshape(len(divergence), -1).mean(axis=1))
+        measure.record(losses, changed=np.mean(regret >= _CLEAR))
         measure.count += regret.size
         measure.same += int(np.count_nonzero(regret == 0))
         measure.total += float(divergence.sum())
@@ -182,10 +202,10 @@ def _of_decisions(rows: Sequence[tuple[Array, ...]], noun: str) -> Measure:
     return measure
 
 
-def of_differences(rows: Sequence[tuple[Array, ...]], least_variation: float) -> Measure:
+def _of_differences(rows: Sequence[tuple[Array, ...]], least_variation: float) -> Measure:
     """Logits of a small scale make every decision a near tie, so this has no scale."""
     spread = np.mean([e.var(axis=-1).mean() + (least_variation * e.mean()) ** 2 for e, _ in rows])
-    measure = Measure(lambda m: f"an error of {np.sqrt(m.mean):.2%} of the spread of its scores")
+    measure = Measure("an error of {root:.2%} of the spread of its scores")
     for expected, actual in rows:
         measure.record((actual - expected).var(axis=-1) / (spread + NOISE**2))
     measure.count, measure.total = len(rows), sum(measure.losses)
@@ -194,15 +214,14 @@ def of_differences(rows: Sequence[tuple[Array, ...]], least_variation: float) ->
 
 def of_labels(pairs: Sequence[Pair], purpose: Purpose, scores: Sequence[Array]) -> Measure:
     """A label may change as far as the original's `scores`, if there are any, were tied."""
-    measure = Measure(lambda m: f"the same label for {m.same} of {m.count} values")
+    measure = Measure("the same label for {same} of {count} values")
     spread = np.sqrt(np.mean([_spread(each, purpose) for each in scores] or [1]))
     for index, (expected, actual) in enumerate(pairs):
         differs = np.atleast_1d(expected != actual)
         regret = _regret(expected, actual, scores[index], purpose) if scores else None
         if regret is not None:
             regret = np.where(differs, regret.reshape(differs.shape) / (spread or 1), 0)
-            measure.record(np.minimum(regret, 1) ** 2)
-            measure.changed.append(float(np.mean(np.minimum(regret / _TIE, 1) ** 2)))
+            measure.record(np.minimum(regret, 1) ** 2, np.mean(np.minimum(regret / _TIE, 1) ** 2))
         else:
             share = _share_replaced(expected, actual) if purpose.is_ranked else differs.mean()
             measure.record(np.array(share))
@@ -253,9 +272,9 @@ def _share_replaced(expected: Array, actual: Array) -> float:
     return replaced / expected.size
 
 
-def of_embeddings(pairs: Sequence[Pair], least_variation: float) -> list[Measure]:
+def _of_embeddings(pairs: Sequence[Pair], least_variation: float) -> list[Measure]:
     """Vectors of one model are compared with those of another, so each must stay in place too."""
-    values = of_values(pairs, least_variation)
+    values = _of_values(pairs, least_variation)
     # A vector that moves at random keeps the cosine of 1 - loss / 2 with where it was.
     values.losses, values.worst = ([x / 2 for x in each] for each in (values.losses, values.worst))
     pooled = [[x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for x in pair] for pair in pairs]
@@ -269,9 +288,10 @@ def of_embeddings(pairs: Sequence[Pair], least_variation: float) -> list[Measure
     regret = np.nanmax(expected, 1) - expected[np.arange(len(actual)), np.nanargmax(actual, 1)]
     tie = _NEIGHBOUR_TIE * np.nanstd(expected, axis=1) + least_variation**2 + NOISE
     neighbours = Measure(
-        lambda m: f"the same nearest neighbour for {m.same} of {m.count} samples",
+        "the same nearest neighbour for {same} of {count} samples",
         losses=[float(np.mean(np.minimum(regret / tie, 1) ** 2))] * len(pairs),
         worst=[0] * len(pairs),
+        changed=[0] * len(pairs),
         count=len(regret),
         same=int(np.count_nonzero(regret == 0)),
     )

@@ -16,7 +16,7 @@ from trtd.compiler.graph.structure import (
     operand,
     walk,
 )
-from trtd.compiler.verify.measures import Purpose
+from trtd.compiler.verify.measures import MANY_CLASSES, Purpose
 
 _SCORES = re.compile(r"logit|score|prob|class|softmax", re.I)
 _BOXES = re.compile(r"box|(^|[^a-z])(dets?|detections?|rois?)([^a-z]|$)", re.I)
@@ -26,7 +26,6 @@ _EMBEDDING = re.compile(r"embed|hidden|pool|feat|vector", re.I)
 _IN_ORDER = (RESHAPING - {"Transpose"}) | {"Cast"}
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _NORMS = ("BatchNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization")
-_MANY_CLASSES = 10  # A narrower last layer is as likely a regression.
 _LEAST_VOCABULARY = 1000
 _LEAST_EMBEDDING = 32
 _LARGEST_TABLE = 1 << 16
@@ -47,7 +46,8 @@ def purposes_of(graph: ir.Graph, classes: Collection[int] = ()) -> dict[str, Pur
     )
     return {
         name_of(output): structs.replace(
-            reader.purpose(output, output in ranked, output in suppressed),
+            reader.purpose(output, output in ranked),
+            may_be_boxes=_may_be_boxes(output, output in suppressed),
             is_ranked=output in ranked,
             is_counted=output in counted,
             is_random=output in random,
@@ -64,7 +64,7 @@ class _Reader:
         rows = {table.shape[0] for table in tables if table is not None and len(table.shape) == 2}
         self._vocabularies = {x for x in rows if isinstance(x, int) and x >= _LEAST_VOCABULARY}
 
-    def purpose(self, output: ir.Value, is_ranked: bool, is_suppressed: bool) -> Purpose:
+    def purpose(self, output: ir.Value, is_ranked: bool) -> Purpose:
         name, kind = name_of(output), element_type(output)
         maker = _maker(output, _IN_ORDER)
         if labels := maker and self._labels(output, maker):
@@ -73,15 +73,9 @@ class _Reader:
             # Pixels and sound are rounded values.
             is_rounded = 8 <= kind.bitwidth <= 16 and kind != ir.DataType.BOOL and not is_ranked
             return Purpose("values" if is_rounded and maker and _rounds(maker) else "labels")
-        operator, width = maker.op_type if maker else "", _width(output)
-        joined = _maker(output, RESHAPING | {"Cast"})
-        is_table = joined and joined.op_type == "Concat" and len(output.shape or ()) in (0, 2, 3)
-        is_tall = len(output.shape or ()) == 3 and width == 4
-        if is_table or is_tall or _BOXES.search(name) or (is_ranked and width == 4):
-            return Purpose("boxes")
-        if is_ranked:
-            return Purpose("boxes" if is_suppressed else "values")
-        width = width or self._layer_width(maker)
+        if is_ranked or _BOXES.search(name):
+            return Purpose()
+        operator, width = maker.op_type if maker else "", _width(output) or self._layer_width(maker)
         noun = "token" if width in self._vocabularies else "class"
         if (
             maker
@@ -95,10 +89,10 @@ class _Reader:
         if is_wide and (_EMBEDDING.search(name) or _is_normalised(output)):
             return Purpose("embedding")
         if width and self._layer_width(maker):
-            is_head = self._sees and width >= _MANY_CLASSES and len(output.shape or ()) == 2
+            is_head = self._sees and width >= MANY_CLASSES and len(output.shape or ()) == 2
             if is_head or width in self._classes or width in self._vocabularies:
                 return Purpose("scores", -1, noun)
-            return Purpose(may_be_scores=width >= _MANY_CLASSES)
+            return Purpose(may_be_scores=width >= MANY_CLASSES)
         return Purpose()
 
     def _labels(self, output: ir.Value, maker: ir.Node) -> Purpose | None:
@@ -150,6 +144,16 @@ def _sources(value: ir.Value, through: Collection[str]) -> Iterator[ir.Value]:
 
 def _maker(value: ir.Value, through: Collection[str]) -> ir.Node | None:
     return list(_sources(value, through))[-1].producer()
+
+
+def _may_be_boxes(output: ir.Value, is_suppressed: bool) -> bool:
+    """Four coordinates each, which may be joined with their scores."""
+    if (kind := element_type(output)) and not kind.is_floating_point():
+        return False
+    maker = _maker(output, RESHAPING | {"Cast"})
+    is_joined = bool(maker and maker.op_type == "Concat")
+    is_table = len(output.shape or ()) in (0, 3) and (is_joined or _width(output) == 4)
+    return is_table or is_suppressed or bool(_BOXES.search(name_of(output)))
 
 
 def _rounds(node: ir.Node) -> bool:
