@@ -42,7 +42,7 @@ NESTED = """g (float[batch, 32] x) => (float[batch, 16] y) {
 <domain: "local", opset_import: ["" : 17]>
 twice (v) => (w) { w = Add(v, v) }"""
 GRAPHS = {"opset11": (DENSE, 11), "opset21": (DENSE, 21), "nested": (NESTED, 17)}
-REVISIONS = {"int8_fp16": "1", "int8_weights": "1"}  # The others are at 2.
+REVISIONS = {"int8_fp16": "2", "int8_weights": "2"}  # The others are at 3.
 # The opset, and the nodes. The gate pairs the tensors of stored graphs by these names.
 STRUCTURES = {
     ("opset11", "fp16"): (
@@ -64,10 +64,7 @@ STRUCTURES = {
         w1@int8_axis1@fp16 = DequantizeLinear(int8:132826, float16:0.693359, int8:0)
         h@fp16 = MatMul(x@int8@fp16, w1@int8_axis1@fp16)
         r@fp16 = Relu(h@fp16)
-        r@int8@fp16.q = QuantizeLinear(r@fp16, float16:0.101135, int8:0)
-        r@int8@fp16 = DequantizeLinear(r@int8@fp16.q, float16:0.101135, int8:0)
-        w2@int8_axis0@fp16 = DequantizeLinear(int8:66413, float16:0.17334, int8:0)
-        y@fp16 = Gemm(r@int8@fp16, w2@int8_axis0@fp16)
+        y@fp16 = Gemm(r@fp16, float16:718.25)
         y = Cast(y@fp16)
         """,
     ),
@@ -89,10 +86,7 @@ STRUCTURES = {
         w1@int8_axis1 = DequantizeLinear(int8:132826, float32:0.692913, int8:0)
         h = MatMul(x@int8, w1@int8_axis1)
         r = Relu(h)
-        r@int8.q = QuantizeLinear(r, float32:0.101132, int8:0)
-        r@int8 = DequantizeLinear(r@int8.q, float32:0.101132, int8:0)
-        w2@int8_axis0 = DequantizeLinear(int8:66413, float32:0.173228, int8:0)
-        y = Gemm(r@int8, w2@int8_axis0)
+        y = Gemm(r, float32:718.25)
         """,
     ),
     ("opset21", "int8_weights"): (
@@ -101,8 +95,7 @@ STRUCTURES = {
         w1@int8_axis1 = DequantizeLinear(int8:132826, float32:0.692913, int8:0)
         h = MatMul(x, w1@int8_axis1)
         r = Relu(h)
-        w2@int8_axis0 = DequantizeLinear(int8:66413, float32:0.173228, int8:0)
-        y = Gemm(r, w2@int8_axis0)
+        y = Gemm(r, float32:718.25)
         """,
     ),
     ("nested", "fp16"): (
@@ -135,10 +128,7 @@ STRUCTURES = {
         o@11 = Neg(a)
         o = Relu(a)
         r = If(yes)
-        r@int8.q = QuantizeLinear(r, float32:0.202264, int8:0)
-        r@int8 = DequantizeLinear(r@int8.q, float32:0.202264, int8:0)
-        w2@int8_axis0 = DequantizeLinear(int8:66413, float32:0.173228, int8:0)
-        z = Gemm(r@int8, w2@int8_axis0)
+        z = Gemm(r, float32:718.25)
         mask = Constant()
         y = Max(z, mask)
         """,
@@ -207,7 +197,7 @@ def key_of(manifest, settings):
     fields = {"format": 1, "model": recipe["model"], "backend": "converter", "library": ""}
     fields |= {
         "settings": given,
-        "converters": {"trtd": REVISIONS.get(settings, "2"), **libraries},
+        "converters": {"trtd": REVISIONS.get(settings, "3"), **libraries},
     }
     return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 

@@ -42,12 +42,13 @@ def overflowing_model() -> onnx.ModelProto:
     """Products of x[batch, 16] pass 65,504 at node "product", though no weight or output does."""
     return text_model(
         """overflowing (float[batch, 16] x) => (float[batch, 16] y) {
-            [project] h = MatMul(x, w)
+            t = Tanh(x)
+            [project] h = MatMul(t, w)
             [gate] g = Relu(h)
             [product] s = Mul(h, g)
             [mean] m = ReduceMean<axes = [1]>(s)
             [root] r = Sqrt(m)
-            [divide] y = Div(h, r)
+            [join] y = Add(h, r)
         }""",
         w=400 * normal(16, 16),
     )

@@ -90,12 +90,8 @@ def test_keep_fp32_matches_names_operators_and_outputs(
     model = dense_model()
     model.graph.node[0].name = name
     conversion.put(model).convert(precision, [pattern], data)
-    kept = [
-        each
-        for each in conversion.weights().values()
-        if each.ndim == 2 and each.dtype == np.float32
-    ]
-    assert [each.shape for each in kept] == ([(32, 64)] if exempt else [])
+    kept = [each.shape for each in conversion.weights().values() if each.dtype == np.float32]
+    assert ((32, 64) in kept) == exempt
 
 
 def test_weights_cut_short_are_refused_without_naming_a_path(conversion):

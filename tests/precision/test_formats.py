@@ -28,7 +28,7 @@ def operators(conversion):
         ("int8", FP16, {"int8", "float16"}, 0.999, 0.99999),
         ("int8", BF16, {"int8", "bfloat16"}, 0.999, 0.99999),
         ("int8", ALONE, {"int8", "float32"}, 0.9999, 0.999999),
-        ("fp8", FP16, {"float8_e4m3fn", "float16"}, 0.995, 0.9995),
+        ("fp8", FP16, {"float8_e4m3fn", "float16"}, 0.999, 0.9998),
         ("fp8", FP16 | ALONE, {"float8_e4m3fn", "float16"}, 0.999, 0.9999),
         ("int4", FP16, {"int4", "float16"}, 0.985, 0.998),
         ("int4", BF16, {"int4", "bfloat16"}, 0.985, 0.998),
@@ -93,8 +93,8 @@ def test_tiny_weights_get_fp16_scales_that_cover_them(conversion):
 
 
 def test_int4_says_so_when_no_layer_suits_it(conversion):
-    text = "g (float[batch, 30] x) => (float[batch, 8] y) { y = MatMul(x, w) }"
-    (note,) = conversion.put(text_model(text, w=normal(30, 8))).convert("int4", **FP16)
+    text = "g (float[batch, 40] x) => (float[batch, 8] y) { y = MatMul(x, w) }"
+    (note,) = conversion.put(text_model(text, w=normal(40, 8))).convert("int4", **FP16)
     assert note.startswith("int4 has no effect, and the graph is in fp16")
 
 

@@ -5,13 +5,14 @@ import pytest
 from tests.precision.conversion import batches, run, span
 from tests.precision.graphs import dense_model, normal, text_model
 
+# A raw input stays in fp32, so these graphs begin with a Sin, which does too.
 BRANCHES = """g (float[4] x, bool flag) => (float[4] y) {
-    outer = Relu(x)
+    s = Sin(x) outer = Relu(s)
     [choose] y = If(flag) <
         then_branch = a () => (float[4] t) { [inner] u = Mul(outer, w) t = Tanh(u) },
         else_branch = b () => (float[4] t) { u = Add(outer, w) t = Sigmoid(u) }>
 }"""
-CALLS = """g (float[4] x) => (float[4] y) { [call] h = local.Block(x) y = Relu(h) }
+CALLS = """g (float[4] x) => (float[4] y) { s = Sin(x) [call] h = local.Block(s) y = Relu(h) }
     <domain: "local", opset_import: ["" : 17]>
     Block (a) => (b) { [inner] t = Tanh(a) b = Mul(t, a) }"""
 
@@ -48,7 +49,7 @@ def test_functions_are_converted_and_can_be_exempted(conversion, keep_fp32, halv
 
 @pytest.mark.parametrize("weight", [1e5, -3e7, 1e-9])
 def test_a_node_whose_weights_do_not_fit_stays_in_fp32_with_a_note(conversion, weight):
-    text = "g (float[4] x) => (float[4] y) { r = Relu(x) [scale] y = Mul(r, w) }"
+    text = "g (float[4] x) => (float[4] y) { s = Sign(x) r = Relu(s) [scale] y = Mul(r, w) }"
     notes = conversion.put(text_model(text, w=np.full(4, weight, np.float32))).convert("fp16")
     assert notes == [
         'fp16: some nodes stay in fp32 because their weights are outside fp16\'s range: "scale"'
@@ -58,14 +59,13 @@ def test_a_node_whose_weights_do_not_fit_stays_in_fp32_with_a_note(conversion, w
 
 @pytest.mark.parametrize("stand_in", [-1e9, np.finfo(np.float32).min])
 def test_an_attention_mask_is_clamped_with_a_note_and_still_masks(conversion, stand_in):
-    text = """g (float[4] x, float[4] padding) => (float[4] y) {
-        [mask] bias = Mul(padding, lowest) scores = Add(x, bias) y = Softmax(scores) }"""
+    text = """g (float[4] x, float[4] mask) => (float[4] y) <float k = {50}> {
+        s = Sign(x) h = Mul(s, k)
+        [masking] bias = Mul(mask, lowest) scores = Add(h, bias) y = Softmax(scores) }"""
     notes = conversion.put(text_model(text, lowest=np.array(stand_in, np.float32))).convert("fp16")
-    assert notes == ['fp16: constants that stand in for infinity were clamped, at "mask"']
-    assert conversion.fp16_operators() == ["Mul", "Add", "Softmax"]
-    (y,) = run(
-        conversion.converted, x=np.full(4, -50, np.float32), padding=np.float32([0, 0, 1, 1])
-    )
+    assert notes == ['fp16: constants that stand in for infinity were clamped, at "masking"']
+    assert conversion.fp16_operators() == ["Mul", "Mul", "Add", "Softmax"]
+    (y,) = run(conversion.converted, x=np.full(4, -50, np.float32), mask=np.float32([0, 0, 1, 1]))
     assert y.tolist() == [0.5, 0.5, 0, 0]
 
 
@@ -79,15 +79,15 @@ def test_a_huge_constant_is_spared_also_when_read_through_identity(conversion, r
 
 def test_an_epsilon_does_not_become_zero(conversion):
     text = """g (float[4] x) => (float[4] y) {
-        eps = Constant<value_float = 1e-12>() d = Add(x, eps) y = Div(x, d) }"""
+        eps = Constant<value_float = 1e-12>() s = Sin(x) y = Add(s, eps) }"""
     conversion.put(text_model(text)).convert("fp16")
-    finding = conversion.check(conversion.data(x=np.zeros((4, 4))))
-    assert (finding.error, conversion.fp16_operators()) == (None, ["Add", "Div"])
+    assert conversion.fp16_operators() == ["Add"]
+    assert run(conversion.converted, x=np.zeros(4, np.float32))[0].all()
 
 
 def test_sizes_computed_in_floats_stay_exact(conversion):
     text = """g (float[n] x) => (float[m] y) <float one = {1}> {
-        r = Relu(x) shape = Shape(r) size = Cast<to = 1>(shape) same = Mul(size, one)
+        s = Sin(x) r = Relu(s) shape = Shape(r) size = Cast<to = 1>(shape) same = Mul(size, one)
         back = Cast<to = 7>(same) y = Reshape(r, back) }"""
     conversion.put(text_model(text)).convert("fp16")
     assert conversion.fp16_operators() == ["Relu", "Reshape"]
@@ -96,7 +96,7 @@ def test_sizes_computed_in_floats_stay_exact(conversion):
 
 def test_resize_keeps_its_scales_in_fp32(conversion):
     text = """g (float[1, 1, 4, 4] x) => (float[1, 1, 8, 8] y) <float[4] s = {1, 1, 2, 2}> {
-        y = Resize(x, , s) }"""
+        t = Sin(x) y = Resize(t, , s) }"""
     conversion.put(text_model(text)).convert("fp16")
     assert (conversion.fp16_operators(), conversion.weights()["s"].dtype) == (
         ["Resize"],
@@ -105,7 +105,7 @@ def test_resize_keeps_its_scales_in_fp32(conversion):
 
 
 def test_a_plugin_operator_stays_in_fp32_with_a_note(conversion):
-    text = "g (float[4] x) => (float[4] y) { r = Relu(x) [plugin] y = local.Mystery(r) }"
+    text = "g (float[4] x) => (float[4] y) { s = Sin(x) r = Relu(s) [plugin] y = local.Mystery(r) }"
     (note,) = conversion.put(text_model(text)).convert("fp16")
     assert note.endswith('the types of their tensors: "plugin"')
     assert conversion.fp16_operators() == ["Relu"]
@@ -126,9 +126,10 @@ def test_a_graph_with_qdq_nodes_has_the_rest_converted(conversion):
 
 def test_a_tensor_that_a_body_reads_first_is_cast_once(conversion):
     text = """g (float[4] x, bool flag) => (float[4] y) {
-        c = If(flag) <then_branch = a () => (float[4] t) { t = Tanh(x) },
-                      else_branch = b () => (float[4] u) { u = Relu(x) }>
-        y = Add(c, x) }"""
+        s = Sign(x)
+        c = If(flag) <then_branch = a () => (float[4] t) { t = Tanh(s) },
+                      else_branch = b () => (float[4] u) { u = Relu(s) }>
+        y = Add(c, s) }"""
     conversion.put(text_model(text)).convert("fp16")
     (y,) = run(conversion.converted, x=np.ones(4, np.float32), flag=np.array(False))
     assert y.tolist() == [2] * 4

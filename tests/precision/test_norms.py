@@ -61,13 +61,14 @@ CONSTANTS = "float two = {2}, float root = {-0.5}, float eps = {1e-12}, int64 wh
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
 def test_a_norm_stays_in_fp32_and_the_layers_around_it_do_not(conversion, norm):
     text = f"""g (float[1, 64] x) => (float[1, 128] y) <{CONSTANTS}, int64[1] last = {{-1}}> {{
-        h = Relu(x) {norm} y = Gemm(n, w) }}"""
+        first = Gemm(x, same) h = Relu(first) {norm} y = Gemm(n, w) }}"""
     ones = np.ones((64, 1), np.float32)
     weights = {"w": normal(64, 128), "ones": ones, "gain": ones[:, 0], "bank": abs(normal(64, 80))}
+    weights["same"] = np.eye(64, dtype=np.float32)
     places = {"zero": np.array([0]), "width": np.array([64])}
     conversion.put(text_model(text, **weights, **places)).convert("fp16")
-    around = {"Abs", "Expand", "Slice", "Tanh", "Transpose"}
-    assert set(conversion.fp16_operators()) - around == {"Relu", "Gemm"}
+    around = {"Abs", "Expand", "Relu", "Slice", "Tanh", "Transpose"}
+    assert [op for op in conversion.fp16_operators() if op not in around] == ["Gemm", "Gemm"]
 
     rounded = read_model(conversion.converted)
     round_every_node(rounded.graph)

@@ -52,10 +52,10 @@ def prove_against(conversion, repair=None):
 def test_six_profiles_a_proof_and_a_search_share_one_original(conversion, work):
     conversion.put(dense_model()).convert("fp16")
     first = conversion.check(x=batches(32))
-    assert work == {"loads": 1, "sessions": 1, "runs": 67}
+    assert work == {"loads": 1, "sessions": 1, "runs": 68}
     for most in range(2, 7):
         assert conversion.check(x=span([1, 32], [1, 32], [most, 32])) == first
-    assert work["runs"] == 67
+    assert work["runs"] == 68
     assert prove_against(conversion).cosine == pytest.approx(1)
     conversion.search(None, 0.99, x=batches(32))
     assert (work["loads"], work["sessions"]) == (1, 1)

@@ -1,25 +1,27 @@
 import numpy as np
 import pytest
 
-from tests.precision.conversion import batches, span
+from tests.precision.conversion import batches
 from tests.precision.graphs import normal, overflowing_model, text_model
-from trtd.compiler.verify.gate import check_graph
 
 SIGNATURE = "g (float[batch, 16] x) => (float[batch, 16] y)"
+# A raw input would stay in fp32 from the start.
+FIRST = "z = Tanh(x) h = MatMul(z, w)"
 # Two factors that differ, since a square would stay in fp32 from the start.
-PRODUCT = "h = MatMul(x, w) a = Abs(h) b = Relu(h) [product] s = Mul(a, b) t = Sqrt(s)"
+PRODUCT = f"{FIRST} a = Abs(h) b = Relu(h) [product] s = Mul(a, b) t = Sqrt(s)"
 OVERFLOWS = {
     "hidden from the output": (f"{PRODUCT} y = Tanh(t)", "product"),
-    "in a node without a name": ("h = MatMul(x, w) b = Relu(h) s = Mul(h, b) y = Sqrt(s)", "s"),
+    "in a node without a name": (f"{FIRST} b = Relu(h) s = Mul(h, b) y = Sqrt(s)", "s"),
     "twice": (f"{PRODUCT} u = Relu(t) v = Mul(u, t) y = Sqrt(v)", "product"),
     "far below zero": (
-        """h = MatMul(x, w) a = Relu(h) n = Neg(h) [first] s = Mul(a, n) c = Mul(s, a)
+        f"""{FIRST} a = Relu(h) n = Neg(h) [first] s = Mul(a, n) c = Mul(s, a)
         y = Tanh(c)""",
         "first",
     ),
     "through an underflow": (
-        """k = Constant<value_float = 1e-5>() a = Abs(x) h = Mul(a, k) g = Relu(h) s = Mul(h, g)
-        i = Identity(s) r = Sqrt(i) [divide] y = Div(h, r)""",
+        """k = Constant<value_float = 1e-5>() z = Tanh(x) a = Abs(z) h = Mul(a, k)
+        g = Relu(h) s = Mul(h, g) m = MatMul(s, w) i = Abs(m) r = Sqrt(i)
+        [divide] y = Div(h, r)""",
         "divide",
     ),
     "inside If": (
@@ -38,12 +40,14 @@ OVERFLOWS = {
     ),
 }
 
+LAYER = "g (float[batch, 32] x) => (float[batch, 32] y) { [layer] y = MatMul(x, w) }"
+
 
 def test_an_overflow_is_reported_with_its_node_its_size_and_the_cure(conversion):
     conversion.put(overflowing_model()).convert("fp16")
     finding = conversion.check(x=batches(16), min_cosine=-1)
     assert finding.error == (
-        'fp16 overflows at node "product" (Mul): the original reaches 1.1e+08 there, and fp16 '
+        'fp16 overflows at node "product" (Mul): the original reaches 9.69e+06 there, and fp16 '
         "ends at 65504."
     )
     assert {"product", "mean", "root"} <= set(finding.cure)
@@ -66,37 +70,99 @@ def test_the_cure_leaves_out_what_was_already_exempt(conversion):
 
 
 def test_an_input_too_large_for_fp16_is_blamed_on_its_reader(conversion):
-    conversion.put(text_model(f"{SIGNATURE} {{ [log] y = Log(x) }}")).convert("fp16")
-    finding = conversion.check(conversion.data(x=np.full((2, 16), 1e6)), x=batches(16))
-    assert finding.error.startswith('fp16 overflows at node "log"')
-    assert finding.cure == ["log"]
+    conversion.put(text_model(LAYER, w=normal(32, 32) / 100)).convert("fp16")
+    finding = conversion.check(conversion.data(x=np.full((2, 32), 1e5)), x=batches(32))
+    assert finding.error.startswith('fp16 overflows at node "layer"')
+    assert finding.cure == ["layer"]
 
 
 def test_a_value_near_the_limit_matters_only_before_a_build(conversion):
-    conversion.put(text_model(f"{SIGNATURE} {{ [log] y = Log(x) }}")).convert("fp16")
-    data = conversion.data(x=np.full((2, 16), 2e4))
-    before = conversion.check(data, x=batches(16), headroom=True)
-    assert (before.error.startswith("fp16 nearly overflows"), before.cure) == (True, ["log"])
-    assert conversion.check(data, x=batches(16)).error is None
+    conversion.put(text_model(LAYER, w=normal(32, 32) / 100)).convert("fp16")
+    data = conversion.data(x=5e3 * normal(2, 32))
+    before = conversion.check(data, x=batches(32), headroom=True)
+    assert (before.error.startswith("fp16 nearly overflows"), before.cure) == (True, ["layer"])
+    assert conversion.check(data, x=batches(32)).error is None
 
 
 def test_seeded_inputs_reach_past_zero_to_one(conversion):
-    text = f"{SIGNATURE} <float k = {{-3}}> {{ h = Mul(x, k) [grow] e = Exp(h) y = Tanh(e) }}"
-    conversion.put(text_model(text)).convert("fp16")
+    text = f"""{SIGNATURE} {{
+        z = Tanh(x) n = Neg(z) r = Relu(n) h = MatMul(r, w) [grow] e = Mul(h, r) y = Tanh(e) }}"""
+    model = text_model(text, w=np.full((16, 16), 2e4, "f4"))
+    conversion.put(model).convert("fp16")
     assert "grow" in conversion.check(x=batches(16), headroom=True).cure
+
+
+def layers(declared, operator, *shapes):
+    """Layers "layer0" and so on, of positive weights, with a Relu after each."""
+    lines = (f"[layer{n}] h{n} = {operator}(x{n}, w{n}) x{n + 1} = Relu(h{n})" for n in range(2))
+    result = f"float[{', '.join('?' * (declared.count(',') + 1))}] x2"
+    weights = {f"w{n}": abs(normal(*shape, seed=n)) / 2 for n, shape in enumerate(shapes)}
+    return text_model(f"g ({declared} x0) => ({result}) {{ {' '.join(lines)} }}", **weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "reaches"),
+    [
+        (layers("float[1, 4]", "MatMul", (4, 64), (64, 8)), "1,000,000"),
+        (layers("float[1, 3, 8, 8]", "Conv", (8, 3, 3, 3), (8, 8, 3, 3)), "255"),
+        (layers("float[1, 1, 400]", "Conv", (8, 1, 9), (8, 8, 3)), "32,767"),
+    ],
+    ids=["amounts", "pixels", "sound"],
+)
+def test_only_samples_vouch_for_layers_on_inputs_that_nothing_normalises(
+    conversion, model, reaches
+):
+    conversion.put(model).convert("fp16")
+    finding = conversion.check(headroom=True)
+    assert f'if input "x0" reaches {reaches}, and there are no samples' in finding.error
+    assert "layer1" in finding.cure
+    shape = [each.dim_value for each in model.graph.input[0].type.tensor_type.shape.dim]
+    assert conversion.check(conversion.data(x0=normal(4, *shape[1:])), headroom=True).error is None
+
+
+def test_a_large_model_that_would_stay_in_fp32_is_refused_for_want_of_samples(conversion):
+    model = layers("float[1, 4]", "MatMul", (4, 16), (16, 40_000))
+    conversion.put(model).convert("fp16")
+    finding = conversion.check(headroom=True)
+    assert ('verify = { data = "samples.npz" }' in finding.error, finding.cure) == (True, [])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("condition", "cure"),
+    [("c = Equal(sr, rate)", []), ("m = ReduceMean(x) c = Greater(m, limit)", ["rare"])],
+    ids=["by an input", "by the data"],
+)
+def test_a_branch_is_reached_or_stays_in_fp32(conversion, precision, condition, cure):
+    text = f"""g (float[1, 32] x, int64 sr) => (float[1, 32] y)
+        <int64 rate = {{16000}}, float limit = {{300}}> {{ {condition}
+        y = If(c) <then_branch = a () => (float[1, 32] t) {{ [rare] t = MatMul(x, w) }},
+                   else_branch = b () => (float[1, 32] u) {{ u = MatMul(x, w) }}> }}"""
+    conversion.put(text_model(text, w=normal(32, 32))).convert(precision)
+    assert conversion.check(headroom=True).cure == cure
+    samples = conversion.data(x=normal(4, 32), sr=np.full(4, 8000))
+    assert conversion.check(samples, headroom=True).cure == cure
+
+
+def test_an_overflow_inside_scan_is_found(conversion):
+    text = f"""{SIGNATURE} {{ {FIRST} y = Scan<num_scan_inputs = 1, scan_output_axes = [0],
+        body = b (float[16] row) => (float[16] t) {{
+            m = MatMul(row, w) r = Relu(m) t = Tanh(r) }}>(h) }}"""
+    conversion.put(text_model(text, w=400 * normal(16, 16))).convert("fp16")
+    assert conversion.check(x=batches(16)).error.startswith('fp16 overflows at node "m"')
 
 
 def test_an_older_exports_mask_of_minus_ten_thousand_needs_no_headroom(conversion):
     text = """g (float[batch, 16] x, float[batch, 16] mask) => (float[batch, 16] y)
         <float one = {1}, float low = {-10000}> {
-        padding = Sub(one, mask) bias = Mul(padding, low) scores = Add(x, bias)
+        padding = Sub(one, mask) bias = Mul(padding, low) z = Tanh(x) scores = Add(z, bias)
         y = Softmax(scores) }"""
     conversion.put(text_model(text)).convert("fp16")
     assert conversion.check(x=batches(16), mask=batches(16), headroom=True).error is None
 
 
 def test_an_infinity_that_the_original_has_too_is_no_overflow(conversion):
-    text = f"{SIGNATURE} {{ zero = Sub(x, x) l = Log(zero) y = Max(l, x) }}"
+    text = f"{SIGNATURE} {{ z = Tanh(x) o = Sub(z, z) l = Log(o) y = Max(l, z) }}"
     conversion.put(text_model(text)).convert("fp16")
     assert conversion.check(x=batches(16)).cosine > 0.9999
 
@@ -106,38 +172,12 @@ def test_a_mask_that_becomes_infinite_is_no_overflow(conversion, keep_fp32):
     text = """g (float[batch, 16] x, float[batch, 16] mask) => (float[batch, 16] y)
         <float one = {1}, float lowest = {-1e9}> {
         padding = Sub(one, mask) bias = Mul(padding, lowest) twice = Add(bias, bias)
-        scores = Add(x, twice) y = Softmax(scores) }"""
+        z = Tanh(x) scores = Add(z, twice) y = Softmax(scores) }"""
     conversion.put(text_model(text)).convert("fp16", keep_fp32)
     assert conversion.check(x=batches(16), mask=batches(16)).error is None
 
 
 def test_every_node_rounds_as_it_would_on_a_gpu(conversion):
-    text = f"{SIGNATURE} <float big = {{4096}}> {{ up = Add(x, big) y = Sub(up, big) }}"
+    text = f"{SIGNATURE} <float big = {{4096}}> {{ z = Tanh(x) up = Add(z, big) y = Sub(up, big) }}"
     conversion.put(text_model(text)).convert("fp16")
     assert 'output "y" has cosine 0.000000, below 0.99' in conversion.check(x=batches(16)).error
-
-
-@pytest.mark.parametrize(
-    ("signature", "body"),
-    [
-        ("(float[batch, 16] x) => (float[1, 16] y)", "s = ReduceSum(h, first) y = Tanh(s)"),
-        ("(float[n, 16] x) => (float[n, 16] y)", "s = ReduceSum(h, first) y = Div(h, s)"),
-    ],
-    ids=["over the batch", "over points"],
-)
-def test_a_sum_over_the_first_axis_is_checked_at_its_opt(conversion, signature, body):
-    text = f"g {signature} {{ h = MatMul(x, w) {body} }}"
-    model = text_model(text, w=np.full((16, 16), 8, np.float32), first=np.array([0]))
-    conversion.put(model).convert("fp16")
-    finding = check_graph(
-        conversion.original,
-        conversion.converted,
-        conversion.samples,
-        precision="fp16",
-        data=None,
-        min_cosine=None,
-        shapes={"x": span([1, 16], [4096, 16], [8192, 16])},
-        values={},
-        engine_runs=False,
-    )
-    assert finding.error.startswith('fp16 overflows at node "s"')

@@ -50,7 +50,8 @@ def test_the_sensitive_layers_are_kept_and_the_gate_then_passes(conversion, fall
 def test_a_run_of_nodes_that_bf16_cannot_hold_is_kept_whole(conversion):
     text = """g (float[batch, 32] x) => (float[batch, 32] y) {
         [first] a = MatMul(x, w)
-        [Add] b = Add(a, offset)
+        [relu] r = Relu(a)
+        [Add] b = Add(r, offset)
         [between] c = Relu(b)
         [down] d = Sub(c, offset)
         [second] e = MatMul(d, w)

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.xdist_group("repair settings")
 
 FUSED = graph(
     """(float[N,T,16] x, float[1] gain) => (float[N,T,8] y) {
-    a = MatMul(x, w)  g = com.microsoft.QuickGelu(a)  s = Mul(g, gain)  y = MatMul(s, v) }""",
+    a = MatMul(x, w)  g = com.microsoft.QuickGelu(a)  s = Mul(g, gain)
+    t = Tanh(s)  y = MatMul(t, v) }""",
     w=rand(16, 16),
     v=rand(16, 8),
 )

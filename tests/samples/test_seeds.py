@@ -86,7 +86,7 @@ def test_varied_cases_take_each_branch_and_are_padded():
 def test_the_loudest_case_suits_the_kind_of_input(declared, body, kernel, peak):
     maker = maker_of(f"({declared}) => (float[1] y) {{ y = {body} }}", w=rand(*kernel))
     loudest = maker.loudest(next(maker.seeded({}, {})))
-    assert max((case["x"].max() for case, _ in loudest), default=None) == peak
+    assert max((each.case["x"].max() for each in loudest), default=None) == peak
 
 
 def test_an_input_that_the_graph_standardises_lies_around_its_centre():

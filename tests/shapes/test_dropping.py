@@ -137,9 +137,9 @@ def test_a_cure_works_when_pasted_in_an_override_and_keeps_written_ranges(site):
 def test_each_fixed_branch_is_checked_for_overflow(site):
     """Optimum's branches use the same names, and not for tensors of the same type."""
     body = """y = If(use_cache_branch) <
-        then_branch = a () => (float[batch, 4] o) { h = Relu(x) t = MatMul(h, w) o = Sqrt(t) },
+        then_branch = a () => (float[batch, 4] o) { h = Tanh(x) t = MatMul(h, w) o = Sqrt(t) },
         else_branch = b () => (float[batch, 4] o) {
-            h = Less(x, x) k = Where(h, x, x) t = MatMul(k, w) o = Tanh(t) }>"""
+            h = Less(x, x) z = Tanh(x) k = Where(h, z, z) t = MatMul(k, w) o = Tanh(t) }>"""
     signature = "(float[batch, 4] x, bool[1] use_cache_branch) => (float[batch, 4] y)"
     site.drop("a.onnx", graphs.graph(signature, body, w=np.full((4, 4), 6e4, np.float32)))
     profiles = (f"[profiles.{v}]\nfixed.use_cache_branch = {v}\n" for v in ("true", "false"))

@@ -9,6 +9,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
@@ -26,11 +27,12 @@ from trtd.compiler.graph.structure import (
     forget_types,
     name_of,
     new_node,
+    operand,
     opset_of,
     walk,
 )
 from trtd.compiler.precision.halves import BF16, Half
-from trtd.compiler.precision.masks import clamp_masks
+from trtd.compiler.precision.masks import clamp_masks, given_masks
 from trtd.compiler.precision.plan import Fp32Reason, HalvedPositions, Planner
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
@@ -77,6 +79,7 @@ class _Rewrite:
         self._exempt = exempt
         self._planner = Planner(model, half)
         self._constants = constants(model.graph)
+        self._given_masks = given_masks(model.graph)
         self._reached: dict[ir.Graph, ir.Node] = {}  # The current node of each open scope.
         self._other_form: dict[ir.Value, ir.Value] = {}
         self.halved: set[ir.Value] = set()
@@ -119,19 +122,29 @@ class _Rewrite:
                 rounded = _rounded(self._constants[value], half)
                 other = add_constant(self._outermost, name + half.suffix, rounded)
             else:
-                other = self._cast(value, name + half.suffix, half.element_type)
+                source = self._clamped(value) if value in self._given_masks else value
+                other = self._cast(source, name + half.suffix, half.element_type)
             self._other_form[value] = other
         return self._other_form[value]
 
+    def _clamped(self, mask: ir.Value) -> ir.Value:
+        """A row that is all padding would otherwise be all -inf, and its softmax NaN."""
+        name, lowest = f"{name_of(mask)}__trtd_clamped", np.float32(self._half.mask_ends[0])
+        bound = add_constant(self._outermost, f"{name}.lowest", lowest)
+        return self._add(new_node("Max", [mask, bound], name))
+
     def _cast(self, source: ir.Value, name: str, to: ir.DataType) -> ir.Value:
+        return self._add(new_node("Cast", [source], name, to=to))
+
+    def _add(self, node: ir.Node) -> ir.Value:
         """In its source's scope, where every later reader sees it."""
-        cast, scope = new_node("Cast", [source], name, to=to), source.graph
+        scope = operand(node).graph
         graph = scope if isinstance(scope, ir.Graph) else self._outermost
         if graph in self._reached:
-            graph.insert_before(self._reached[graph], cast)
+            graph.insert_before(self._reached[graph], node)
         else:
-            graph.append(cast)
-        return cast.outputs[0]
+            graph.append(node)
+        return node.outputs[0]
 
 
 def _rounded(tensor: ir.TensorProtocol, half: Half) -> Array | ir.LazyTensor:

@@ -6,9 +6,11 @@ Their size means nothing, so they are the only values that may be clamped to fit
 import numpy as np
 import onnx_ir as ir
 
+from trtd.base.patterns import is_mask
 from trtd.base.precisions import FP16_MAX, MASK_BELOW
+from trtd.compiler.graph.flow import MOVING, reached
 from trtd.compiler.graph.storage import array
-from trtd.compiler.graph.structure import Constants, constants, walk
+from trtd.compiler.graph.structure import Constants, constants, element_type, name_of, walk
 from trtd.compiler.precision.halves import FP16, Half, peak
 from trtd.runtime.arrays import Array
 
@@ -46,6 +48,17 @@ def clamp_masks(model: ir.Model, exempt: set[ir.Value], half: Half) -> list[ir.N
             _store(value, ir.Tensor(np.where(outside, ends, values)))
             clamped.add(value)
     return [node for node in nodes if not clamped.isdisjoint(node.inputs)]
+
+
+def given_masks(graph: ir.Graph) -> set[ir.Value]:
+    """The masks that a caller makes, with stand-ins of its own, and that the graph only adds."""
+    found: set[ir.Value] = set()
+    for value in graph.inputs:
+        if is_mask(name_of(value)) and element_type(value) is ir.DataType.FLOAT:
+            nodes = reached(value, MOVING)
+            if any(node.op_type in ("Add", "Attention") for node in nodes):
+                found |= {value, *(node.outputs[0] for node in nodes if node.op_type in MOVING)}
+    return found
 
 
 def _store(constant: ir.Value, tensor: ir.Tensor[Array]) -> None:

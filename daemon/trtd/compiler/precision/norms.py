@@ -5,6 +5,7 @@ A value of 256 squares past fp16's range, and real inputs may hold one where no 
 
 import math
 from enum import Enum, auto
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -47,9 +48,14 @@ class _Holds(Enum):
     ROOT = auto()
 
 
-def norm_outputs(model: ir.Model) -> set[ir.Value]:
-    """The outputs of every node from a square to the division by its root."""
-    return {value for value in _Search(model.graph).found if value}
+class Norms(NamedTuple):
+    outputs: set[ir.Value]  # Of every node from a square to the division by its root.
+    normalised: set[ir.Value]  # The results of those divisions.
+
+
+def find_norms(graph: ir.Graph) -> Norms:
+    search = _Search(graph)
+    return Norms({value for value in search.found if value}, search.normalised)
 
 
 class _Origins:
@@ -131,6 +137,7 @@ class _Search:
         self._holds: dict[_Tensor, _Holds] = {}
         self._squared: set[_Tensor] = set()
         self.found: set[_Tensor] = set()
+        self.normalised: set[ir.Value] = set()
         for node in walk(graph):
             for body in (nested := bodies(node)):  # A loop's body gives its condition first.
                 for outer, inner in zip(node.outputs[::-1], reversed(body.outputs), strict=False):
@@ -162,6 +169,8 @@ class _Search:
                 self._add_dot_product(value)
         if holds:
             self._holds |= dict.fromkeys(results(node), holds)
+        elif node.op_type in ("Div", "Mul") or node.op_type.endswith("Normalization"):
+            self.normalised.add(node.outputs[0])
 
     def _squares(self, node: ir.Node) -> bool:
         if node.op_type == "Pow":

@@ -18,7 +18,8 @@ from trtd.compiler.graph.structure import (
     walk,
 )
 from trtd.compiler.precision.halves import Half, peak
-from trtd.compiler.precision.norms import norm_outputs
+from trtd.compiler.precision.magnitudes import Magnitudes
+from trtd.compiler.precision.norms import find_norms
 
 _ALWAYS_FP32 = frozenset(
     # These count, or hold coordinates, and fp16 skips integers above 2,048.
@@ -36,6 +37,7 @@ class Fp32Reason(Enum):
     """Why a node stays in fp32, where that is worth a note."""
 
     OUT_OF_RANGE = "their weights are outside {}'s range"
+    AFTER_SUM = "they read a sum over a dynamic axis, which may outgrow {}"
     QUANTISED = "they belong to the graph's own Q/DQ layers"
     LACKING = "TensorRT has no {} form of their operators"
     BEFORE_GRU = "they lead to a GRU, which TensorRT does not build in or after {}"
@@ -78,7 +80,8 @@ class Planner:
         self._dequantised = {
             node.outputs[0] for node in walk(model.graph) if node.op_type == "DequantizeLinear"
         }
-        self._norms = norm_outputs(model)
+        self._norms = find_norms(model.graph)
+        self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half)
         # TensorRT-RTX fails to build an fp32 GRU that is fed through a Cast.
         self._before_gru = _feeding(model.graph, "GRU") if "GRU" in half.lacking else set()
         self._from_integers: set[ir.Value] = set()
@@ -103,7 +106,7 @@ class Planner:
             return HalvedPositions()
         if node.op_type in _ALWAYS_FP32 or not defs.has(node.op_type, self._opset):
             return HalvedPositions()
-        if node.outputs[0] in self._norms:
+        if node.outputs[0] in self._norms.outputs:
             return HalvedPositions()
         if node.op_type in self._half.lacking:
             return Fp32Reason.LACKING
@@ -114,6 +117,10 @@ class Planner:
             return HalvedPositions()
         if not all(self._fits(node, index) for index in halved.inputs):
             return Fp32Reason.OUT_OF_RANGE
+        if node in self._magnitudes.after_sums:
+            return Fp32Reason.AFTER_SUM
+        if node in self._magnitudes.unsafe:
+            return HalvedPositions()
         self._halved.update(node.outputs[index] for index in halved.outputs)
         return halved
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,11 +17,18 @@ _MOST_SPREADS = 100  # How far from its centre an outlier among standardised amo
 _NEAR_ONE = 4.0  # Numbers from 0 to 1 suit an input that is standardised by no more than this.
 
 
+class Loud(NamedTuple):
+    case: Case
+    words: str
+    is_doubtful: bool  # It has pixels up to 255, where most models take them normalised.
+
+
 class Peaks:
     def __init__(self, graph: ir.Graph, weights: Constants) -> None:
         self._scales = {name_of(value): scale_of(value, weights) for value in graph.inputs}
         found = {name_of(value): standard_of(value, weights) for value in graph.inputs}
-        self._standards = {name: standard for name, standard in found.items() if standard}
+        self._standards = {name: each for name, each in found.items() if each.is_whole}
+        self._centred = {name for name, each in found.items() if each.centre.max() > _NEAR_ONE}
 
     def is_far(self, name: str) -> bool:
         """Whether the graph shows that an input's values lie far from those between 0 and 1."""
@@ -30,8 +38,8 @@ class Peaks:
         """Values around 0, moved to where those of the input lie."""
         return self._restored(name, made) if self.is_far(name) else made
 
-    def loudest(self, like: Case, names: Iterable[str]) -> Iterator[tuple[Case, str]]:
-        """Cases in which these inputs are at their largest, each with that in words."""
+    def loudest(self, like: Case, names: Iterable[str]) -> Iterator[Loud]:
+        """Cases in which these inputs are at their largest."""
         peaks = {name: peak for name in names if (peak := self._peak(name, like[name]))}
         has_signs = any(self._scales[name] in (Scale.SOUND, Scale.AMOUNTS) for name in peaks)
         for index in range(bool(peaks) + has_signs):
@@ -42,7 +50,8 @@ class Peaks:
                 made = self._restored(name, made).clip(*limits_of(given))
                 case[name] = np.asarray(made, given.dtype)
             size, name = max((np.abs(case[n] * 1.0).max(initial=0), n) for n in peaks)
-            yield case, f'input "{name}" reaches {size:,.0f}'
+            is_doubtful = not has_signs and self._centred.isdisjoint(peaks)
+            yield Loud(case, f'input "{name}" reaches {size:,.0f}', is_doubtful)
 
     def _peak(self, name: str, given: Array) -> int | None:
         """None where the usual cases reach as far as callers do."""

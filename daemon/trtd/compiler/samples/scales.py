@@ -30,10 +30,16 @@ class Scale(Enum):
 
 
 class Standard(NamedTuple):
-    """The graph computes `(input - centre) / spread`, so its makers' data lay around there."""
+    """The first thing that the graph computes is `(input - centre) / spread`."""
 
     centre: Array
     spread: Array
+
+    @property
+    def is_whole(self) -> bool:
+        """It both shifts and scales, so its makers' data lay around there."""
+        is_finite = np.isfinite(self.centre + self.spread).all()
+        return bool(is_finite and self.centre.any() and (self.spread != 1).any())
 
 
 def scale_of(value: ir.Value, weights: Constants) -> Scale:
@@ -57,19 +63,19 @@ def scale_of(value: ir.Value, weights: Constants) -> Scale:
         fewest = min(filter(None, [channels, *dims[1:]]), default=1)
         return Scale.PIXELS if fewest <= _MOST_COLOURS else Scale.FEATURES
     long = [size for size in dims[1:] or dims if not size or size > _MOST_SOUND_CHANNELS]
+    is_series = len(long) == 1 and (long[0] or _LEAST_FEATURES) >= _LEAST_FEATURES
     is_filtered = rank and (channels or 0) <= _MOST_SOUND_CHANNELS
     is_transformed = any(node.op_type in ("DFT", "STFT") for node in nodes)
-    if len(long) == 1 and (is_filtered or is_transformed or _SOUND.search(name)):
+    if is_series and (is_filtered or is_transformed or _SOUND.search(name)):
         return Scale.SOUND
-    if len(long) == 1 and not layers and (long[0] or 0) >= _LEAST_SOUND:
+    if is_series and not layers and (long[0] or 0) >= _LEAST_SOUND:
         return Scale.SOUND
     static = [size for size in dims[1:] or dims if size]
     columns = channels if rank == 1 else static[-1] if static else None
     return Scale.FEATURES if (columns or 0) >= _LEAST_FEATURES else Scale.AMOUNTS
 
 
-def standard_of(value: ir.Value, weights: Constants) -> Standard | None:
-    """If the first thing that the graph does is to shift and scale the input by constants."""
+def standard_of(value: ir.Value, weights: Constants) -> Standard:
     centre, spread, rank = np.zeros(()), np.ones(()), len(value.shape or ())
     while len(uses := [each for each in value.uses() if each.node.op_type not in MEASURING]) == 1:
         node, index = uses[0]
@@ -91,8 +97,7 @@ def standard_of(value: ir.Value, weights: Constants) -> Standard | None:
         elif node.op_type not in ("Cast", "Identity"):
             break
         value = node.outputs[0]
-    is_standard = centre.any() and (spread != 1).any() and np.isfinite(centre + spread).all()
-    return Standard(centre, np.abs(spread)) if is_standard else None
+    return Standard(centre, np.abs(spread))
 
 
 def _attends(layer: ir.Node, weights: Constants) -> bool:

@@ -16,7 +16,7 @@ from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import constants, name_of, readers, shape_sources
-from trtd.compiler.samples.peaks import Peaks, limits_of, smooth_noise
+from trtd.compiler.samples.peaks import Loud, Peaks, limits_of, smooth_noise
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
 from trtd.runtime.protocol import Range
@@ -165,8 +165,8 @@ class InputMaker:
         if any((value != like[name]).any() for name, value in padded.items()):
             yield like | {name: np.asarray(v, like[name].dtype) for name, v in padded.items()}
 
-    def loudest(self, like: Case) -> Iterator[tuple[Case, str]]:
-        """Cases of the same shapes with values as large as callers may send, and that in words."""
+    def loudest(self, like: Case) -> Iterator[Loud]:
+        """Cases of the same shapes with values as large as callers may send."""
         numbers = (
             name
             for name, given in like.items()

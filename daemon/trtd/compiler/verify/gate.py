@@ -132,8 +132,8 @@ class _Check:
                 self._overflow(measured, cases, candidate, keep_fp32, headroom) if measured else []
             )
 
-        cases = [each.inputs for each in first]
-        known = overflow(cases + references.other_branches())[: len(cases)]
+        cases = [each.inputs for each in first] + references.other_branches()
+        known = overflow(cases)[: len(first)]
         session = functools.cache(lambda: Session(candidate))
         peaks = _Peaks(measured)
 
@@ -150,7 +150,7 @@ class _Check:
             raise _Failed(f"{fault}. {PRECISIONS[criteria.precision].hint}.") from None
         session.cache_clear()
         if peaks.cases:
-            overflow([*cases[:1], *peaks.cases])
+            overflow([*cases, *peaks.cases])
         why = None if comparison.fault else self._doubt(comparison)
         if why and (comparison.agreement is None or not criteria.accepts_anything):
             return _unchecked(why, criteria, is_converted=True, samples_help=True)
@@ -195,7 +195,8 @@ class _Check:
             return []
         if found:
             setting = "precision" if self._criteria.precision == "fp16" else "fallback_precision"
-            hint = "" if found.cure else f' Use {setting} = "fp32".'
+            instead = f"{_GIVE_SAMPLES}, or use" if found.needs_samples else "Use"
+            hint = "" if found.cure else f' {instead} {setting} = "fp32".'
             raise _Failed(f"{found.cause}.{hint}", found.cure or [])
         return check.outputs
 

@@ -1,7 +1,7 @@
 """Measures the extremes of a graph's intermediate tensors.
 
 Each tensor is reduced inside the graph, so memory stays near that of a plain run, and tensors
-inside If and Loop, which cannot be made outputs, are measured too.
+inside If, Loop and Scan, which cannot be made outputs, are measured too.
 """
 
 import math
@@ -92,8 +92,10 @@ class _Probes:
             records += self._measure(graph, value)
         for node in nodes:
             graph.append(node)  # Moves it, so that each probe runs right after its tensor is made.
-            led_out = self._lead_out(node) if node.op_type in ("If", "Loop") else None
-            records += [led_out] if led_out else []
+            if node.op_type in ("If", "Loop"):
+                records.append(self._lead_out(node))
+            elif node.op_type == "Scan":
+                records.append(self._emit(graph, "Reshape", self._stack(node), self._flat))
             for value in node.outputs:
                 records += self._measure(graph, value)
         return self._emit(graph, "Concat", *records, axis=0)
@@ -126,6 +128,15 @@ class _Probes:
             node.resize_inputs(3 + place)
             node.replace_input_with(2 + place, self._nothing)
         return _as_vector(_insert_output(node, place, next(self._fresh)))
+
+    def _stack(self, scan: ir.Node) -> ir.Value:
+        """Make the records of a Scan's body one more of the outputs that it stacks."""
+        (body,) = bodies(scan)
+        body.outputs.append(_as_vector(self.attach(body)))
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if given := scan.attributes.get_ints(name):
+                scan.attributes.add(ir.AttrInt64s(name, [*given, 0]))
+        return _insert_output(scan, len(scan.outputs), next(self._fresh))
 
     def _constant(self, content: Array) -> ir.Value:
         return add_constant(self._root, next(self._fresh), content)

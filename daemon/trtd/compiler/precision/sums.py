@@ -1,0 +1,135 @@
+"""Finds the sums that grow with a dynamic axis.
+
+A converted graph serves every profile, so such a sum may have any number of terms.
+"""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from trtd.compiler.graph.flow import LAYERS, MOVING, SCALING, reached, sources
+from trtd.compiler.graph.operators import COUNTING
+from trtd.compiler.graph.storage import array, element_count
+from trtd.compiler.graph.structure import Constants, operands, walk
+
+_SUMS = frozenset({"ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
+_MEANS = frozenset({"ReduceLogSum", "ReduceLogSumExp", "ReduceMean"})
+_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_TO_SCORES = MOVING | SCALING | {"Clip", "Max", "Min", "Tanh", "Trilu"}
+_MOST_IN_A_SETTING = 16  # Elements. A larger constant is taken for learned weights.
+
+
+class Sums:
+    def __init__(self, graph: ir.Graph, constants: Constants) -> None:
+        self._constants = constants
+        nodes = list(walk(graph))
+        open_axes = [
+            (axis, str(size))
+            for value in graph.inputs
+            for axis, size in enumerate([None] * 2 if value.shape is None else value.shape)
+            if not _is_static(size)
+        ]
+        is_counted = any(node.op_type in COUNTING | {"Loop", "Range"} for node in nodes)
+        self._named = {name for _, name in open_axes}
+        # Inference loses many static sizes. Only these may hide a dynamic one.
+        self._first_is_open = is_counted or bool(open_axes)
+        self._all_are_open = is_counted or any(
+            axis or "batch" not in name.lower() for axis, name in open_axes
+        )
+        self._weights = {v for v, t in constants.items() if element_count(t) > _MOST_IN_A_SETTING}
+        self._shares: set[ir.Value] = set()  # Their sum is at most 1, or they weigh a mean.
+        self._counted: set[ir.Value] = set()
+        for node in nodes:
+            self._visit(node)
+
+    def grows(self, node: ir.Node) -> bool:
+        """Whether its result may be as large as a dynamic axis is long."""
+        operator = node.op_type
+        if operator.startswith("Scatter"):
+            adds = node.attributes.get_string("reduction") in ("add", "mul")
+            return adds and self._is_open(node.inputs[2], None)
+        if operator == "CumSum":
+            return self._is_open(node.inputs[0], self._axes(node))
+        if operator in _SUMS:
+            return node.inputs[0] not in self._shares and self.is_long(node)
+        if operator not in ("Einsum", "Gemm", "MatMul"):
+            return False
+        factors = operands(node)[: None if operator == "Einsum" else 2]
+        if any(each in self._weights or each in self._shares for each in factors):
+            return False
+        is_long = any(all(self._is_open(*each) for each in axis) for axis in _contracted(node))
+        return is_long and not _gives_scores(node)
+
+    def is_long(self, node: ir.Node) -> bool:
+        """Whether it is a reduction that adds up a dynamic axis, as a mean does too."""
+        if node.op_type == "GlobalAveragePool":
+            rank = len(shape) if (value := node.inputs[0]) and (shape := value.shape) else 0
+            return self._is_open(node.inputs[0], range(2, rank))
+        return node.op_type in _SUMS | _MEANS and self._is_open(node.inputs[0], self._axes(node))
+
+    def _visit(self, node: ir.Node) -> None:
+        operator, given = node.op_type, sources(node)
+        if operator in LAYERS or not given:
+            return
+        if all(each in self._constants or each in self._weights for each in given):
+            if operator != "Gather" and not self._weights.isdisjoint(given):
+                self._weights.update(node.outputs)
+            return
+        is_counted = not self._counted.isdisjoint(given)
+        # An alignment picks one row by comparing places with a running total of durations.
+        is_share = operator in ("Hardmax", "Softmax") or (is_counted and operator in _COMPARISONS)
+        is_passed = operator in MOVING | {"And", "Mul", "Sub", "Xor"}
+        if is_share or (is_passed and not self._shares.isdisjoint(given)):
+            self._shares.update(node.outputs)
+        elif is_counted or operator == "CumSum":
+            self._counted.update(node.outputs)
+
+    def _axes(self, node: ir.Node) -> list[int] | None:
+        """None for all of them, or for any."""
+        if axes := node.attributes.get_ints("axes"):
+            return list(axes)
+        given = self._constants.get(node.inputs[1]) if node.inputs[1:] else None
+        return (array(given).ravel().tolist() or None) if given is not None else None
+
+    def _is_open(self, value: ir.Value | None, axes: Iterable[int] | None) -> bool:
+        if value in self._constants:
+            return False
+        if value is None or value.shape is None:
+            return self._all_are_open or (self._first_is_open and (axes is None or 0 in axes))
+        rank = len(shape := value.shape)
+        return any(
+            not _is_static(size := shape[axis])
+            and (self._all_are_open or str(size) in self._named or self._first_is_open > axis)
+            for axis in (range(rank) if axes is None else (each % rank for each in axes if rank))
+        )
+
+
+def _is_static(size: object) -> bool:
+    return isinstance(size, int) and size >= 0
+
+
+def _contracted(node: ir.Node) -> list[list[tuple[ir.Value | None, list[int]]]]:
+    """For each axis that a product sums over, where each operand has it."""
+    if node.op_type == "Gemm":
+        first, second = (node.attributes.get_int(name, 0) for name in ("transA", "transB"))
+        return [[(node.inputs[0], [1 - first]), (node.inputs[1], [second])]]
+    if node.op_type == "MatMul":
+        return [[(node.inputs[0], [-1]), (node.inputs[1], [-2])]]
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    left, arrow, right = equation.partition("->")
+    kept = set(right) if arrow else {letter for letter in left if left.count(letter) == 1}
+    terms = list(zip(node.inputs, left.split(","), strict=False))
+    return [
+        [(value, [_place(letter, term)]) for value, term in terms if letter in term]
+        for letter in sorted(set(filter(str.isalpha, left)) - kept)
+    ]
+
+
+def _place(letter: str, term: str) -> int:
+    index = term.index(letter)
+    return index - len(term) if "." in term[:index] else index
+
+
+def _gives_scores(product: ir.Node) -> bool:
+    """Those of attention, which sum over a head's width, though inference seldom knows it."""
+    return any(node.op_type == "Softmax" for node in reached(product.outputs[0], _TO_SCORES))

@@ -1,0 +1,206 @@
+"""What 16 bits would harm on a plausible input stays in fp32, though no sample shows it."""
+
+import numpy as np
+import pytest
+
+from tests.precision.conversion import run
+from tests.precision.graphs import normal, text_model
+from trtd.compiler.graph.session import Session
+from trtd.compiler.graph.storage import read_model
+from trtd.compiler.verify.emulation import round_every_node
+
+f32 = np.float32
+AMOUNTS = f32([[120, 3, 45, 85000], [80, 1, 30, 52000]])
+PRESSURES = 1013 + normal(4, 32) / 2
+TONE = f32([3000 * np.sin(0.2 * np.arange(1760))])
+WAVES = f32(np.cos(np.outer(np.arange(1, 33) * 0.05, np.arange(512))) * np.hanning(512))
+LAYER = normal(32, 32) / 6
+CONSTANTS = {
+    "one": f32(1),
+    "two": f32(2),
+    "first": np.array([1]),
+    "narrow": normal(4, 32) / 2,
+    "layer": LAYER,
+    "positive": abs(LAYER),
+    "tiny": LAYER * f32([1e-5, *[1] * 31])[:, None],
+    "offset": -1013 * LAYER.sum(0),
+    "gain": np.ones(32, f32),
+    "centre": np.full(32, 1013, f32),
+    "pitches": f32([np.exp(-np.arange(32) / 4)]),
+    "filters": WAVES[:, None],
+    "basis": np.ascontiguousarray(WAVES.T),
+    "head": normal(32, 16, seed=1),
+}
+ROWS = "float[batch, 32] x"
+STEPS = "float[batch, time, 32] x"
+LONG = abs(normal(1, 90_000, 32))
+# Each gives `n`, of 32 ordinary values, to a last layer.
+HAZARDS = {
+    "the log of an amount": (
+        "float[batch, 4] x",
+        "a = Add(x, one) l = Log(a) n = MatMul(l, narrow)",
+        AMOUNTS,
+    ),
+    "an amount before a softmax": (
+        "int64[batch, 4] x",
+        "f = Cast<to = 1>(x) h = MatMul(f, narrow) n = Softmax(h)",
+        AMOUNTS.astype(np.int64),
+    ),
+    "a scaler": (ROWS, "c = Sub(x, centre) n = Mul(c, two)", PRESSURES),
+    "a batch norm": (ROWS, "n = BatchNormalization(x, gain, gain, centre, gain)", PRESSURES),
+    "a centre in the bias": (ROWS, "n = Gemm(x, layer, offset)", PRESSURES),
+    "a centre after the layer": (ROWS, "h = MatMul(x, layer) n = Add(offset, h)", PRESSURES),
+    "a scale in the weights": (ROWS, "n = MatMul(x, tiny)", f32([[85000, *[1] * 31]])),
+    "a norm after the layer": (
+        ROWS,
+        "h = MatMul(x, layer) n = LayerNormalization(h, gain)",
+        np.tile(AMOUNTS, 8),
+    ),
+    "a timestep": (
+        "int64[batch, 1] x",
+        "f = Cast<to = 1>(x) a = MatMul(f, pitches) n = Sin(a)",
+        np.array([[999], [981]]),
+    ),
+    "the sine of an activation": (
+        ROWS,
+        "t = Sign(x) a = Mul(t, centre) b = Div(a, two) c = Add(b, pitches) n = Cos(c)",
+        PRESSURES,
+    ),
+    "the log of a probability": (
+        ROWS,
+        "t = Sign(x) h = MatMul(t, positive) d = Mul(h, h) m = Neg(d) p = Softmax(m) n = Log(p)",
+        PRESSURES,
+    ),
+    "16-bit sound": (
+        "float[batch, 1760] x",
+        """u = Unsqueeze(x, first) c = Conv<strides = [160]>(u, filters)
+        t = Transpose<perm = [0, 2, 1]>(c) p = Mul(t, t) m = MatMul(p, positive) n = Log(m)""",
+        TONE,
+    ),
+    "frames of sound": (
+        "float[batch, frames, 512] x",
+        "s = MatMul(x, basis) a = Abs(s) n = Log(a)",
+        TONE[:, None, :512],
+    ),
+    "a weighted mean": (
+        STEPS,
+        """g = Sigmoid(x) t = Tanh(x) p = Mul(g, t) top = ReduceSum(p, first)
+        count = ReduceSum(g, first) n = Div(top, count)""",
+        LONG + 2,
+    ),
+    "a sum and its layers": (
+        STEPS,
+        """g = Sigmoid(x) s = ReduceSum(g, first) h = MatMul(s, layer) r = Relu(h)
+        k = MatMul(r, layer) n = LayerNormalization(k, gain)""",
+        LONG + 2,
+    ),
+    "a product over time": (
+        STEPS,
+        """g = Sigmoid(x) t = Tanh(x) s = Einsum<equation = "bti,btj->bij">(g, t)
+        z = Shape(x) c = Gather(z, first) f = Cast<to = 1>(c) i = Reciprocal(f) n = Mul(s, i)""",
+        LONG + 2,
+    ),
+    "a total in a loop": (
+        "float[time, 32] x",
+        """s = Scan<num_scan_inputs = 1, body = b (float[1, 32] total, float[32] row)
+            => (float[1, 32] next) { g = Sigmoid(row) next = Add(total, g) }>(pitches, x)
+        n = Log(s)""",
+        LONG[0, :6000],
+    ),
+}
+
+
+def rounded(conversion, **inputs):
+    model = read_model(conversion.converted)
+    round_every_node(model.graph)
+    return next(iter(Session(model).run(inputs).values()))
+
+
+def model_of(inputs, body, rank):
+    output = ", ".join("?" * (rank - 1))
+    text = f"g ({inputs}) => (float[{output}, 16] y) {{ {body} r_ = Relu(n) y = MatMul(r_, head) }}"
+    return text_model(
+        text, **{name: np.asarray(value) for name, value in CONSTANTS.items() if name in text}
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_hazard_stays_in_fp32_and_the_layer_after_it_does_not(conversion, hazard, precision):
+    declared, body, x = HAZARDS[hazard]
+    rank = 3 if "sound" in hazard or declared is STEPS else 2
+    conversion.put(model_of(declared, body, rank)).convert(precision)
+    (expected,) = run(conversion.original, x=x)
+    np.testing.assert_allclose(rounded(conversion, x=x), expected, atol=0.02 * abs(expected).max())
+    assert f"head__trtd_{precision}" in conversion.weights()
+
+
+ATTENTION = """g (float[batch, time, 32] x, {mask}) => (float[batch, time, 32] y) {{
+    q = MatMul(x, layer) k = MatMul(x, positive) t = Transpose<perm = [0, 2, 1]>(k)
+    s = MatMul(q, t) {masking} p = Softmax(m) y = MatMul(p, q) }}"""
+PADDING = np.outer(np.arange(6) < 4, np.arange(6) < 4)[None]
+
+
+@pytest.mark.parametrize(
+    ("declared", "masking", "given", "halved"),
+    [
+        ("bool[batch, time, time] given", "m = Where(given, s, low)", PADDING, False),
+        ("float[batch, time, time] mask", "m = Add(s, mask)", f32(~PADDING) * f32(-3e38), True),
+        (
+            "int64[batch, time, time] valid",
+            "f = Cast<to = 1>(valid) o = Sub(one, f) b = Mul(o, lowest) m = Add(s, b)",
+            PADDING.astype(np.int64),
+            True,
+        ),
+    ],
+    ids=["by -1e6", "by the caller's own stand-in", "by an input of another name"],
+)
+def test_rows_of_padding_give_no_nan(conversion, declared, masking, given, halved):
+    weights = {"layer": LAYER, "positive": LAYER.T / 4, "one": np.array(1, f32)}
+    weights |= {"low": np.array(-1e6, f32), "lowest": np.array(-1e9, f32)}
+    text = ATTENTION.format(mask=declared, masking=masking)
+    conversion.put(text_model(text, **weights)).convert("fp16")
+    inputs = {"x": normal(1, 6, 32), declared.split()[-1]: given}
+    (expected,) = run(conversion.original, **inputs)
+    np.testing.assert_allclose(rounded(conversion, **inputs), expected, atol=0.02)
+    operators = conversion.fp16_operators()
+    assert (operators.count("MatMul"), "Softmax" in operators) == (4, halved)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "halved"),
+    [
+        (
+            "float[batch, 3, height, width] x",
+            "c = Conv(x, kernel) s = Sigmoid(c) m = Mul(c, s) y = Conv(m, kernel)",
+            ["Conv", "Sigmoid", "Mul", "Conv"],
+        ),
+        (
+            "float[batch, 2, 1, 32] x, float[batch, 2, time, 32] past",
+            """k = MatMul(x, layer) all = Concat<axis = 2>(past, k)
+            t = Transpose<perm = [0, 1, 3, 2]>(all) z = Shape<start = 3>(k) f = Cast<to = 1>(z)
+            r = Sqrt(f) s = MatMul(k, t) d = Div(s, r) p = Softmax(d) y = MatMul(p, all)""",
+            ["MatMul", "Concat", "Transpose", "MatMul", "Div", "Softmax", "MatMul"],
+        ),
+        (
+            "float[batch, 1, time, 32] x, int64[batch, 1, 1, time] counts, int64[n, 1] places",
+            """h = MatMul(x, layer) ends = CumSum(counts, last) starts = Sub(ends, counts)
+            a = Less(places, ends) b = GreaterOrEqual(places, starts) both = And(a, b)
+            f = Cast<to = 1>(both) e = MatMul(f, h) y = MatMul(e, layer)""",
+            ["MatMul"] * 3,
+        ),
+    ],
+    ids=["pixels", "attention with a cache", "an alignment by durations"],
+)
+def test_what_is_safe_is_converted_whole(conversion, inputs, body, halved):
+    text = f"g ({inputs}) => (float[?, ?, ?, ?] y) <int64 last = {{-1}}> {{ {body} }}"
+    conversion.put(text_model(text, kernel=normal(3, 3, 1, 1), layer=LAYER)).convert("fp16")
+    assert conversion.fp16_operators() == halved
+
+
+def test_layers_that_a_dynamic_sum_keeps_in_fp32_get_a_note(conversion):
+    text = f"""g ({STEPS}) => (float[batch, 1, 32] y) <int64[1] first = {{1}}> {{
+        h = MatMul(x, layer) r = Relu(h) s = ReduceSum(r, first) [head] y = MatMul(s, layer) }}"""
+    (note,) = conversion.put(text_model(text, layer=LAYER)).convert("fp16")
+    assert note.endswith('read a sum over a dynamic axis, which may outgrow fp16: "head"')
+    assert conversion.put(text_model(text.replace("time", "9"), layer=LAYER)).convert("fp16") == []
