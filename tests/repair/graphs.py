@@ -73,9 +73,9 @@ def run(model, feed):
     return dict(zip(names, session.run(None, feed), strict=True))
 
 
-def rewritten(case):
+def rewritten(case, refused=()):
     rewriter = Rewriter(ir.from_proto(copy.deepcopy(case.model)))
-    rewriter.run(refused=(), suspected=())
+    rewriter.run(refused, suspected=())
     return rewriter
 
 

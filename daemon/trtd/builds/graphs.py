@@ -14,9 +14,11 @@ from trtd.builds import refusals
 from trtd.builds.runner import BuildTurn, key_of
 from trtd.compiler.steps import GRAPH, Convert, Prove, ReviewFloat64, Rewrite, Rewriting, Settings
 from trtd.launcher.errors import Crashed, Faulted, GraphRejected, JobError, Rejected
+from trtd.models.info import ModelInfo
 from trtd.recipes import passes
 from trtd.recipes.recipe import CONVERTER, Recipe
 from trtd.runtime import protocol
+from trtd.shapes.axes import dynamic_axes
 from trtd.store.entries import Entries, Entry
 from trtd.store.manifest import Manifest, Repair, draft_of
 
@@ -24,6 +26,7 @@ from trtd.store.manifest import Manifest, Repair, draft_of
 MOST_REPAIRS = 4
 # Nearly any graph gets these, so they are no sign that anything was wrong with it.
 _ROUTINE = ("opset", "constants")
+_SLICING = {"Loop", "Slice"}  # As in EmbeddingBag. A loop of known length is then written out.
 _CLOSE = 0.999  # A repair with a lower cosine is not called exact.
 _REWRITING = "repair.json"
 
@@ -132,6 +135,7 @@ async def repaired(
         keep_fp32=settings.keep_fp32,
         cpu_nodes=partition.cpu_nodes if partition else None,
         ranges=tuple(each["shapes"] for each in profiles if settles_branches),
+        ones=() if partition else _axes_of_one(turn.spec.model.info, profiles),
     )
     source = await _proved(turn, step)
     assert source.rewriting
@@ -139,6 +143,21 @@ async def repaired(
         exact = await _proved(turn, structs.replace(step, may_approximate=False))
         return exact if exact.repairs else source
     return source
+
+
+def _axes_of_one(
+    info: ModelInfo, profiles: list[protocol.ProfileRanges]
+) -> tuple[tuple[str, int], ...]:
+    """The dynamic axes that are always 1 in this plan, which a Squeeze with no axes would drop."""
+    places = ((each.input, each.position) for each in dynamic_axes(info.inputs))
+    return tuple(
+        (name, axis)
+        for name, axis in (places if "Squeeze" in info.operators else ())
+        if all(
+            (own := p["shapes"].get(name)) and own["min"][axis] == own["max"][axis] == 1
+            for p in profiles
+        )
+    )
 
 
 def replaces_nodes(source: Source) -> bool:
@@ -193,6 +212,8 @@ class Repairs:
         """A crash or a failed conversion is the graph's fault only if it has nodes to replace."""
         spec, is_crash = self._turn.spec, isinstance(failure, Faulted)
         may_repair = spec.recipe.settings.repair and not spec.backend.parses_everything
+        if may_repair and failure.cure == "repair" and (source := await self._without_sizes()):
+            return source
         if may_repair and not self._tried and (is_crash or failure.cure == "repair"):
             with contextlib.suppress(Rejected):
                 if replaces_nodes(await repaired(self._turn)):
@@ -201,6 +222,23 @@ class Repairs:
                         self._refusal = {"cause": cause, "hint": hint, "faults": []}
                     return await self._next(())
         raise failure
+
+    async def _without_sizes(self) -> Source | None:
+        """An input that only says where to slice needs no range, if the slices can be padded."""
+        spec, suspected = self._turn.spec, self._suspected | _SLICING
+        if (
+            spec.recipe.values
+            or suspected == self._suspected
+            or "Slice" not in spec.model.info.operators
+        ):
+            return None
+        refused = self._tried[-1].refused if self._tried else ()
+        with contextlib.suppress(Rejected):
+            source = await repaired(self._turn, refused, suspected)
+            if any(repair.name == "padding" for repair in source.repairs):
+                self._suspected = suspected
+                return await self._next(refused)
+        return None
 
     async def _next(self, refused: Collection[str]) -> Source:
         try:

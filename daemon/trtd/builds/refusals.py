@@ -38,8 +38,9 @@ def with_repair_off(refusal: GraphRefusal, info: ModelInfo) -> str:
 
 
 def operators_of(refusal: GraphRefusal | None) -> set[str]:
-    """The builder names no node, and loops are what it most often fails on."""
-    return {fault["operator"] for fault in refusal["faults"]} or {"Loop"} if refusal else set()
+    """The builder names no node. These are what it fails on once the parser has taken them."""
+    unnamed = {"Loop", "NonMaxSuppression"}
+    return {fault["operator"] for fault in refusal["faults"]} or unnamed if refusal else set()
 
 
 def cause_of(refusal: GraphRefusal) -> str:

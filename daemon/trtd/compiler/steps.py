@@ -152,7 +152,7 @@ class Rewriting(Struct, frozen=True):
 
 
 class Rewrite(Step[Rewriting], frozen=True):
-    """Unless it has `ranges`, all of a model's profiles share it."""
+    """Unless it has `ranges` or `ones`, all of a model's profiles share it."""
 
     task, heading, phase = "repair", "repair the graph", "repairing the graph"
     model: str
@@ -163,6 +163,7 @@ class Rewrite(Step[Rewriting], frozen=True):
     keep_fp32: tuple[str, ...]
     cpu_nodes: tuple[str, ...] | None  # None unless the model is partitioned.
     ranges: tuple[dict[str, protocol.Range], ...] = ()  # Of the plan, if they may settle an If.
+    ones: tuple[tuple[str, int], ...] = ()  # The dynamic axes of inputs that the plan holds at 1.
 
     def work(self, out: Path) -> Rewriting:
         from trtd.compiler.repair.task import rewrite

@@ -152,7 +152,8 @@ def _check_values(binding: protocol.Binding, has_values: bool) -> None:
         raise Refused(
             f'input "{name}" is a shape tensor: its values decide shapes, so they need a range. '
             "Add to the profile in its sidecar, with your own numbers:\n"
-            f'    inputs."{name}".values = {{ min = {ones}, opt = {ones}, max = {ones} }}'
+            f'    inputs."{name}".values = {{ min = {ones}, opt = {ones}, max = {ones} }}',
+            "repair",
         )
 
 

@@ -12,15 +12,9 @@ from trtd.compiler.graph.inference import Value
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.structure import bodies, name_of, operands, opset_of, results, scopes, walk
 from trtd.compiler.graph.tracer import Tracer
-from trtd.compiler.repair.replacement import known
+from trtd.compiler.repair.combined_axes import axes_combined
 
-# The attribute `axis` of these names one along which values meet. This is its default.
-_ALONG = {"ArgMax": 0, "ArgMin": 0, "LpNormalization": -1, "TopK": -1}
-_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
-_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_IN_A_CHANNEL = ("GroupNormalization", "InstanceNormalization")
 _SHAPED_LIKE = (*MEASURING, "EyeLike", "RandomNormalLike", "RandomUniformLike")
-_EVERY = range(-32, 32)
 
 
 def mixing_node(
@@ -57,7 +51,7 @@ def mixing_node(
             found, rank = batch_axes(given[0]), len(one.of(given[0]).shape or ())
             # Where nothing is known, the batch is taken to be first.
             places = [0] if found is None else [*found, *(axis - rank for axis in found)]
-            if not set(places).isdisjoint(_axes_combined(node, opset_of(model))):
+            if not set(places).isdisjoint(axes_combined(node, opset_of(model))):
                 return node
         has_batch = any(batch_axes(value) for value in given if value in samples)
         # With no axis for the batch the samples have met, and with two each meets every other.
@@ -68,27 +62,3 @@ def mixing_node(
 
 def _size(size: int | ir.SymbolicDim) -> int | None:
     return size if isinstance(size, int) else None
-
-
-def _axes_combined(node: ir.Node, opset: int) -> Sequence[int]:
-    """Those of its first input along which it computes a result from several values."""
-    kind, attributes = node.op_type, node.attributes
-    if kind in _ALONG or (kind in _SOFTMAXES and opset >= 13):
-        return [attributes.get_int("axis", _ALONG.get(kind, -1))]
-    if kind in _NORMS or kind in _SOFTMAXES:
-        first = attributes.get_int("axis", -1 if kind in _NORMS else 1)
-        return range(first, 0 if first < 0 else _EVERY.stop)
-    if kind in _IN_A_CHANNEL or kind.endswith("Pool"):
-        return range(2, _EVERY.stop)
-    if kind == "MeanVarianceNormalization":
-        return attributes.get_ints("axes", [0, 2, 3])
-    if kind == "BatchNormalization":
-        return [0] if attributes.get_int("training_mode") else []
-    if kind == "CumSum" or kind.startswith("Reduce"):
-        if len(operands(node)) > 1:
-            given = known(node.inputs[1])
-            axes = [] if given is None else given.ravel().tolist()
-            return axes if axes or given is None else _EVERY
-        is_idle = attributes.get_int("noop_with_empty_axes")
-        return attributes.get_ints("axes") or ([] if is_idle else _EVERY)
-    return []

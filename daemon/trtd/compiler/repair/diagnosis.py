@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.operators import COUNTING, HEAVY
 from trtd.compiler.graph.structure import inputs_behind, operands, sizing_inputs
-from trtd.compiler.repair.replacement import INT32, INT64, Value
+from trtd.compiler.repair.replacement import INT32, INT64, Value, producer
 from trtd.runtime.failures import ALSO_AN_INPUT
 from trtd.runtime.protocol import Fault
 
@@ -24,7 +24,12 @@ def interface_faults(graph: ir.Graph) -> list[str]:
     for kind, values in (("input", graph.inputs), ("output", graph.outputs)):
         for value in values:
             subject = f'{kind} "{value.name}"'
-            if value.type is not None and not isinstance(value.type, ir.TensorType):
+            if producer(value, "ZipMap"):
+                faults.append(
+                    f"{subject} is a list of maps, from ZipMap, which no plan can give. Export the "
+                    'model with zipmap=False: in skl2onnx, options={"zipmap": False}.'
+                )
+            elif value.type is not None and not isinstance(value.type, ir.TensorType):
                 faults.append(f"{subject} is not a tensor. Export the model with tensors for it.")
             elif value.dtype in _NOT_AT_THE_INTERFACE:
                 other = "indices" if value.dtype == _T.STRING else "int32 or int64"

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.structure import walk
 from trtd.runtime.arrays import Array
 
 Value = ir.Value
@@ -124,12 +125,40 @@ class Replacement:
         )
         return self.Concat(*(self.reshape(self.Expand(r, shape), 1, -1) for r in ranges), axis=0)
 
+    def loop(
+        self,
+        most_rounds: Size,
+        states: Sequence[tuple[Value, ir.DataType]],
+        step: Callable[..., Sequence[Value]],
+    ) -> Sequence[Value]:
+        """`step(round, *states)` gives whether to go on, and then the new states."""
+        first = len(self.nodes)
+        inputs = [ir.val(self.new_name("state"), each, []) for each in (INT64, ir.DataType.BOOL)]
+        inputs += [ir.val(self.new_name("state"), dtype) for _, dtype in states]
+        outputs = step(inputs[0], *inputs[2:])
+        for output, carried in zip(outputs, inputs[1:], strict=True):
+            output.dtype = dtype_of(carried)
+        body = ir.Graph(inputs, outputs, nodes=self.nodes[first:], name=self.new_name("round"))
+        del self.nodes[first:]
+        starts = (start for start, _ in states)
+        return self.emit("Loop", len(states), most_rounds, self.constant(True), *starts, body=body)
+
+    def discard(self) -> None:
+        """What was written must not keep the tensors that it reads in use."""
+        for node in walk(self.nodes):
+            detach(node)
+
     def plus(self, x: Value, bias: Value | None) -> Value:
         return x if bias is None else self.Add(x, bias)
 
 
 Outputs = Value | Sequence[Value | None] | None  # None leaves the node as it is.
 Rule = Callable[[Replacement], Outputs]
+
+
+def detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
 
 
 def known(value: Value | None) -> Array | None:

@@ -8,8 +8,16 @@ import onnx_ir as ir
 
 from trtd.compiler.graph.float64 import NARROWED, has_float64, lossy_nodes
 from trtd.compiler.graph.labels import is_named, label
-from trtd.compiler.repair import batch, functions, selections, simplification, types, whole_numbers
-from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value
+from trtd.compiler.repair import (
+    batch,
+    fixed_sizes,
+    functions,
+    selections,
+    simplification,
+    types,
+    whole_numbers,
+)
+from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value, detach
 from trtd.compiler.repair.rules import LAST_RULES, RULES
 from trtd.compiler.shapes.branches import Ranges, settled_conditions
 
@@ -44,6 +52,7 @@ class Rewriter:
         self._may_approximate = may_approximate
         self._names = itertools.count()
         self._written = 0
+        self._declared_inputs: dict[Value, ir.Shape] = {}
         self.operators = simplification.label_nodes(model)
         self._interface = simplification.Interface(model.graph)
         if simplification.normalise(model):
@@ -66,6 +75,13 @@ class Rewriter:
         self._interface.shapes = traced.output_shapes(self._interface.shapes)
         return traced.size()
 
+    def hold_at_one(self, axes: Collection[tuple[str, int]]) -> None:
+        """Until the end, these axes of the inputs count as fixed."""
+        for value in self.model.graph.inputs:
+            if value.shape and any(name == value.name for name, _ in axes):
+                sizes = enumerate(self._declared_inputs.setdefault(value, value.shape))
+                value.shape = ir.Shape([1 if (value.name, at) in axes else n for at, n in sizes])
+
     def settle_branches(self, profiles: Sequence[Ranges]) -> None:
         """Makes a constant of each condition that is one in these ranges. Folding inlines it."""
         for node, condition in settled_conditions(self.model, profiles).items():
@@ -84,7 +100,13 @@ class Rewriter:
         replaced = (each.operators for kind, each in self.applied.items() if kind != "constants")
         self.blamed = {*refused, *set(suspected).difference(*replaced)}
         self._repeat(
-            lambda: self.apply(RULES) or self._inline() or self._unmask() or self.apply(LAST_RULES)
+            lambda: (
+                self.apply(RULES)
+                or self._inline()
+                or self._unmask()
+                or self.apply(LAST_RULES)
+                or self._pad()
+            )
         )
         notes = [NARROWED] if has_float64(self.model.graph) else []
         if notes:
@@ -96,6 +118,8 @@ class Rewriter:
     def finish(self) -> None:
         simplification.finish(self.model)
         self._interface.restore(self.model.graph)
+        for value, shape in self._declared_inputs.items():
+            value.shape = shape
 
     def apply(self, rules: Mapping[str, list[tuple[str, Rule]]]) -> bool:
         changed = False
@@ -120,16 +144,18 @@ class Rewriter:
             self.obstacles[label(node)] = str(obstacle)
             outputs = None
         if outputs is None:
-            for unused in op.nodes:
-                _detach(unused)
+            op.discard()
             return False
+        self._account(op, kind)
+        return True
+
+    def _account(self, op: Replacement, kind: str) -> None:
         self._written += len(op.nodes)
         if self._written > _MOST_WRITTEN:
             raise Unrepairable(f"that would take more than {_MOST_WRITTEN:,} new nodes")
-        applied = self._record(kind, node)
+        applied = self._record(kind, op.node)
         applied.notes.update(op.notes)
         applied.is_exact &= op.is_exact
-        return True
 
     def _repeat(self, step: Callable[[], bool]) -> None:
         for _ in range(_MOST_ROUNDS):
@@ -151,6 +177,15 @@ class Rewriter:
                 for node, rule in steps:
                     if not self.attempt(node, "masks", rule):
                         raise Unrepairable(self.obstacles[label(node)])
+                return True
+        return False
+
+    def _pad(self) -> bool:
+        for graph in list(self.model.graphs()):
+            if steps := fixed_sizes.plan(graph, self.blamed, self._names):
+                for op, outputs in steps:
+                    _substitute(op, outputs)
+                    self._account(op, "padding")
                 return True
         return False
 
@@ -210,10 +245,5 @@ def _substitute(op: Replacement, outputs: Outputs) -> None:
         if each.type == ir.AttributeType.GRAPH and id(each.value) not in kept:
             for inner in list(each.as_graph().all_nodes()):
                 assert inner.graph is not None
-                _detach(inner)
+                detach(inner)
                 inner.graph.remove(inner)
-
-
-def _detach(node: ir.Node) -> None:
-    for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)

@@ -171,8 +171,14 @@ def _gather(op: Replacement) -> Outputs:
 
 def _scatter(op: Replacement) -> Outputs:
     x, indices, updates = op.inputs(3)
-    depth = static_size(indices, -1)
     is_left_out = op.GreaterOrEqual(op.ReduceMax(indices, [-1]), _LEFT_OUT)
+    return scatter_some(op, x, indices, updates, is_left_out, static_size(indices, -1))
+
+
+def scatter_some(
+    op: Replacement, x: Value, indices: Value, updates: Value, is_left_out: Value, depth: int
+) -> Value:
+    """The node's ScatterND. The updates that are left out go to a spare row."""
     indices = op.Where(op.Less(indices, 0), op.Add(indices, op.Shape(x, end=depth)), indices)
     indices = op.Where(is_left_out, op.sizes(op.size(x, 0), *[0] * (depth - 1)), indices)
     padded = op.Concat(x, op.slice(x, 0, 0, 1), axis=0)

@@ -123,7 +123,23 @@ def _infer_cast(context: ShapeInferenceContext, node: ir.Node) -> None:
         context.set_symbolic_value(result, sizes)
 
 
+def _infer_slice(context: ShapeInferenceContext, node: ir.Node) -> None:
+    """The library's own takes `x[:300]` to have 300 rows, though `x` may have fewer."""
+    _library_slice(context, node)
+    source, result = operands(node)[0], node.outputs[0]
+    if source.shape is not None and result.shape is not None:
+        result.shape = ir.Shape(
+            context.new_symbolic_dim()
+            if isinstance(size, int) and size > 1 and not isinstance(whole, int)
+            else size
+            for whole, size in zip(source.shape, result.shape, strict=True)
+        )
+
+
+registry.collect()
+_library_slice = registry.get("", "Slice", version=OPSET)
 registry.register("", "Cast", since_version=OPSET)(_infer_cast)
+registry.register("", "Slice", since_version=OPSET)(_infer_slice)
 
 
 def infer(model: ir.Model) -> None:

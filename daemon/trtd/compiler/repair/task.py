@@ -30,6 +30,7 @@ _SUMMARIES = {
     "fused": "replaced ONNX Runtime's fused operators with standard ones",
     "quantisation": "rewrote ONNX Runtime's quantisation",
     "masks": "computed at every place what a mask selected, and masked the result",
+    "padding": "padded to a fixed size the tensors whose size depends on the data",
     "operators": "rewrote operators that TensorRT lacks",
 }
 _NAMED_NODES = 32  # Of each kind, in the manifest.
@@ -48,6 +49,7 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
     try:
         rewriter = Rewriter(model, spared, may_approximate=step.may_approximate)
         traced = rewriter.free_batch() if step.frees_batch else None
+        rewriter.hold_at_one(step.ones)
         if step.ranges:
             rewriter.settle_branches(step.ranges)
         rewriter.run(step.refused, step.suspected)

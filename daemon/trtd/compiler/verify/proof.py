@@ -22,12 +22,18 @@ from trtd.compiler.verify.oracle import (
     Reference,
 )
 from trtd.compiler.verify.proof_inputs import batched_inputs, proof_cases
+from trtd.compiler.verify.proof_thresholds import (
+    passing_cases,
+    removed_thresholds,
+    with_passing_scores,
+)
 from trtd.compiler.verify.verdicts import GateResult
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
+_GIVE_SAMPLES = 'Give it real ones, with verify = { data = "samples.npz" } under [build]'
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
 _MOST_MEMORY_AT_MAX = 4 << 30
@@ -70,6 +76,9 @@ def prove(
         with oracle:
             ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
         actual = list(map(Session(after).run, _with_progress(ran, 0.5)))
+        if not traced_batch:
+            for outputs, repairs in _past_thresholds(oracle.model, after, ran[0]):
+                ran, expected, actual = [*ran, ran[0]], [*expected, [outputs]], [*actual, repairs]
     except ConstantTooLarge as error:
         raise CannotProve(f"No repair can be proved: {error}") from None
     except CannotRunGraph as error:
@@ -93,6 +102,11 @@ def prove(
         if advice := acceptance(worst, limits):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
+    # An output that is empty, or infinite, has nothing more to show.
+    for name in comparison.uncompared:
+        if not all(np.isinf(each[name]).all() for each in joined):
+            cause = f'its inputs leave output "{name}" with nothing to compare'
+            raise CannotProve(f"No repair can be proved: {cause}.", "samples", _GIVE_SAMPLES)
     notes = list(comparison.notes)
     notes += (
         f'output "{name}" keeps a dynamic axis of size 1, which the original drops'
@@ -151,9 +165,26 @@ def _references(
         raise CannotProve(
             f"No repair can be proved: ONNX Runtime does not run it on made-up inputs: {cause}.",
             "samples",
-            'Give it real ones, with verify = { data = "samples.npz" } under [build]',
+            _GIVE_SAMPLES,
         )
     return [case for case, _ in finite or results], [parts for _, parts in finite or results]
+
+
+def _past_thresholds(
+    original: ir.Model, repaired: ir.Model, case: Case
+) -> Iterator[tuple[Outputs, dict[str, Array]]]:
+    """The outputs of both, with more and more of the scores above their thresholds."""
+    if not (thresholds := removed_thresholds(original.graph, repaired.graph)):
+        return
+    before, after = (
+        Session(with_passing_scores(each, thresholds)) for each in (original, repaired)
+    )
+    for inputs in passing_cases(case):
+        try:
+            expected = before.run(inputs)
+        except CannotRunGraph:  # It may have room for only so many.
+            continue
+        yield expected, after.run(inputs)
 
 
 def _is_only_max(case: Case, shapes: Ranges) -> bool:

@@ -136,7 +136,7 @@ class _Axes:
         """Sizes inside the range, each axis with one of its own. The original may refuse some."""
         usual = _elements({name: each["opt"] for name, each in self._shapes.items()})
         is_light = self._weights <= _LIGHT_WEIGHTS and usual <= _LIGHT_INPUTS
-        budget, draws = max(usual, _LIGHT_INPUTS * is_light), random.Random(0)
+        budget, draws = max(usual // 2, _LIGHT_INPUTS * is_light), random.Random(0)
         for index in range(_MANY_POINTS if is_light else _FEW_POINTS):
             for reach in np.geomspace(2, 0.01, 24):
                 sizes = self._sizes({a: _drawn(a, reach, index % 2 == 0, draws) for a in self._all})

@@ -16,7 +16,7 @@ from trtd.compiler.repair.replacement import (
 def squeeze(op: Replacement) -> Outputs:
     """A dynamic axis is kept: TensorRT cannot let the number of axes depend on a size."""
     x, axes = op.inputs(2)
-    if axes is not None or not rank_of(x) or x.shape.is_static():
+    if axes is not None or not rank_of(x):
         return None
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     return op.Squeeze(x, ones) if ones else op.Identity(x)

@@ -30,7 +30,9 @@ ELEMENTWISE = BROADCASTING | {
     *("Elu", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu", "Mish", "Selu"),
 }
 Origin = tuple[Value, tuple[object, ...]]  # Masks with equal origins select alike.
-_REDUCTIONS = ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+REDUCTIONS = tuple(
+    f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+)
 
 
 def assign(op: Replacement) -> Outputs:
@@ -72,7 +74,7 @@ def reduce(op: Replacement) -> Outputs:
         return None
     mask = _trailing(op, op.cast(source, ir.DataType.BOOL), extra)
     row = op.Shape(values, start=rank - extra)
-    return _masked(op, values, mask, given, lambda each: op.reshape(each, -1, row))
+    return masked_reduction(op, values, mask, given, lambda each: op.reshape(each, -1, row))
 
 
 def compress(op: Replacement) -> Outputs:
@@ -116,10 +118,10 @@ def _reduce_selected(op: Replacement, gather: ir.Node, search: ir.Node) -> Outpu
     # The condition of a Compress may be shorter or longer than the axis.
     x, mask = op.slice(x, axis, 0, op.size(mask, 0)), op.slice(mask, 0, 0, op.size(x, axis))
     mask = _trailing(op, mask, rank - 1 - axis)
-    return _masked(op, x, mask, axes, op.Identity)
+    return masked_reduction(op, x, mask, axes, op.Identity)
 
 
-def _masked(
+def masked_reduction(
     op: Replacement, values: Value, mask: Value, axes: list[int], view: Callable[[Value], Value]
 ) -> Value:
     dtype, kind = dtype_of(op.inputs(1)[0]), op.node.op_type
@@ -236,7 +238,7 @@ def _trailing(op: Replacement, mask: Value, count: int) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys((f"Reduce{kind}" for kind in _REDUCTIONS), reduce),
+    **dict.fromkeys(REDUCTIONS, reduce),
     "Compress": compress,
     "Gather": take,
     "ScatterElements": take,

@@ -1,7 +1,7 @@
 """Scatters that combine values, which TensorRT's cannot, and others that place values."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -177,18 +177,13 @@ def _doubling(
     limit: Value,
 ) -> Value:
     """A Loop of `state = step(power, state)`, for each power of two below `limit`."""
-    start, limit = op.constant(1), op.scalar(limit)
-    first = len(op.nodes)
-    types: Sequence[ir.DataType] = (INT64, ir.DataType.BOOL, INT64)
-    inputs = [ir.val(op.new_name("state"), each, []) for each in types]
-    inputs.append(ir.val(op.new_name("state"), dtype))
-    power = op.Mul(inputs[2], 2)
-    outputs = [op.Less(power, limit), power, step(*inputs[2:])]
-    for output, carried in zip(outputs, inputs[1:], strict=True):
-        output.dtype = dtype_of(carried)
-    body = ir.Graph(inputs, outputs, nodes=op.nodes[first:], name=op.new_name("round"))
-    del op.nodes[first:]
-    return op.emit("Loop", 2, _MOST_DOUBLINGS, op.constant(True), start, state, body=body)[1]
+    limit = op.scalar(limit)
+
+    def doubled(_: Value, power: Value, state: Value) -> list[Value]:
+        twice = op.Mul(power, 2)
+        return [op.Less(twice, limit), twice, step(power, state)]
+
+    return op.loop(_MOST_DOUBLINGS, [(op.constant(1), INT64), (state, dtype)], doubled)[1]
 
 
 def _elements(value: Value) -> float:

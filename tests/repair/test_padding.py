@@ -1,0 +1,170 @@
+"""Sizes that depend on the data are padded, where no output's size does."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from tests.repair.building import build_all
+from tests.repair.graphs import assert_close, f32, graph, i64, ints, rand, rewritten, run
+from trtd.compiler.verify.proof import CannotProve, prove
+
+SMALL = {
+    **{f"i{n}": i64(n) for n in (0, 1, 2, 5, 6)},
+    **{f"s{n}": np.int64(n) for n in (0, 1, 2)},
+    "last": i64(-1),
+    "all": i64(2**63 - 1),
+    "row": i64(1, 1, -1),
+    "limit": f32(3),
+    "iou": f32([0.3]),
+    "none": i64(),
+}
+FILTER = """m = Greater(s,limit)  z = NonZero(m)  at = Squeeze(z,i0)
+    b2 = Gather(b,at)  p = Gather(s,at)"""
+SEARCH = """b3 = Unsqueeze(b2,i0)  p3 = Reshape(p,row)  n = NonMaxSuppression(b3,p3,all,iou)
+    k = Gather<axis=1>(n,s2)"""
+BEST = "k6 = Slice(k,i0,i6,i0)  d = Gather(b2,k6)  c = Shape<end=1>(d)  more = Sub(i6,c)"
+PAD = "pads = Concat<axis=0>(i0,i0,more,i0)  y = Pad(d,pads)"
+
+
+def detector(*parts, result="float[6,4]", inputs="float[N,4] b, float[N] s", **weights):
+    text = "  ".join(parts)
+    words = set(text.translate(str.maketrans("(),", "   ")).split())
+    small = {name: value for name, value in SMALL.items() if name in words}
+    return graph(f"({inputs}) => ({result} y) {{ {text} }}", **small, **weights)
+
+
+PADDED = {
+    "pad": detector(FILTER, SEARCH, BEST, PAD),
+    "concat": detector(
+        FILTER,
+        SEARCH,
+        BEST,
+        "r = Concat<axis=0>(more,four)  e = ConstantOfShape(r)  y = Concat<axis=0>(d,e)",
+        four=i64(4),
+    ),
+    "assigned": detector(
+        FILTER,
+        SEARCH,
+        BEST,
+        "l = Squeeze(c,i0)  r = Range(s0,l,s1)  u = Unsqueeze(r,i1)  y = ScatterND(blank,u,d)",
+        blank=rand(6, 4),
+    ),
+    "guarded": detector(
+        FILTER,
+        f"""count = Size(b2)  is_empty = Equal(count,s0)
+        kept = If(is_empty) <then_branch = t () => (int64[?] e) {{ e = Identity(none) }},
+            else_branch = f () => (int64[?] k) {{ {SEARCH} }}>""",
+        BEST.replace("Slice(k,", "Slice(kept,"),
+        PAD,
+    ),
+    "best_scores": detector(
+        FILTER,
+        """n = Shape(p)  c = Min(n,i6)  top, order = TopK(p,c)  g = Gather(b2,order)
+        peak = ReduceSum(b2)  d = Add(g,peak)  more = Sub(i6,c)""",
+        PAD,
+    ),
+    "last_rows": detector(
+        FILTER,
+        "d = Slice(b2,back,all,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)",
+        PAD,
+        back=i64(-6),
+    ),
+    "classes": detector(
+        """d = NonMaxSuppression<center_point_box=1>(b,s,i2,iou,limit)
+        c = Shape<end=1>(d)  more = Sub(twelve,c)""",
+        PAD,
+        result="int64[12,3]",
+        inputs="float[2,N,4] b, float[2,3,N] s",
+        twelve=i64(12),
+    ),
+}
+LEFT = {
+    "output": detector(FILTER, SEARCH, "y = Gather(b2,k)", result="float[K,4]"),
+    "rows_mix": detector(
+        FILTER, "d = Softmax<axis=0>(b2)  y = ReduceSum(d,i0)", result="float[1,4]"
+    ),
+    "columns_first": detector(
+        FILTER,
+        "t = Transpose(b2)  f = Reshape(t,last)  g = Slice(f,i0,i5,i0)  y = ReduceSum(g)",
+        result="float[1]",
+    ),
+}
+BAGS = graph(
+    """(int64[K] ids, int64[4] offsets) => (float[4,8] y) {
+    n = Shape(ids)  edges = Concat<axis=0>(offsets,n)
+    y = Loop(bags,yes) <body = l (int64 i, bool go) => (bool on, float[8] sum) {
+        on = Identity(go)  at = Unsqueeze(i,zero)  after = Add(at,one)
+        a = Gather(edges,at)  b = Gather(edges,after)  some = Slice(ids,a,b,zero)
+        rows = Gather(table,some)  sum = ReduceSum<keepdims=0>(rows,zero) }> }""",
+    feed={"ids": ints(0, 50, 12), "offsets": i64(0, 2, 2, 9)},
+    bags=np.int64(4),
+    yes=np.array(True),
+    table=rand(50, 8),
+    zero=i64(0),
+    one=i64(1),
+)
+
+
+def feeds(case):
+    """From no box above the limit to all of them. Scores are whole numbers, so many are equal."""
+    boxes, scores = (*case.feed["b"].shape[:-2], 40, 4), (*case.feed["s"].shape[:-1], 40)
+    for level in (-9, 1, 2, 3, 9):
+        yield {"b": rand(*boxes, seed=level + 9) + 1, "s": np.round(rand(*scores) + level)}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_the_padded_graph_gives_the_originals_rows(name):
+    case = PADDED[name]
+    model = ir.to_proto(rewritten(case, ["NonZero"]).model)
+    assert not {"NonZero", "NonMaxSuppression", "If"} & {node.op_type for node in model.graph.node}
+    for feed in feeds(case):
+        assert_close(run(model, feed), run(case.model, feed), 1e-6)
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_a_graph_that_padding_would_change_is_left_whole(name):
+    rewriter = rewritten(LEFT[name], ["NonZero"])
+    assert "padding" not in rewriter.applied
+    feed = list(feeds(LEFT[name]))[-1]
+    assert_close(run(ir.to_proto(rewriter.model), feed), run(LEFT[name].model, feed))
+
+
+def test_a_search_that_the_backend_takes_is_kept():
+    assert "padding" not in rewritten(PADDED["pad"]).applied
+
+
+def test_the_proof_has_boxes_that_pass_the_threshold_and_overlap(tmp_path):
+    """No made-up score reaches the limit, and the false repair only lets more boxes overlap."""
+    original, repair = tmp_path / "original.onnx", tmp_path / "repair.onnx"
+    onnx.save(PADDED["pad"].model, original)
+    shapes = {"b": [40, 4], "s": [40]}
+    shapes = {name: dict.fromkeys(("min", "opt", "max"), each) for name, each in shapes.items()}
+    model = rewritten(PADDED["pad"], ["NonZero"]).model
+    ir.save(model, repair)
+    assert prove(original, repair, shapes, {}, None, 0.99999).cosine == pytest.approx(1)
+    model.graph.initializers["iou"].const_value = ir.tensor(f32([0.9]), name="iou")
+    ir.save(model, repair)
+    with pytest.raises(CannotProve, match="differs"):
+        prove(original, repair, shapes, {}, None, 0.99999)
+
+
+def test_they_build_with_no_settings_or_get_a_cure(tmp_path):
+    squeezed = graph(
+        """(float[N,5,4] x) => (float[4] y) {
+        m = ReduceMean<axes=[1]>(x)  s = Squeeze(m)  y = Softmax<axis=0>(s) }""",
+        feed={"x": rand(1, 5, 4)},
+    )
+    zipped = graph(
+        """(float[N,2] x) => (seq(map(int64, float)) y) {
+        p = Softmax(x)  y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(p) }"""
+    )
+    cases = {"guarded": PADDED["guarded"], "bags": BAGS, "squeezed": squeezed}
+    models = {name: case.model for name, case in (cases | {"zipped": zipped}).items()}
+    outcomes = build_all(tmp_path, models, {"squeezed": "[profiles.default]\nbatch = [1, 1, 1]"})
+    for name, case in cases.items():
+        assert outcomes[name].state == "repaired", outcomes[name].error
+        feed = list(feeds(case))[3] if name in PADDED else case.feed
+        assert_close(run(outcomes[name].graph, feed), run(case.model, feed))
+    assert not any(each.is_shape_tensor for each in outcomes["bags"].manifest.inputs)
+    assert "zipmap=False" in outcomes["zipped"].error
