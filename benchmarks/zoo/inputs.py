@@ -51,4 +51,35 @@ OTHER_FAMILIES = {
     "unet/model": "images=1x3x256x384",
     "lstm/model": "features=4x300x40",
 }
-ACCEPTS = COMMON | OTHER_FAMILIES
+# Files from their makers' packages, with what each package's own code sends.
+VAD = "input=1x576 state=2x1x128"
+PACKAGED = {
+    "silero/silero_vad": VAD,
+    "silero/silero_vad_half": VAD,
+    "silero/silero_vad_op18_ifless": VAD,
+    "silero/silero_vad_16k_sequence": "input=512x576",
+    "rapidocr/PP-OCRv6_det_small": "x=1x3x1088x1920",  # A full-HD screenshot.
+    "rapidocr/PP-OCRv6_rec_small": "x=6x3x48x1600",
+    "openwakeword/melspectrogram": "input=1x1760",
+    "openwakeword/embedding_model": "input_1=1x76x32x1",
+    "openwakeword/hey_jarvis_v0.1": "x.1=1x16x96",
+    "speechmos/plcmos_v2": "degraded_audio=1x1x626x257",
+    "kokoro/model": "input_ids=1x120",
+    "aecmos/Run_1668423760_Stage_0": "input=1x3x1251x160",  # It cuts clips at 20 seconds.
+    "dnsmos/sig_bak_ovr": "input_1=1x144160",
+    "basic_pitch/nmp": "serving_default_input_2:0=1x43844x1",
+    "ddddocr/common_old": "input1=1x1x64x256",
+    "ddddocr/common_det": "images=1x3x416x416",
+    "g2p_id/bert_mlm": "input_1=1x32",
+    "g2p_id/encoder_model": "input_1=1x24x28",
+    "g2p_id/decoder_model": "input_2=1x1x32 input_3=1x256",
+    "magika/model": "bytes=1000x2048",  # Its batches have up to 1,000 files.
+    "onnx_asr/nemo128": "waveforms=8x320000 waveforms_lens=8",  # Eight segments of 20 seconds.
+    "onnx_asr/resample_44_16": "waveforms=1x1323000",  # 30 seconds at 44.1 kHz.
+    "piper_text/nakdimon": "input_1=1x3000",  # A whole text, in characters.
+    "piper_text/model": "char_inputs=1x12000",  # Its stated limit.
+    "rapid_orientation/rapid_orientation": "x=3x3x224x224",
+    "smart_turn/smart-turn-v3.2-cpu": "input_features=1x80x800",
+    "swift_f0/model": "audio=1x485376",  # Its window, with the frames on both sides.
+}
+ACCEPTS = COMMON | OTHER_FAMILIES | PACKAGED

@@ -213,7 +213,7 @@ def test_inspect_lists_inputs_and_prints_a_valid_sidecar(site):
     text = site.trtd("inspect", site.drop("a.onnx", sequence_model())).stdout
 
     assert "x  float32  [batch, sequence, 64]" in text
-    profile = {"batch": [1, 1, 8], "dims": {"sequence": [1, 128, 512]}}
+    profile = {"batch": [1, 1, 512], "dims": {"sequence": [1, 128, 2048]}}
     assert tomllib.loads(text) == {"profiles": {"default": profile}}
     assert "empty" in site.trtd("inspect", site.drop("b.onnx", b""), expect=1).stderr
 

@@ -42,8 +42,8 @@ def test_each_command_prints_one_object(site):
 
     seen = as_json(site, "inspect", site.drop("c.onnx", sequence_model()))
     assert seen["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", "sequence", 64]}]
-    assert {a["name"]: a["range"] for a in seen["axes"]}["sequence"] == [1, 128, 512]
-    assert tomllib.loads(seen["sidecar"])["profiles"]["default"]["batch"] == [1, 1, 8]
+    assert {a["name"]: a["range"] for a in seen["axes"]}["sequence"] == [1, 128, 2048]
+    assert tomllib.loads(seen["sidecar"])["profiles"]["default"]["batch"] == [1, 1, 512]
 
 
 def test_a_pasted_trtexec_command_builds_with_its_settings(site):

@@ -28,13 +28,14 @@ def analyse(tmp_path):
             axes = axis_queries(profile, read_info(opened).inputs)
         return {"model": str(path), "axes": to_builtins(axes)}
 
-    def analyse(model, facts=None, written=None, samples=None, encoder=None):
+    def analyse(model, facts=None, written=None, samples=None, encoder=None, served=None):
         if samples:
             np.savez(tmp_path / "samples.npz", **samples)
         dims = {name: Span(*span) for name, span in (written or {}).items()}
         request = saved(model, "model.onnx", Profile(dims=dims)) | {
             "values": {},
             "fixed": {},
+            "served": served or {},
             "facts": facts or {},
             "data": samples and str(tmp_path / "samples.npz"),
             "encoder": encoder and saved(encoder, "encoder.onnx", Profile()),
@@ -50,8 +51,13 @@ def analyse(tmp_path):
 def assert_runs(model, axes):
     """ONNX Runtime is the judge of every range here."""
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    for bound in range(3):
-        sizes = {tuple(place): axis["span"][bound] for axis in axes for place in axis["places"]}
+    # The max of the batch and that of the rest take turns, since both at once fill the budget.
+    for of_batch, bound in ((0, 0), (1, 1), (0, 2), (2, 0)):
+        sizes = {
+            tuple(place): axis["span"][bound if any(at for _, at in axis["places"]) else of_batch]
+            for axis in axes
+            for place in axis["places"]
+        }
         feed = {}
         for each in model.graph.input:
             declared = each.type.tensor_type

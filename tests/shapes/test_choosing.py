@@ -32,7 +32,7 @@ def test_a_position_table_sets_the_limit_whatever_a_file_says(analyse, model, ro
 @pytest.mark.parametrize(
     ("facts", "most", "reason"),
     [
-        ({}, 512, "a guess"),
+        ({}, 8192, "a guess"),
         ({CONFIG: {"n_positions": 300}}, 300, "config.json has n_positions = 300"),
         ({CONFIG: {"text_config.max_position_embeddings": 77}}, 77, "text_config"),
         (
@@ -53,16 +53,16 @@ def test_samples_give_the_opt_and_widen_what_a_file_says(analyse):
     assert result["sequence"]["span"] == [1, 700, 700]
 
 
-def test_a_kernel_gives_the_least_audio_and_the_rate_the_most(analyse):
+def test_a_kernel_gives_the_least_audio_and_the_rate_the_usual(analyse):
     length = analyse(graphs.audio(400), {PREPROCESSOR: {"sampling_rate": 8000}})["length"]
-    assert length["span"] == [400, 40_000, 240_000]
+    assert length["span"] == [400, 40_000, 1 << 20]
     assert "a kernel of 400" in length["reason"]
 
 
 @pytest.mark.parametrize(
     ("facts", "side"),
     [
-        ({}, [32, 224, 1344]),
+        ({}, [32, 224, 2048]),
         ({PREPROCESSOR: {"size.height": 384, "size.width": 384}}, [384] * 3),
         ({PREPROCESSOR: {"size.shortest_edge": 256, "crop_size": 224}}, [224] * 3),
         ({PREPROCESSOR: {"size.shortest_edge": 800, "size.longest_edge": 1333}}, [32, 800, 1333]),
@@ -98,7 +98,7 @@ def test_axes_with_no_useful_name_that_must_be_equal_get_one_range(analyse):
         for axis in analyse(graphs.masked_encoder(300))["axes"]
         for place in axis["places"]
     }
-    assert spans["ids", 0] == spans["mask", 0] == [1, 1, 8]
+    assert spans["ids", 0] == spans["mask", 0] == [1, 1, 1024]
     assert spans["ids", 1] == spans["mask", 1] == [1, 128, 300]
 
 
@@ -154,4 +154,4 @@ def test_a_batch_is_still_one_where_a_cache_has_it_second(analyse):
         zero=0,
     )
     result = analyse(model)
-    assert (result["N"]["span"], result["P"]["span"][0]) == ([1, 1, 8], 0)
+    assert (result["N"]["span"], result["P"]["span"][0]) == ([1, 1, 1024], 0)

@@ -9,7 +9,7 @@ import pytest
 from tests.harness.models import sequence_model
 from tests.shapes import graphs
 
-CHOSEN = {"profiles": {"default": {"batch": [1, 1, 8], "dims": {"sequence": [1, 128, 512]}}}}
+CHOSEN = {"profiles": {"default": {"batch": [1, 1, 512], "dims": {"sequence": [1, 128, 2048]}}}}
 SAMPLES = '[build]\nverify.data = "samples.npz"\n'
 
 
@@ -24,9 +24,9 @@ def test_output_that_is_redirected_to_the_sidecar_builds(site, redirect):
     text = inspect_in_a_shell(site, f"{redirect} models/a.toml")
     assert (tomllib.loads(text), "not used" in text) == (CHOSEN, False)
 
-    site.drop("a.toml", text.replace("512", "300"))
+    site.drop("a.toml", text.replace("2048", "300"))
     site.once()
-    assert site.manifest("a")["inputs"][0]["range"]["max"] == [8, 300, 64]
+    assert site.manifest("a")["inputs"][0]["range"]["max"] == [512, 300, 64]
 
 
 def test_appending_to_a_sidecar_uses_its_samples(site):
@@ -34,7 +34,7 @@ def test_appending_to_a_sidecar_uses_its_samples(site):
     site.drop("a.onnx", graphs.tableless_encoder())
     site.drop("a.toml", SAMPLES)
     written = tomllib.loads(inspect_in_a_shell(site, ">> models/a.toml"))
-    assert written["profiles"]["default"]["dims"]["sequence"][-1] == 700
+    assert written["profiles"]["default"]["dims"]["sequence"][1] == 700
 
 
 def test_json_has_ranges_while_the_sidecar_is_open_for_writing(site):

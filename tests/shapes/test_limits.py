@@ -5,7 +5,8 @@ import pytest
 from tests.shapes import graphs
 from tests.shapes.graphs import graph
 
-BATCH, SIDE, LENGTH = [1, 1, 8], [32, 224, 1344], [1, 128, 512]
+BATCH, SMALL_BATCH, ROWS = [1, 1, 8], [1, 1, 1024], [1, 1, 16_384]
+SIDE, LARGE_SIDE, LENGTH = [32, 224, 2048], [32, 224, 4096], [1, 128, 16_384]
 # Each, and the longest that its table allows.
 TABLES = {
     "relative": (graphs.relative_positions(600), "sequence", 600),
@@ -31,7 +32,7 @@ def test_a_large_batch_does_not_hide_the_table(analyse):
 
 def test_a_table_that_two_texts_share_leaves_the_batch_alone(analyse):
     result = analyse(graphs.two_texts(512))
-    assert result["batch"]["span"] == BATCH
+    assert result["batch"]["span"] == SMALL_BATCH
     assert 480 < result["one"]["span"][2] + result["other"]["span"][2] <= 512
 
 
@@ -45,9 +46,9 @@ LAYOUTS = {
     "one sound": (
         "float[n] waveform",
         "x = Unsqueeze(waveform, front) y = Conv<strides = [160]>(x, kernel)",
-        [[400, 80_000, 480_000]],
+        [[400, 80_000, 1 << 23]],
     ),
-    "one image": ("float[unk__1, unk__2, 3] image", "y = Relu(image)", [SIDE, SIDE]),
+    "one image": ("float[unk__1, unk__2, 3] image", "y = Relu(image)", [LARGE_SIDE] * 2),
     "two channels last": ("float[s0, s1, s2, 2] flow", "y = Relu(flow)", [BATCH, SIDE, SIDE]),
     "an encoder's image": (
         "float[batch, 3, height, width] encoder_input",
@@ -57,18 +58,18 @@ LAYOUTS = {
     "time first, by its layer": (
         "float[s0, s1, 8] x",
         "h = Relu(x) y = LSTM<hidden_size = 4>(h, w, r)",
-        [LENGTH, BATCH],
+        [[1, 128, 2048], SMALL_BATCH],
     ),
-    "time first, by its names": ("float[T, N, 8] x", "y = Relu(x)", [LENGTH, BATCH]),
+    "time first, by its names": ("float[T, N, 8] x", "y = Relu(x)", [[1, 128, 8192], SMALL_BATCH]),
     "two images": (
         "float[1, 3, s0, s1] image, float[1, 3, s2, s3] latent",
         """p = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(image)
         y = Concat<axis = 1>(p, latent)""",
-        [SIDE, SIDE, [4, 28, 168], [4, 28, 168]],
+        [LARGE_SIDE, LARGE_SIDE, [4, 28, 512], [4, 28, 512]],
     ),
-    "stereo": ("float[1, 2, n] audio", "y = Relu(audio)", [[1, 80_000, 480_000]]),
-    "video": ("float[1, frames, 3, 8, 8] x", "y = Relu(x)", [[1, 16, 64]]),
-    "a cloud": ("float[1, num_points, 3] x", "y = Relu(x)", [[1, 1024, 16_384]]),
+    "stereo": ("float[1, 2, n] audio", "y = Relu(audio)", [[1, 80_000, 1 << 23]]),
+    "video": ("float[1, frames, 3, 8, 8] x", "y = Relu(x)", [[1, 16, 1024]]),
+    "a cloud": ("float[1, num_points, 3] x", "y = Relu(x)", [[1, 1024, 1 << 19]]),
     "boxes": (
         "float[1, n] x, float[num_boxes, 4] boxes",
         "y = Relu(boxes)",
@@ -77,17 +78,17 @@ LAYOUTS = {
     "fixed by an Einsum": (
         "float[batch, n, 2] x",
         'y = Einsum<equation = "...sd,ats->...td">(x, w)',
-        [BATCH, [8, 8, 8]],
+        [SMALL_BATCH, [8, 8, 8]],
     ),
     "longer than the guess": (
         "float[batch, n] x",
         "y, i = TopK(x, thousand)",
-        [BATCH, [1000, 4000, 16_000]],
+        [SMALL_BATCH, [1000, 4000, 16_384]],
     ),
     "only a first axis, which builds as a batch": (
         "float[n] waveform",
         "y = Relu(waveform)",
-        [BATCH],
+        [ROWS],
     ),
 }
 
@@ -145,7 +146,7 @@ def test_an_index_that_the_caller_picks_fails_no_written_range(analyse, index, t
 
 @pytest.mark.parametrize(
     ("name", "rows", "most"),
-    [("position_ids", 20, 20), ("pos", 200, 200), ("src_positions", 200, 200), ("pos", 17, 512)],
+    [("position_ids", 20, 20), ("pos", 200, 200), ("src_positions", 200, 200), ("pos", 17, 8192)],
 )
 def test_positions_that_are_an_input_stay_in_their_table(analyse, name, rows, most):
     signature = f"(int64[batch, n] {name}) => (float[] y)"
@@ -156,8 +157,8 @@ def test_positions_that_are_an_input_stay_in_their_table(analyse, name, rows, mo
 @pytest.mark.parametrize(
     ("axis", "body", "most"),
     [
-        ("n", "first = Gather(x, zero) y = Sub(x, first)", 8),
-        ("sequence", "y = Gather(x, zero)", 8),
+        ("n", "first = Gather(x, zero) y = Sub(x, first)", 16_384),
+        ("sequence", "y = Gather(x, zero)", 16_384),
         ("n", "first = Gather(x, zero) size = Shape(x) y = Expand(first, size)", 1),
     ],
     ids=["every item is used too", "not a batch", "one item fills the batch"],

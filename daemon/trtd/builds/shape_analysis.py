@@ -21,7 +21,15 @@ from trtd.config.profiles import Profile
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
 from trtd.models.results import SourceModel
 from trtd.runtime import protocol
-from trtd.shapes.queries import InputsQuery, Lookup, ShapeAnswer, ShapeQuery, axis_queries
+from trtd.shapes.queries import (
+    RULES_REVISION,
+    InputsQuery,
+    Lookup,
+    ShapeAnswer,
+    ShapeQuery,
+    axis_queries,
+    with_stored_batch,
+)
 from trtd.store.records import Records
 
 T = TypeVar("T")
@@ -37,14 +45,21 @@ class ShapeAnalyser:
         self._runner = runner
         self._records = records
         self._answers: dict[str, ShapeAnswer] = {}
+        self._set_aside: set[str] = set()  # Stored answers that are not to be read again.
         self._first_turns = asyncio.Semaphore(AT_ONCE)
         self._slow_turns = asyncio.Semaphore(AT_ONCE)
 
     def known(self, query: ShapeQuery) -> ShapeAnswer | None:
         id = query.id
-        if id not in self._answers and (stored := self._records.shapes(id)):
+        is_unread = id not in self._answers and id not in self._set_aside
+        if is_unread and (stored := self._records.shapes(id)):
             self._answers[id] = stored
         return self._answers.get(id)
+
+    def set_aside(self, id: str) -> None:
+        """Has the question answered again. Its record stays until there is a new one."""
+        self._answers.pop(id, None)
+        self._set_aside.add(id)
 
     async def answered(
         self, work: Callable[[Lookup], T], new_status: Callable[[], JobStatus] = JobStatus
@@ -83,6 +98,9 @@ class ShapeAnalyser:
             answer = await self._in_turn(partial(self._run, query, model, status), status)
         except Rejected as refusal:  # Of a graph that a builder may still take.
             answer = ShapeAnswer(notes=(f"its shapes were not analysed: {refusal}".rstrip("."),))
+        answer = msgspec.structs.replace(answer, rules=RULES_REVISION)
+        if query.id not in self._set_aside:
+            answer = with_stored_batch(query, answer)
         self._answers[query.id] = answer
         # A refusal is not stored, so that a later trtd may do better.
         is_settled = not answer.notes if isinstance(query, InputsQuery) else answer.axes
@@ -130,6 +148,7 @@ def _step(turn: Turn, query: ShapeQuery) -> Step[Any]:
         encoder = {"model": turn.file(model.encoder, "encoder.onnx"), "axes": axes}
     data = next((file for file in model.data.values() if file.sha256 == query.data), None)
     paths = {"model": turn.source, "data": turn.samples(data), "encoder": encoder}
-    fields = msgspec.to_builtins(msgspec.structs.asdict(query) | paths)
+    served = {name: each.max for name, each in query.served.shapes.items()} if query.served else {}
+    fields = msgspec.to_builtins(msgspec.structs.asdict(query) | paths | {"served": served})
     frees_batch = isinstance(query, FreeBatchQuery)
     return Shapes(request=msgspec.convert(fields, protocol.ShapesRequest), frees_batch=frees_batch)

@@ -14,9 +14,10 @@ from trtd.controller.failures import Failures
 from trtd.controller.slot_table import SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.results import Invalid, ReadResult, SourceModel
+from trtd.recipes.recipe import Recipe
 from trtd.shapes.axes import Uncovered, resolve
 from trtd.shapes.profiles import unmatched
-from trtd.shapes.queries import Lookup
+from trtd.shapes.queries import Lookup, in_view_of
 from trtd.store.layout import Slot
 from trtd.store.records import LearnedProfiles
 from trtd.store.slots import name_fault
@@ -94,7 +95,7 @@ class Planner:
         layers, name = reading.layers, reading.found.name
         build = layers.builds[target]
         model = reading.outcome if isinstance(reading.outcome, SourceModel) else None
-        gaps = _gaps(layers, model) if build.on_demand and model and not build.auto_shapes else {}
+        gaps = gaps_of(layers, model) if build.on_demand and model and not build.auto_shapes else {}
         whole = {
             profile: ranges for profile, ranges in layers.profiles.items() if profile not in gaps
         }
@@ -126,6 +127,13 @@ class Planner:
             return dict.fromkeys(slots, given or _misnamed(slot, reading) or _not_a_model(reading))
         if fault := _misnamed(slot, reading):
             return {slot: fault}
+
+        def in_service(profile: str) -> Recipe | None:
+            state = states.get(slot._replace(profile=profile))
+            return (
+                state.entry.manifest.recipe.for_profile(profile) if state and state.entry else None
+            )
+
         planner = ProfilePlanner(
             reading.found,
             model,
@@ -133,7 +141,7 @@ class Planner:
             slot.profile,
             self.prober.targets[slot.target],
             self.prober.tools,
-            lambda name: ask_for(slot._replace(profile=name)),
+            lambda name: in_view_of(in_service(name), ask_for(slot._replace(profile=name))),
         )
         served = [each.profile for each, state in states.items() if state.is_occupied]
         planned = planner.plan(served, lambda spec: self.failures.is_final(spec.key))
@@ -157,7 +165,7 @@ def _removal(slot: Slot, desired: Collection[Slot], profiles: Collection[str]) -
     return Removed("its profile was removed")
 
 
-def _gaps(layers: Layers, model: SourceModel) -> dict[str, str]:
+def gaps_of(layers: Layers, model: SourceModel) -> dict[str, str]:
     """The profiles whose only fault is an axis without a range."""
     gaps, inputs = {}, model.info.inputs
     for name, profile in layers.profiles.items():

@@ -17,7 +17,7 @@ from trtd.controller.failures import Failures
 from trtd.controller.planner import Planner
 from trtd.launcher.errors import Crashed, JobError, Superseded
 from trtd.models.results import BeingWritten, SourceModel
-from trtd.shapes.queries import ShapeAnswer, ShapeQuery
+from trtd.shapes.queries import ShapeAnswer, ShapeQuery, is_outdated
 from trtd.store.layout import Slot
 
 
@@ -44,6 +44,9 @@ class ShapeJobs:
     tasks: asyncio.TaskGroup
     _running: dict[str, _Running] = field(default_factory=dict)  # By step.
     _claims: dict[str, dict[Slot, _Claim]] = field(default_factory=dict)  # By model.
+    _outdated: dict[Slot, set[str]] = field(
+        default_factory=dict
+    )  # The ids of earlier rules' answers.
 
     def plan(self, name: str) -> dict[Slot, DesiredState]:
         """Starts the analyses that the plan lacks. The model is marked dirty as each one ends."""
@@ -51,6 +54,8 @@ class ShapeJobs:
 
         def ask(slot: Slot, query: ShapeQuery, model: SourceModel) -> ShapeAnswer | None:
             if answer := self.analyser.known(query):
+                if is_outdated(answer):
+                    self._outdated.setdefault(slot, set()).add(query.id)
                 return answer
             step, claim = f"shapes {query.id}", claims.setdefault(slot, _Claim(set()))
             claim.steps.add(step)
@@ -83,6 +88,9 @@ class ShapeJobs:
         return has_work
 
     def retry(self, slot: Slot) -> None:
+        """For a rebuild, which also gets the ranges that today's rules choose."""
+        for id in self._outdated.pop(slot, ()):
+            self.analyser.set_aside(id)
         if claim := self._claims.get(slot.model, {}).get(slot):
             claim.is_cancelled = False
             for step in claim.steps:

@@ -126,6 +126,7 @@ class ShapesRequest(TypedDict):
     facts: dict[str, dict[str, int]]  # By file, then by dotted key.
     data: str | None
     encoder: Encoder | None
+    served: dict[str, list[int]]  # The max of each input in the engine that is in service.
 
 
 class ChosenAxis(TypedDict):

@@ -65,7 +65,7 @@ def fit_profile(
         axes, values = axis_queries(written, inputs), written_values(written, inputs)
         answer = ask(query_for(model, axes, values, build), model)
     if answer is None:
-        return Fit(resolve(assumed, inputs), awaits_proof=True) if assumed else None
+        return Fit(resolve(assumed, inputs), awaits_proof=True) if assumed and not gaps else None
 
     where = "its [[overrides]], at the end" if source == "override" else f"{found.stem}.toml"
     broken = profiles.broken_sums(profile, inputs) if gaps else []

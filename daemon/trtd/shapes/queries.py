@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trtd.base.modes import Intervals
 from trtd.config.build import BuildConfig
+from trtd.config.layers import DEFAULT_BATCH
 from trtd.config.profiles import Constant, Profile, Range, Span
 from trtd.models.info import Tensor
 from trtd.models.results import SourceModel
-from trtd.recipes.recipe import fingerprint
+from trtd.recipes.recipe import Recipe, fingerprint
 from trtd.shapes.axes import Axes, dynamic_axes
+
+# Of the rules in `compiler/shapes/`. A stored choice is made again only by `trtd rebuild`.
+RULES_REVISION = 1
 
 
 class AxisQuery(Struct, frozen=True):
@@ -33,10 +37,11 @@ class ShapeQuery(Struct, frozen=True):
     facts: dict[str, dict[str, int]] = {}
     data: str | None = None
     encoder: str | None = None
+    served: Recipe | None = None  # Of the engine in service. It is no part of the id.
 
     @property
     def id(self) -> str:
-        return fingerprint(self)[:32]
+        return fingerprint(structs.replace(self, served=None))[:32]
 
 
 class InputsQuery(ShapeQuery, frozen=True):
@@ -64,6 +69,7 @@ class ShapeAnswer(Struct, frozen=True):
     switches: tuple[str, ...] = ()  # Inputs that choose a branch.
     format: int = 1
     modes: tuple[Mode, ...] = ()
+    rules: int = 0  # Their revision.
 
     @property
     def spans(self) -> dict[tuple[str, int], Span]:
@@ -72,6 +78,30 @@ class ShapeAnswer(Struct, frozen=True):
 
 # None while the answer is being worked out.
 Lookup = Callable[[ShapeQuery, SourceModel], ShapeAnswer | None]
+
+
+def in_view_of(served: Recipe | None, ask: Lookup) -> Lookup:
+    return lambda query, model: ask(structs.replace(query, served=served), model)
+
+
+def is_outdated(answer: ShapeAnswer) -> bool:
+    return answer.rules < RULES_REVISION and any(axis.reason for axis in answer.axes)
+
+
+def with_stored_batch(query: ShapeQuery, answer: ShapeAnswer) -> ShapeAnswer:
+    """An engine with the default batch may be from before choices were stored. It keeps that."""
+    served = query.served
+    if not served or (served.model, served.external) != (query.model, query.external) or query.data:
+        return answer
+    for axis in query.axes:
+        given, chosen = served.shapes.get(axis.input), answer.spans.get((axis.input, 0))
+        is_default = (
+            given and given.spans()[0] == DEFAULT_BATCH and not (axis.position or axis.span)
+        )
+        if not is_default or not chosen or chosen.min > 1 or chosen.max < DEFAULT_BATCH.max:
+            return answer
+    kept = (structs.replace(a, span=DEFAULT_BATCH, reason="the default batch") for a in answer.axes)
+    return structs.replace(answer, axes=tuple(kept), rules=0)
 
 
 def axis_queries(profile: Profile, inputs: tuple[Tensor, ...]) -> tuple[AxisQuery, ...]:

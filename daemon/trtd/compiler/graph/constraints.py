@@ -24,7 +24,7 @@ class Violation(NamedTuple):
 
 
 _Inputs = Sequence[Known]
-_Attributes = dict[str, Any]
+Attributes = dict[str, Any]
 
 
 def violation(node: NodeProto, inputs: _Inputs, output: tuple[int, ...] | None) -> Violation | None:
@@ -32,9 +32,12 @@ def violation(node: NodeProto, inputs: _Inputs, output: tuple[int, ...] | None) 
     count, check = _CHECKS.get(node.op_type, (0, None))
     if not check or len(inputs) < count:
         return None
-    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    found = check(inputs, attributes, output)
+    found = check(inputs, attributes_of(node), output)
     return Violation(found) if isinstance(found, str) else found
+
+
+def attributes_of(node: NodeProto) -> Attributes:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def sliced_rows(node: ir.Node, inputs: _Inputs) -> int | None:
@@ -53,17 +56,21 @@ def starts_on_last_row(starts: Array | None, rows: int) -> bool:
     return starts is not None and 0 < rows - 1 <= starts.max(initial=0)
 
 
-def _reshape(inputs: _Inputs, _: _Attributes, output: tuple[int, ...] | None) -> str | None:
+def _reshape(inputs: _Inputs, _: Attributes, output: tuple[int, ...] | None) -> str | None:
     if output is not None and math.prod(output) != math.prod(inputs[0].shape):
         return f"cannot make {list(output)} of {list(inputs[0].shape)}"
     return None
 
 
-def _gather(inputs: _Inputs, attributes: _Attributes, _: object) -> Violation | None:
-    return _out_of_bounds(inputs[1].data, inputs[0], attributes.get("axis", 0))
+def _gather(inputs: _Inputs, attributes: Attributes, _: object) -> Violation | None:
+    return out_of_bounds(inputs[1].data, inputs[0], attributes.get("axis", 0))
 
 
-def _elements(inputs: _Inputs, attributes: _Attributes, _: object) -> Violation | str | None:
+def _rotary(inputs: _Inputs, _: Attributes, __: object) -> Violation | None:
+    return out_of_bounds(inputs[3].data, inputs[1], 0)
+
+
+def _elements(inputs: _Inputs, attributes: Attributes, _: object) -> Violation | str | None:
     data, indices = inputs[0].shape, inputs[1].shape
     axis = attributes.get("axis", 0) % len(data)
     is_inside = all(indices[other] <= data[other] for other in range(len(data)) if other != axis)
@@ -72,22 +79,22 @@ def _elements(inputs: _Inputs, attributes: _Attributes, _: object) -> Violation 
     return _gather(inputs, attributes, None)
 
 
-def _scatter_nd(inputs: _Inputs, attributes: _Attributes, _: object) -> Violation | str | None:
+def _scatter_nd(inputs: _Inputs, attributes: Attributes, _: object) -> Violation | str | None:
     data, indices, updates = (each.shape for each in inputs)
     if updates != (places := indices[:-1] + data[indices[-1] :]):
         return f"cannot put {list(updates)} in {list(places)}"
     return _gather_nd(inputs, attributes, None)
 
 
-def _gather_nd(inputs: _Inputs, attributes: _Attributes, _: object) -> Violation | None:
+def _gather_nd(inputs: _Inputs, attributes: Attributes, _: object) -> Violation | None:
     if (indices := inputs[1].data) is None:
         return None
     first, axes = attributes.get("batch_dims", 0), range(indices.shape[-1])
-    found = (_out_of_bounds(indices[..., axis], inputs[0], first + axis) for axis in axes)
+    found = (out_of_bounds(indices[..., axis], inputs[0], first + axis) for axis in axes)
     return next(filter(None, found), None)
 
 
-def _out_of_bounds(indices: Array | None, table: Known, axis: int) -> Violation | None:
+def out_of_bounds(indices: Array | None, table: Known, axis: int) -> Violation | None:
     rows = table.shape[axis]
     if indices is None or not indices.size or -rows <= indices.min() <= indices.max() < rows:
         return None
@@ -95,17 +102,17 @@ def _out_of_bounds(indices: Array | None, table: Known, axis: int) -> Violation 
     return Violation(f"reads row {worst} of {rows}", rows if table.is_weight else None)
 
 
-def _convolution(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _convolution(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     weights = inputs[1].shape
     channels = weights[1] * attributes.get("group", 1)
     return _channels(inputs[0].shape[1], channels) or _window(inputs, attributes, weights[2:])
 
 
-def _pool(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _pool(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     return _window(inputs, attributes, attributes["kernel_shape"])
 
 
-def _window(inputs: _Inputs, attributes: _Attributes, kernel: Sequence[int]) -> str | None:
+def _window(inputs: _Inputs, attributes: Attributes, kernel: Sequence[int]) -> str | None:
     rank, is_padded = len(kernel), attributes.get("auto_pad", b"").startswith(b"SAME")
     pads, dilations = (
         attributes.get("pads", [0] * 2 * rank),
@@ -122,16 +129,16 @@ def _channels(given: int, wanted: int) -> str | None:
     return None if given == wanted else f"has weights for {wanted}, and gets {given}"
 
 
-def _per_channel(inputs: _Inputs, _: _Attributes, __: object) -> str | None:
+def _per_channel(inputs: _Inputs, _: Attributes, __: object) -> str | None:
     return _channels(inputs[0].shape[1], inputs[1].shape[0])
 
 
-def _layer_norm(inputs: _Inputs, _: _Attributes, __: object) -> str | None:
+def _layer_norm(inputs: _Inputs, _: Attributes, __: object) -> str | None:
     pairs = zip(inputs[0].shape[::-1], inputs[1].shape[::-1], strict=False)
     return next((_channels(given, size) for given, size in pairs if size not in (1, given)), None)
 
 
-def _gemm(inputs: _Inputs, attributes: _Attributes, output: tuple[int, ...] | None) -> str | None:
+def _gemm(inputs: _Inputs, attributes: Attributes, output: tuple[int, ...] | None) -> str | None:
     a, b = inputs[0].shape, inputs[1].shape
     if (
         output
@@ -142,7 +149,7 @@ def _gemm(inputs: _Inputs, attributes: _Attributes, output: tuple[int, ...] | No
     return _channels(a[not attributes.get("transA")], b[bool(attributes.get("transB"))])
 
 
-def _einsum(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _einsum(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     terms = attributes["equation"].decode().replace(" ", "").partition("->")[0].split(",")
     sizes: dict[str, int] = {}
     for term, operand in zip(terms, inputs, strict=False):
@@ -156,7 +163,7 @@ def _einsum(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
     return None
 
 
-def _recurrent(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _recurrent(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     batch = inputs[0].shape[not attributes.get("layout")]
     if (
         len(inputs) > 5
@@ -167,19 +174,19 @@ def _recurrent(inputs: _Inputs, attributes: _Attributes, _: object) -> str | Non
     return _channels(inputs[0].shape[2], inputs[1].shape[2])
 
 
-def _space_to_depth(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _space_to_depth(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     if any(size % attributes["blocksize"] for size in inputs[0].shape[2:]):
         return f"cannot cut {list(inputs[0].shape)} into blocks of {attributes['blocksize']}"
     return None
 
 
-def _depth_to_space(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _depth_to_space(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     if inputs[0].shape[1] % attributes["blocksize"] ** 2:
         return f"cannot make blocks of {attributes['blocksize']} of {list(inputs[0].shape)}"
     return None
 
 
-def _pad(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
+def _pad(inputs: _Inputs, attributes: Attributes, _: object) -> str | None:
     shape, pads = inputs[0].shape, inputs[1].data
     if attributes.get("mode") != b"reflect" or pads is None or len(pads) != 2 * len(shape):
         return None
@@ -187,7 +194,7 @@ def _pad(inputs: _Inputs, attributes: _Attributes, _: object) -> str | None:
     return next((f"reflects more than the {size} that it gets" for size in short), None)
 
 
-_Check = Callable[[_Inputs, _Attributes, "tuple[int, ...] | None"], "Violation | str | None"]
+_Check = Callable[[_Inputs, Attributes, "tuple[int, ...] | None"], "Violation | str | None"]
 # Each check, and how many inputs it needs.
 _CHECKS: dict[str, tuple[int, _Check]] = {
     "Reshape": (1, _reshape),
@@ -197,6 +204,7 @@ _CHECKS: dict[str, tuple[int, _Check]] = {
     "SpaceToDepth": (1, _space_to_depth),
     "DepthToSpace": (1, _depth_to_space),
     "Gather": (2, _gather),
+    "RotaryEmbedding": (4, _rotary),
     "GatherND": (2, _gather_nd),
     "ScatterND": (3, _scatter_nd),
     **dict.fromkeys(("GatherElements", "ScatterElements"), (2, _elements)),

@@ -14,6 +14,7 @@ from onnx.checker import ValidationError
 
 from trtd.compiler.graph import constraints
 from trtd.compiler.graph.constraints import Known, Violation
+from trtd.compiler.graph.fused_shapes import FUSED_SHAPES
 from trtd.compiler.graph.operators import BROADCASTING, MEASURING
 from trtd.runtime.arrays import Array
 
@@ -96,6 +97,7 @@ class NodeInference:
         self._evaluates = needs_values and node.op_type in _EVALUATED
         is_defined = not node.domain and defs.has(node.op_type, opset)
         self._schema = defs.get_schema(node.op_type, opset) if is_defined else None
+        self._is_fused = not is_defined and node.domain in ("", "com.microsoft")
         self._results: dict[object, list[Value] | Violation] = {}
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value] | Violation:
@@ -111,8 +113,10 @@ class NodeInference:
     def _work_out(self, inputs: Sequence[Value]) -> list[Value] | Violation:
         node, unknown = self._node, [UNKNOWN] * len(self._node.output)
         named = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
-        if not self._schema or not all(value.dtype for value in named.values()):
+        if not all(value.dtype for value in named.values()):
             return unknown
+        if not self._schema:
+            return (self._is_fused and self._infer_fused(inputs)) or unknown
         if node.op_type in MEASURING and inputs[0].sizes is not None:
             return [Value.of(_measure(node, inputs[0].sizes))]
         if node.op_type == "Identity":
@@ -132,6 +136,23 @@ class NodeInference:
         if self._evaluates and is_small and all(v.data is not None for v in named.values()):
             return self._evaluate(named) or outputs
         return outputs
+
+    def _infer_fused(self, inputs: Sequence[Value]) -> list[Value] | Violation:
+        node = self._node
+        try:
+            found = FUSED_SHAPES[node.op_type](
+                known_prefix(inputs), constraints.attributes_of(node)
+            )
+        except (
+            ArithmeticError,
+            LookupError,
+            ValueError,
+        ):  # Too little is known, or it is malformed.
+            return []
+        if isinstance(found, Violation):
+            return found
+        outputs = [Value(inputs[0].dtype, shape) for shape in found]
+        return (outputs + [UNKNOWN] * len(node.output))[: len(node.output)]
 
     def _infer(self, schema: defs.OpSchema, inputs: dict[str, Value]) -> list[Value]:
         types = {n: helper.make_tensor_type_proto(v.dtype, v.shape) for n, v in inputs.items()}

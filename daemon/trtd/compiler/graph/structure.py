@@ -16,6 +16,8 @@ from trtd.runtime.arrays import Array
 
 Constants = dict[ir.Value | None, ir.TensorProtocol]  # So that an absent input may be looked up.
 
+_SELECTING_POSITIONS = {("", "If"): 0, ("", "RotaryEmbedding"): 3}
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -134,9 +136,8 @@ def shape_sources(nodes: Iterable[ir.Node], selectors: Collection[str] = ()) -> 
     for node in reversed(list(walk(nodes))):
         reached.update(sizing_inputs(node))
         if node.op_type in selectors:
-            reached.update(
-                filter(None, node.inputs[:1] if node.op_type == "If" else node.inputs[1:2])
-            )
+            at = _SELECTING_POSITIONS.get((node.domain, node.op_type), 1)
+            reached.update(filter(None, node.inputs[at : at + 1]))
         if node.op_type not in MEASURING and not reached.isdisjoint(node.outputs):
             reached.update(operands(node))
             reached.update(output for body in bodies(node) for output in body.outputs)

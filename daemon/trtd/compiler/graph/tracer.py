@@ -105,7 +105,7 @@ class Tracer:
         self._enters_branches = enters_branches
         self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
         self._inputs = list(graph.inputs)
-        self._needed = shape_sources(graph, ("If", *INDEXING))
+        self._needed = shape_sources(graph, ("If", "RotaryEmbedding", *INDEXING))
         self._lookups = _position_lookups(graph)
         self._slices = _moving_slices(graph)
         self._opset = opset_of(model)

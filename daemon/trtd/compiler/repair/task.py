@@ -15,7 +15,6 @@ from trtd.compiler.graph.storage import read_model, write_model
 from trtd.compiler.repair import diagnosis
 from trtd.compiler.repair.replacement import Unrepairable
 from trtd.compiler.repair.rewriter import Rewriter
-from trtd.compiler.shapes.values import whole_number_floats
 from trtd.compiler.steps import Rewrite, Rewriting, Tolerance
 from trtd.runtime import protocol
 
@@ -70,7 +69,6 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
             for name, why in rewriter.lossy.items()
         ],
         fixable=diagnosis.fixable_inputs(graph),
-        sizes=whole_number_floats(graph),
         heavy=diagnosis.heavy_nodes(graph),
         keep_fp32=_exempt(graph, list(step.keep_fp32)),
         origins={

@@ -10,11 +10,12 @@ from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import element_type, name_of
 from trtd.compiler.graph.tracer import Fault, load_for_tracing
 from trtd.compiler.samples.dataset import Dataset
+from trtd.compiler.shapes.budget import Budget, Served
 from trtd.compiler.shapes.chooser import Choice, Chooser, prove_corner
 from trtd.compiler.shapes.evidence import DEFAULT_BATCH, Evidence, Wanted
 from trtd.compiler.shapes.limits import explore, find_anchor, first_sizes
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
-from trtd.compiler.shapes.roles import Role
+from trtd.compiler.shapes.roles import Role, is_cache
 from trtd.compiler.shapes.space import Space, Variable
 from trtd.runtime.failures import Refused
 from trtd.runtime.protocol import AxisRequest, ChosenAxis, Range, ShapesRequest, ShapesResult
@@ -24,11 +25,16 @@ _BOUNDS = ("min", "opt", "max")
 
 def choose_shapes(request: ShapesRequest) -> ShapesResult:
     evidence = Evidence(request["facts"], encoded=_encoded(request))
+    evidence.is_cached_step = any(
+        is_cache(n) and v in (True, 1) for n, v in request["fixed"].items()
+    )
     model = load_for_tracing(Path(request["model"]), request["fixed"])
     if data := request["data"]:
         evidence.samples = _sample_shapes(Path(data), model.graph)
     try:
-        result = Analysis(model, evidence, request["values"]).of(request["axes"])
+        result = Analysis(model, evidence, request["values"]).of(
+            request["axes"], request.get("served")
+        )
     except CannotRunGraph as error:
         raise Refused(str(error)) from None
     return {**result, "switches": _switches(model.graph)}
@@ -61,7 +67,10 @@ def _encoded(request: ShapesRequest) -> dict[Role, Wanted]:
     batch, length, _ = zip(*shapes, strict=True)
     reason = "that is what the encoder beside it gives"
     smaller = {Role.BATCH: Wanted(batch, reason)} if batch[2] < DEFAULT_BATCH[2] else {}
-    return {Role.ENCODED: Wanted(length, reason), **smaller}
+    is_open = (
+        chooser.choices[v.name].is_open for v in chooser.space.free if v.role is not Role.BATCH
+    )
+    return {Role.ENCODED: Wanted(length, reason, any(is_open)), **smaller}
 
 
 def _switches(graph: ir.Graph) -> list[str]:
@@ -80,7 +89,7 @@ class Analysis:
     def __post_init__(self) -> None:
         self.prover = Prover(self.model, {name: each["opt"] for name, each in self.values.items()})
 
-    def of(self, axes: list[AxisRequest]) -> ShapesResult:
+    def of(self, axes: list[AxisRequest], served: Served | None = None) -> ShapesResult:
         if all(axis["span"] for axis in axes):
             self.prover.maker.guesses_positions = False
             space = Space(axes, self.model.graph, guess_masks=False)
@@ -89,6 +98,8 @@ class Analysis:
         else:
             chooser, fault = self.choose(axes)
             if not fault:
+                (budget := Budget(chooser)).spend()
+                budget.cover(served or {})
                 return self._result(chooser.space, chooser.choices)
             space, found = chooser.space, ("", fault)
         return self._after_fault(axes, space, *found)

@@ -8,21 +8,26 @@ from trtd.compiler.shapes.batching import items_taken
 from trtd.compiler.shapes.evidence import Evidence, Wanted
 from trtd.compiler.shapes.limits import Limits
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
-from trtd.compiler.shapes.roles import SIDES, Role
-from trtd.compiler.shapes.space import Sizes, Space, Span, Variable
+from trtd.compiler.shapes.roles import SIDES, Role, is_cache, is_latent
+from trtd.compiler.shapes.space import Sizes, Space, Variable
+from trtd.compiler.shapes.usage import uneven_strides
 
 MOST_MEMORY = 2 << 30  # The same on every host, so that the choice is.
 _FAR = 1 << 17  # Past any table of positions.
 _COUNTED = (Role.TOKENS, Role.PAST, Role.LENGTH, Role.POINTS)
 _OPEN_ENDED = (*_COUNTED, Role.FRAMES, Role.SAMPLES)
-_MIN, _OPT, _MAX = range(3)
+MIN, OPT, MAX = range(3)
 _MOST_NARROWINGS = 40
+_MOST_IN_A_WINDOW = 160  # Of the sizes that are traced.
+_LEAST_LATENT, _USUAL_LATENT = 8, 64
+_HIGHEST_LINE, _USUAL_LINE = 96, 320
 
 
 @dataclass
 class Choice:
     span: list[int]
-    reasons: list[str]
+    reasons: list[str]  # The first is that of the max.
+    is_open: bool = False  # Nothing but a guess, or memory, holds its max down.
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Chooser:
         self._share_positions()
         self._fit_memory()
         if not narrows_by_runs:  # Halving would only guess at a limit that runs can find.
-            fault = next(filter(None, map(self._fault_at, (_OPT, _MIN, _MAX))), None)
+            fault = next(filter(None, map(self._fault_at, (OPT, MIN, MAX))), None)
             if not fault or fault.step == RUNTIME_STEP:
                 return fault
         return self.narrow_until_it_runs()
@@ -56,28 +61,44 @@ class Chooser:
             fault = limits.fault_at(2 * limits.anchor) or limits.fault_at(limits.anchor + 1)
             cause = f", since otherwise {fault.message}" if fault else ""
             return Choice([limits.anchor] * 3, [f"the graph fixes it{cause}"])
-        (least, usual, most), reasons = self._within_the_graph(variable, wanted, limits)
+        choice = self._within_the_graph(variable, wanted, limits)
+        least, usual, most = choice.span
         if limits.step > 1 and least < most:
-            reasons.append(f"only sizes {limits.step} apart run")
-        return Choice([least, min(max(limits.snap(usual), least), most), most], reasons)
+            choice.reasons.append(f"only sizes {limits.step} apart run")
+        choice.span[OPT] = min(max(limits.snap(usual), least), most)
+        return choice
 
     def _wanted(self, variable: Variable) -> Wanted:
         """What is known of an image's size is of the largest one, if several are tied."""
         wanted = self.evidence.wanted(variable)
         tied = [v for v in self.space.variables.values() if v.terms.keys() == {variable.name}]
         largest = max(tied, key=lambda v: v.terms[variable.name], default=None)
-        if variable.role not in SIDES or not largest or self.evidence.sampled(variable):
+        if variable.role not in SIDES or self.evidence.sampled(variable):
             return wanted
+        if not largest:
+            return self._for_a_side(variable, wanted)
         least, usual, most = (max(n // largest.terms[variable.name], 1) for n in wanted.span)
         return wanted._replace(span=(least, usual, most))
 
-    def _within_the_graph(
-        self, variable: Variable, wanted: Wanted, limits: Limits
-    ) -> tuple[Span, list[str]]:
+    def _for_a_side(self, side: Variable, wanted: Wanted) -> Wanted:
+        """Neither a latent nor a line of text has the usual size of a photograph."""
+        (least, usual, most), (name, position) = wanted.span, side.places[0]
+        shape = self.space.shapes(self.anchor)[name]
+        sides = {
+            place for v in self.space.variables.values() if v.role in SIDES for place in v.places
+        }
+        channels = shape[1] if len(shape) == 4 and position > 1 and (name, 1) not in sides else 0
+        if is_latent(name, channels) and least < most and (wanted.is_guess or usual > 128):
+            least, usual = min(least, _LEAST_LATENT), _USUAL_LATENT
+        elif wanted.is_guess and side.role is Role.WIDTH and shape[position - 1] <= _HIGHEST_LINE:
+            usual = _USUAL_LINE
+        return wanted._replace(span=(least, usual, most))
+
+    def _within_the_graph(self, variable: Variable, wanted: Wanted, limits: Limits) -> Choice:
         least, usual, most = wanted.span
         if least == most and not limits.fault_at(least):
-            return wanted.span, [wanted.reason]
-        reasons = [wanted.reason]
+            return Choice(list(wanted.span), [wanted.reason])
+        reasons, is_open = [wanted.reason], self.evidence.is_open(variable)
         # A table outranks every other evidence, so look for one beyond what is wanted.
         far = limits.furthest(_FAR) if variable.role in _COUNTED else None
         high = far if far and far.beyond else limits.furthest(max(most, limits.anchor))
@@ -85,11 +106,12 @@ class Chooser:
             reasons = [
                 high.beyond.reason if high.beyond.rows else f"past that, {high.beyond.message}"
             ]
-            if (sampled := self.evidence.sampled(variable)) and sampled.span[_MIN] <= high.size:
+            if (sampled := self.evidence.sampled(variable)) and sampled.span[MIN] <= high.size:
                 reasons.append(sampled.reason)
         elif variable.role is Role.BATCH and (items := self._items_taken(variable)):
             high = limits.furthest(max(items, limits.anchor))
             reasons = [f"the graph takes just {items} of a batch, one by one"]
+            is_open = False
         low = limits.furthest(min(least, limits.anchor))
         if low.beyond and low.size > 1:
             reasons.append(f"below {low.size}, {low.beyond.message}")
@@ -97,7 +119,21 @@ class Chooser:
             # The guess was for a graph that takes short inputs.
             usual = 4 * low.size
             high = high if high.beyond else limits.furthest(16 * low.size)
-        return (low.size, usual, high.size), reasons
+        if wanted.is_guess and low.size > 1 and high.beyond and not high.beyond.rows:
+            usual = self._evenest(variable, low.size, high.size) or usual
+        return Choice([low.size, usual, high.size], reasons, is_open and not high.beyond)
+
+    def _evenest(self, variable: Variable, least: int, most: int) -> int | None:
+        """A graph that runs only in a window was made for one size, which its strides round to."""
+        sizes = [size for size in range(least, most + 1) if size == least or not size % 8]
+        if len(sizes) > _MOST_IN_A_WINDOW:
+            return None
+        traces = (
+            (self.prover.trace(self.space.shapes(self.anchor | {variable.name: n})), n)
+            for n in sizes
+        )
+        scores = ((uneven_strides(self.prover.model.graph, t), n) for t, n in traces if not t.fault)
+        return min(scores, default=(0, None))[1]
 
     def _items_taken(self, batch: Variable) -> int | None:
         """An exporter unrolls a loop over its example's batch. A larger one runs, and is wrong."""
@@ -117,17 +153,31 @@ class Chooser:
         new = next((v for v in self.space.free if v.role is Role.TOKENS), None)
         of_past, of_new = self.choices[past.name], self.choices[new.name] if new else None
         far, at_anchor = self.limits[past.name].furthest(_FAR), self.anchor[new.name] if new else 1
-        total = far.size + at_anchor if far.beyond else self.evidence.positions().span[_MAX]
+        total = far.size + at_anchor if far.beyond else self.evidence.positions().span[MAX]
         if new and of_new and new in free and not new.written:
             # A long prompt can be fed in parts, but nothing makes up for too short a past.
-            share = total - past.written[_MAX] if past.written else total // 4
+            share = total - past.written[MAX] if past.written else total // 4
+            if is_step := self._is_cached_step() and not past.written:
+                share = of_new.span[MIN]
             if not past.written and (sampled := self.evidence.sampled(new)):
-                share = max(share, min(sampled.span[_MAX], total - of_past.span[_MIN]))
+                share = max(share, min(sampled.span[MAX], total - of_past.span[MIN]))
             _cap(of_new, share, f"{total} positions are shared with the past")
-            of_new.span[_OPT] = of_new.span[_MIN]  # Most steps decode one token.
+            if is_step:
+                of_new.reasons, of_new.is_open = ["a cached step takes the next token"], False
+            of_new.span[OPT] = of_new.span[MIN]  # Most steps decode one token.
         if not past.written:
-            rest = total - (of_new.span[_MAX] if of_new else 1)
+            rest = total - (of_new.span[MAX] if of_new else 1)
             _cap(of_past, rest, f"{total} positions are shared with the new tokens")
+
+    def _is_cached_step(self) -> bool:
+        """Only an earlier run can have cached what the encoder gave."""
+        encoded = (v for v in self.space.variables.values() if v.role is Role.ENCODED)
+        inputs = {each.name: each for each in self.prover.model.graph.inputs}
+        caches = (name for v in encoded for name, _ in v.places if is_cache(name))
+        has_prompt = any(node.op_type == "If" for node in self.prover.model.graph)
+        return self.evidence.is_cached_step or (
+            not has_prompt and any(inputs[name].uses() for name in caches)
+        )
 
     def _is_used(self, variable: Variable) -> bool:
         """An input may be read only by the branch that a fixed input has turned off."""
@@ -141,12 +191,12 @@ class Chooser:
         """Shrinks the batch first, and then the longest of the other axes."""
         if all(variable.role is Role.BATCH for variable in self.space.free):
             return  # The user fixed the size of an item, and has the default batch of them.
-        while self.prover.memory(self.space.shapes(self.corner(_MAX))) > MOST_MEMORY:
-            if not self._halve(_MAX, f"more would need over {MOST_MEMORY >> 30} GiB to run"):
+        while self.prover.memory(self.space.shapes(self.corner(MAX))) > MOST_MEMORY:
+            if not self._halve(MAX, f"more would need over {MOST_MEMORY >> 30} GiB to run"):
                 return
 
     def narrow_until_it_runs(self) -> Fault | None:
-        for bound in (_OPT, _MIN, _MAX):
+        for bound in (OPT, MIN, MAX):
             for _ in range(_MOST_NARROWINGS):
                 fault = self._fault_at(bound)
                 if not fault or not self._narrow(bound, fault):
@@ -159,10 +209,14 @@ class Chooser:
         """The batch is left alone if the graph fails with the least one too."""
         batches = {v.name: self.anchor[v.name] for v in self.space.free if v.role is Role.BATCH}
         spares_batch = self.prover.trace(self.space.shapes(self.corner(bound) | batches)).fault
-        return self._halve(bound, f"it was narrowed, since {fault.reason}", bool(spares_batch))
+        before = self.corner(MAX)
+        has_moved = self._halve(bound, f"it was narrowed, since {fault.reason}", bool(spares_batch))
+        for name, choice in self.choices.items():
+            choice.is_open &= choice.span[MAX] == before[name]
+        return has_moved
 
     def _fault_at(self, bound: int) -> Fault | None:
-        return prove_corner(self.space, self.prover, self.corner(bound), self.corner(_MIN))
+        return prove_corner(self.space, self.prover, self.corner(bound), self.corner(MIN))
 
     def _halve(self, bound: int, reason: str, spares_batch: bool = False) -> bool:
         """Move one bound half-way to the anchor. False if every one is there already."""
@@ -205,6 +259,6 @@ def prove_corner(space: Space, prover: Prover, sizes: Sizes, least: Sizes) -> Fa
 
 
 def _cap(choice: Choice, most: int, reason: str) -> None:
-    if choice.span[_MIN] <= most:
-        choice.span[_OPT], choice.span[_MAX] = min(choice.span[_OPT], most), most
+    if choice.span[MIN] <= most:
+        choice.span[OPT], choice.span[MAX] = min(choice.span[OPT], most), most
         choice.reasons.append(reason)

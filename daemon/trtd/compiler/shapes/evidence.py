@@ -36,6 +36,12 @@ class Evidence:
     facts: Mapping[str, Mapping[str, int]]  # By file, then by dotted key.
     samples: Sequence[Mapping[str, tuple[int, ...]]] = ()  # The shapes of each, by input.
     encoded: dict[Role, Wanted] = field(default_factory=dict)  # What a decoder's encoder gives.
+    is_cached_step: bool = False  # Another graph, or another branch, takes the prompt.
+
+    def is_open(self, variable: Variable) -> bool:
+        """Whether its max is only a guess. Samples show what is sent, and not what may be."""
+        is_sized = variable.written or variable.role is Role.CHANNELS
+        return not is_sized and self._stated(variable.role).is_guess
 
     def wanted(self, variable: Variable) -> Wanted:
         if variable.written:

@@ -135,6 +135,7 @@ class Limits:
 def explore(space: Space, prover: Prover, anchor: dict[str, int]) -> dict[str, Limits]:
     """Ties the variables that must move together, and may move `anchor` to rounder sizes."""
     limits: dict[str, Limits] = {}
+    _tie_first_axes(space, prover, anchor)
     for variable in sorted(space.free, key=lambda v: (not v.written, anchor[v.name])):
         if variable.terms:  # It has just been tied to an earlier one.
             continue
@@ -151,6 +152,23 @@ def explore(space: Space, prover: Prover, anchor: dict[str, int]) -> dict[str, L
             size = anchor[variable.name] = Limits(fault_at, size, step).furthest(1).size
         limits[variable.name] = Limits(fault_at, size, step)
     return {name: each for name, each in limits.items() if not space.variables[name].terms}
+
+
+def _tie_first_axes(space: Space, prover: Prover, anchor: dict[str, int]) -> None:
+    """One that broadcasts against the batch runs at any size while the batch is 1, and is it."""
+    firsts = [v for v in space.free if not any(position for _, position in v.places)]
+    batch = next((v for v in firsts if v.role is Role.BATCH and not v.written), None)
+    if not batch or anchor[batch.name] != 1:
+        return
+
+    def runs(other: Variable, size: int) -> bool:
+        sizes = anchor | {v.name: 1 for v in firsts} | {batch.name: 3, other.name: size}
+        return not prover.trace(space.shapes(sizes)).fault
+
+    for other in (v for v in firsts if v is not batch and not v.written):
+        if runs(other, 1) and runs(other, 3) and not runs(other, 5) and not runs(other, 6):
+            anchor[other.name] = 1
+            space.tie(other, batch, 1, anchor)
 
 
 def _moves(fault_at: Callable[[int], object], size: int) -> bool:

@@ -17,6 +17,7 @@ from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.structure import name_of, shape_sources
 from trtd.compiler.graph.tracer import Fault, Trace, Tracer
 from trtd.compiler.samples.seeds import InputMaker, Role, Shapes
+from trtd.compiler.shapes.memory import scratch
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -99,11 +100,13 @@ class Prover:
 
     def memory(self, shapes: Shapes) -> int:
         """Roughly what one run needs, besides the weights."""
-        values = self.trace(shapes).values
+        values = (trace := self.trace(shapes)).values
         graph = self.model.graph
         ends = [values[each] for each in (*graph.inputs, *graph.outputs) if each in values]
         inner = (v for v in set(values.values()).difference(ends) if not v.is_weight)
         largest = max((value.byte_size for value in inner), default=0)
+        hidden = (scratch(node, trace) for node in graph if node.op_type == "GroupQueryAttention")
+        largest = max([largest, *hidden])
         return _LIVE_COPIES * largest + sum(value.byte_size for value in ends)
 
     def _can_run(self, shapes: Shapes) -> bool:
@@ -147,7 +150,8 @@ class Prover:
 
     def _traced(self, wanted: Input, shapes: Shapes) -> Value:
         shape = shapes[wanted.name]
-        if wanted.dtype.kind == "f" or self._is_open(wanted) or math.prod(shape) > MOST_ELEMENTS:
+        is_data = wanted.dtype.kind == "f" and wanted.name not in self.values
+        if is_data or self._is_open(wanted) or math.prod(shape) > MOST_ELEMENTS:
             return Value(ir.DataType.from_numpy(wanted.dtype), shape)
         return Value.of(self._made_up(wanted, shapes))
 

@@ -28,8 +28,9 @@ class Role(Enum):
 
 
 # What exporters call an axis that nobody named.
-_MADE_UP = re.compile(r"[su]\d+|unk__\d+|.*(dynamic_axes|_dim)_\d+|DynamicDimension\.\d+")
+_MADE_UP = re.compile(r"[su]\d+|unk__\d+|.*(dynamic_axes|_dim)_\d+|DynamicDimension\.\d+|.*__d\d+")
 _IMAGE, _SOUND = "pixel|image|img", "input_values|audio|wav|speech|signal|sample|pcm"
+_SET = "point|node|edge|vert"
 _STATE = r"past|cache|^(h|c|state)_?\d*$"
 _SAME_LAYOUT = frozenset({"Add", "Cast", "Dropout", "Gather", "Identity", "MatMul", "Mul", "Relu"})
 SIDES = (Role.HEIGHT, Role.WIDTH)
@@ -38,6 +39,20 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataT
 
 def is_meaningful(name: str | None) -> bool:
     return bool(name) and not _MADE_UP.fullmatch(name or "")
+
+
+def is_cache(name: str) -> bool:
+    return bool(re.search("past|cache", name.lower())) and not is_mask(name)
+
+
+def is_latent(name: str, channels: int) -> bool:
+    """Or a map of features. An image with four channels has a mask, or alpha."""
+    is_deep = channels in (4, 8) or channels >= 16
+    return "latent" in name.lower() or (is_deep and not re.search(_IMAGE, name.lower()))
+
+
+def _meaning(name: str | None) -> str:
+    return name.lower() if name and is_meaningful(name) else ""
 
 
 def roles_of(axes: list[AxisRequest], graph: ir.Graph, runs_one_item: bool) -> list[Role]:
@@ -54,16 +69,14 @@ def roles_of(axes: list[AxisRequest], graph: ir.Graph, runs_one_item: bool) -> l
     roles = []
     for axis in axes:
         tensor, position = declared[axis["input"]], axis["position"]
-        shape = [
-            n if isinstance(n, int) else (n.value or "").lower() or 0 for n in tensor.shape or ()
-        ]
+        shape = [n if isinstance(n, int) else _meaning(n.value) or 0 for n in tensor.shape or ()]
         places = {(tensor, position), (tensor, position - len(shape))}
         # A cache of keys is [batch, heads, past, size], and new keys are appended to it.
-        is_cache = len(shape) > 3 and position == len(shape) - 2 and bool(places & appended_to)
+        is_appended = len(shape) > 3 and position == len(shape) - 2 and bool(places & appended_to)
         if _is_batch(axis, shape, axes, tensor in time_first):
             roles.append(Role.BATCH)
         else:
-            roles.append(_role(axis, shape, tensor.dtype in FLOATS, is_cache))
+            roles.append(_role(axis, shape, tensor.dtype in FLOATS, is_appended))
     return roles
 
 
@@ -82,7 +95,7 @@ def _time_first(graph: ir.Graph) -> set[ir.Value | None]:
 def _is_batch(
     axis: AxisRequest, shape: list[str | int], axes: list[AxisRequest], is_time_first: bool
 ) -> bool:
-    name, tensor = (axis["name"] or "").lower(), axis["input"].lower()
+    name, tensor = _meaning(axis["name"]), axis["input"].lower()
     if "batch" in name or any("batch" in str(other) for other in shape):
         return "batch" in name
     if is_time_first or (shape[0] in ("s", "t", "l") and shape[1:2] in (["n"], ["b"])):
@@ -94,7 +107,10 @@ def _is_batch(
         return False
     # A cache or a recurrent state may have its layers first, and then the batch.
     others = (each for each in axes if not re.search(_STATE, each["input"].lower()))
-    elsewhere = any(name and each["name"] == axis["name"] and each["position"] for each in others)
+    label = axis["name"]
+    elsewhere = any(label and each["name"] == label and each["position"] for each in others)
+    if not name and len(shape) == 2 and _is_static(shape[1]) and re.search(_SET, tensor):
+        return False
     return not (NOT_A_BATCH.search(name) or re.search("box|roi|atom|vert", name) or elsewhere)
 
 
@@ -102,14 +118,14 @@ def _is_static(axis: str | int) -> bool:
     return isinstance(axis, int) and axis > 0
 
 
-def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: bool) -> Role:
-    name, tensor, rank = (axis["name"] or "").lower(), axis["input"].lower(), len(shape)
+def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_appended: bool) -> Role:
+    name, tensor, rank = _meaning(axis["name"]), axis["input"].lower(), len(shape)
     words = f"{tensor} {name}"
     if name in ("height", "width"):
         return Role.HEIGHT if name == "height" else Role.WIDTH
     if "encoder" in tensor or "cross" in tensor:
         return Role.ENCODED
-    if is_cache or (is_float and re.search("past|cache", words) and not is_mask(tensor)):
+    if is_appended or (is_float and (is_cache(tensor) or is_cache(name)) and not is_mask(tensor)):
         return Role.PAST
     if "channel" in name:
         return Role.CHANNELS
@@ -117,10 +133,11 @@ def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: b
         return Role.HEIGHT if "h" in name.rpartition("_")[2][0] else Role.WIDTH
     if rank == 5 and re.search("frame|time|^t$", name):
         return Role.VIDEO
-    is_cloud = (
-        "point" in name and rank <= 3 and any(_is_static(n) and n not in (1, 2) for n in shape[1:])
-    )
-    if is_cloud or re.search("node|edge|vert", name):
+    counted = name or tensor
+    is_cloud = rank <= 3 and any(_is_static(n) and n not in (1, 2) for n in shape[1:])
+    if (is_cloud and "point" in counted) or re.search(
+        "node|edge|vert", counted if rank < 4 else name
+    ):
         return Role.POINTS
     is_image = rank >= 4 or (rank == 3 and re.search(_IMAGE, tensor))
     if is_image and not re.search("seq|time|token|frame|head", name):
@@ -128,6 +145,7 @@ def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_cache: b
     if not is_float or is_mask(tensor):
         return Role.TOKENS
     is_flat = rank <= 2 or shape[1] in (1, 2) or shape[2:] in ([1], [2])
+    is_flat &= not any(isinstance(n, int) and n > 2 for n in shape[2:])  # Those are frequencies.
     if is_flat and re.search(_SOUND, words):
         return Role.SAMPLES
     if re.search("mel|fbank|input_features|audio|speech|frame", words):
