@@ -37,6 +37,26 @@ def test_each_line_is_a_sample_however_the_file_was_saved(site, content):
     assert ids(texts(site, content=content)) == IDS
 
 
+@pytest.mark.parametrize("between", ["\t", " \t\t "])
+def test_two_texts_with_a_tab_between_them_are_a_pair(site, between):
+    names = ("input_ids", "token_type_ids")
+    model = taking(*(tensor(name, ["batch", "sequence"], INT64) for name in names))
+    content = f"the cat{between}on the mat\ncat\n"
+    pair, single = dataset(texts(site, model, content)).cases()
+    assert pair["input_ids"].tolist() == [[2, 4, 5, 3, 7, 4, 8, 3]]
+    assert pair["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1, 1]]
+    assert single["input_ids"].tolist() == [[2, 5, 3]]
+
+    ranges = {"input_ids": {bound: [1, 7] for bound in ("min", "opt", "max")}}
+    assert ids(site, {}, ranges)[0] == [[2, 4, 5, 3, 7, 4, 3]]
+
+
+def test_a_third_column_is_refused_but_tabs_in_one_text_of_many_are_not(site):
+    with pytest.raises(Refused, match=r"line 2 of .* has 3 columns"):
+        ids(texts(site, content="the\tcat\nthe\tmat\t1\n"))
+    assert ids(texts(site, content="the\tcat\tsat\nthe café\n")) == IDS
+
+
 def test_a_static_model_gets_padded_and_cut_texts_with_their_mask(site):
     names = ("input_ids", "attention_mask", "token_type_ids")
     model = taking(*(tensor(name, [3, 5], INT64) for name in names))

@@ -12,13 +12,13 @@ from msgspec import structs
 from trtd.config.build import BuildConfig
 from trtd.config.decoder import decode
 from trtd.config.profiles import Profile
-from trtd.config.schema import Config, Images
+from trtd.config.schema import Audio, Config, Images
 from trtd.models.info import ModelInfo
 from trtd.recipes.settings import effective
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 FILLED_IN_BY_LOADING = ("engines_dir", "state_dir")
-LISTED_ONCE = (BuildConfig, Profile, Images)
+LISTED_ONCE = (BuildConfig, Profile, Images, Audio)
 
 
 def documented():

@@ -16,8 +16,9 @@ FIXED = ".fixed"
 REVISION = 1
 MOST_SAMPLES = 10_000
 MOST_PIXELS = 80_000_000
+RATES = (1_000, 384_000)  # The least and the most of a sound, in Hz.
 
-Kind = Literal["npz", "text", "images"]
+Kind = Literal["npz", "text", "images", "audio"]
 
 
 class TextPreparation(TypedDict):
@@ -57,7 +58,32 @@ class ImagePreparation(RareSteps):
     pad: tuple[int, int] | None  # With zeros, below and on the right.
 
 
-class SampleIndex(TypedDict):
+class Spectrum(TypedDict):
+    kind: Literal["whisper", "kaldi"]
+    bands: int
+    frames: int
+    window: int  # Values in a frame,
+    hop: int  # and from one to the next.
+    mean: float  # A feature is (logarithm - mean) / spread.
+    spread: float
+
+
+class AudioPreparation(TypedDict):
+    input: str
+    sampling_rate: int | None  # None for that of the files, which must all have the same.
+    scale: float  # What the loudest possible value becomes.
+    normalises: bool  # Each sound, to a mean of 0 and a variance of 1.
+    padding: float
+    spectrum: Spectrum | None
+
+
+class _OfAudio(TypedDict, total=False):
+    """Left out of other sets, so that their keys are as they were."""
+
+    audio: AudioPreparation
+
+
+class SampleIndex(_OfAudio):
     files: dict[str, int]  # The size of each, by digest.
     kind: Kind
     revision: int

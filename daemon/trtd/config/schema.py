@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, structs
 
 from trtd.base.errors import ConfigError, did_you_mean, quoted
+from trtd.base.sample_index import RATES
 from trtd.config.build import BuildConfig
 from trtd.config.crontab import Crontab, parse_schedule
 from trtd.config.decoder import Parse
@@ -71,6 +72,16 @@ class Images(Struct, frozen=True):
             raise ValueError("its mean and std are too large for pixels of 0 to 1. Add scale = 1")
         if self.crop_fraction and self.resize not in (None, "crop"):
             raise ValueError('crop_fraction needs resize = "crop"')
+
+
+SamplingRate = Annotated[int, Meta(ge=RATES[0], le=RATES[1])]
+
+
+class Audio(Struct, frozen=True):
+    """None means "as the model's own files say"."""
+
+    sampling_rate: SamplingRate | None = None
+    scale: Annotated[float, Parse(parse_scale)] | None = None
 
 
 def parse_name(value: object) -> str:
@@ -166,6 +177,7 @@ class Override(Struct, frozen=True):
     build: BuildConfig = BuildConfig()
     profiles: Profiles = {}
     images: Images | None = None
+    audio: Audio | None = None
 
     def __post_init__(self) -> None:
         _check_profiles(self.profiles)
@@ -239,6 +251,7 @@ class Sidecar(Struct, frozen=True):
     build: BuildConfig = BuildConfig()
     profiles: Profiles = {}
     images: Images = Images()
+    audio: Audio = Audio()
 
     def __post_init__(self) -> None:
         if self.build.plugins is not None:

@@ -12,7 +12,7 @@ from trtd.base.errors import ConfigError, ModelError
 from trtd.base.logs import report_bug
 from trtd.base.text import printable
 from trtd.config.decoder import decode
-from trtd.config.layers import Layers, layer
+from trtd.config.layers import Layers, layer, overrides_for
 from trtd.config.schema import Config, Images, Sidecar
 from trtd.config.syntax import parse_toml
 from trtd.models import checksums, hints
@@ -33,7 +33,7 @@ from trtd.models.results import (
     SourceFile,
     SourceModel,
 )
-from trtd.models.samples import read_samples
+from trtd.models.samples import SampleKeys, read_samples
 
 
 def read_model(
@@ -59,7 +59,7 @@ def read_model(
             p.is_relative_to(copy.files) for p in layers.sidecar.build.data_files()
         ):
             raise ModelError("its sidecar names data outside its source. Use a path within it.")
-        outcome = reader.model(layers, _image_keys(found, layers))
+        outcome = reader.model(layers, _sample_keys(config, found, layers))
     except NotYet as pause:
         outcome = pause.outcome
     except ConfigError as error:
@@ -77,6 +77,12 @@ def read_model(
         found, outcome, layers, reader.seen, tuple(reader.files), trusted, missing,
         access, access.audience() if access else None,
     )  # fmt: skip
+
+
+def _sample_keys(config: Config, found: ModelFile, layers: Layers) -> SampleKeys:
+    overrides = reversed(overrides_for(config, found.stem))
+    audio = next((each.audio for each in overrides if each.audio), layers.sidecar.audio)
+    return SampleKeys(_image_keys(found, layers), audio)
 
 
 def _image_keys(found: ModelFile, layers: Layers) -> ImageKeys:
@@ -129,7 +135,7 @@ class _Reader(ModelFiles):
             raise ModelError(f'its sidecar is misnamed "{misnamed}". Rename it to {label}.')
         return Sidecar()
 
-    def model(self, layers: Layers, keys: ImageKeys) -> SourceModel:
+    def model(self, layers: Layers, keys: SampleKeys) -> SourceModel:
         builds = layers.builds.values()
         patterns = frozenset(pattern for build in builds for pattern in build.node_patterns())
         graph = self.source(self.path, "the model", patterns)

@@ -17,10 +17,11 @@ _IMAGES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif"}
     | {".ppm", ".pgm", ".heic", ".heif", ".jxl"}
 )
+_SOUNDS = frozenset({".wav", ".wave", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac"})
 
 
 def is_sample(name: str) -> bool:
-    return (suffix := os.path.splitext(name)[1].lower()) == ".npz" or suffix in _IMAGES
+    return os.path.splitext(name)[1].lower() in {".npz", *_IMAGES, *_SOUNDS}
 
 
 def too_many_samples(folder: str) -> str:
@@ -34,8 +35,12 @@ def list_samples(files: ModelFiles, folder: Path) -> tuple[Kind, list[Path]]:
     if len(paths) > MOST_SAMPLES:
         raise ModelError(too_many_samples(name))
     if not paths:
-        reason = f'waiting for samples in "{name}", which holds no .npz files or images'
+        reason = f'waiting for samples in "{name}", which holds no .npz files, images or sounds'
         raise Unreadable(Incomplete(reason))
+    # Arrays and images may lie beside the sounds that they were made from.
+    if not (others := [path for path in paths if path.suffix.lower() not in _SOUNDS]):
+        return "audio", paths
+    paths = others
     arrays = [path for path in paths if path.suffix.lower() == ".npz"]
     if arrays and len(arrays) < len(paths):
         raise ModelError(

@@ -6,13 +6,15 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from trtd.base import disk
 from trtd.base.errors import ModelError
 from trtd.base.sample_index import REVISION, Kind, SampleIndex, TextPreparation
-from trtd.models import hints, images, sample_folders
+from trtd.config.schema import Audio
+from trtd.models import audio, hints, images, sample_folders
 from trtd.models.files import ModelFiles, Unreadable
 from trtd.models.info import ModelInfo
 from trtd.models.results import Incomplete, SampleSet, SourceFile
@@ -24,16 +26,20 @@ _LIBRARIES: dict[Kind, tuple[str, ...]] = {
     "npz": (),
     "text": ("tokenizers",),
     "images": ("pillow",),
+    "audio": ("soundfile", "soxr"),
 }
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
 
 
-def read_samples(
-    files: ModelFiles, path: Path, info: ModelInfo, keys: images.ImageKeys
-) -> SourceFile:
+class SampleKeys(NamedTuple):
+    images: images.ImageKeys
+    audio: Audio
+
+
+def read_samples(files: ModelFiles, path: Path, info: ModelInfo, keys: SampleKeys) -> SourceFile:
     if os.path.isdir(path):
         return _folder(files, path, info, keys)
-    if path.suffix.lower() == ".txt":
+    if path.suffix.lower() in (".txt", ".tsv"):
         return _texts(files, path)
     return files.source(path, "the data file")
 
@@ -45,13 +51,16 @@ def libraries_for(kind: Kind) -> dict[str, str]:
         raise ModelError(f"its samples need {error.name}. Install trtd again.") from None
 
 
-def _folder(files: ModelFiles, folder: Path, info: ModelInfo, keys: images.ImageKeys) -> SampleSet:
+def _folder(files: ModelFiles, folder: Path, info: ModelInfo, keys: SampleKeys) -> SampleSet:
     kind, paths = sample_folders.list_samples(files, folder)
     members = {files.name_of(path): files.source(path, "the sample") for path in paths}
     index = _index(kind, members)
-    if kind != "images":
+    if kind == "npz":
         return _sample_set(folder, members, index)
-    index["images"], note = images.preparation(files, info, keys, members.values())
+    if kind == "audio":
+        index["audio"], note = audio.preparation(files, info, keys.audio)
+    else:
+        index["images"], note = images.preparation(files, info, keys.images, members.values())
     return _sample_set(folder, members, index, (note,))
 
 

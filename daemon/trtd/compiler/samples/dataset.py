@@ -66,6 +66,10 @@ def _sources(
         from trtd.compiler.samples.images import ImageFiles
 
         yield ImageFiles.open(files, steps, inputs)
+    elif "audio" in index:
+        from trtd.compiler.samples.audio import AudioFiles
+
+        yield AudioFiles.open(files, index["audio"], inputs)
     else:
         yield from (
             ArrayFile.open(path, inputs, name, fixed, in_folder=True) for path, name in files

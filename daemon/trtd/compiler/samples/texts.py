@@ -1,6 +1,7 @@
-"""A .txt file with one text on each line."""
+"""A .txt file with one text, or two with a tab between them, on each line."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,11 +20,14 @@ from trtd.runtime.failures import Refused
 _MOST_TOKENS = 512  # where nothing states the model's limit
 _MOST_SPECIAL_TOKENS = 3
 _MOST_VALUES = 3_000_000  # in tokenizer.json: room for 400,000 tokens and 800,000 merges
+_TABS = re.compile(r"\t\s*")
+
+_Line = str | tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Texts:
-    lines: dict[str, str]  # by what errors call each
+    lines: dict[str, _Line]  # by what errors call each
     saved: dict[str, Any]  # tokenizer.json
     inputs: TextInputs
     most_tokens: int
@@ -38,7 +42,7 @@ class Texts:
         preparation: TextPreparation,
         inputs: Sequence[Input],
     ) -> "Texts":
-        roles, lines = TextInputs.of(inputs, title), read_lines(path, title)
+        roles, lines = TextInputs.of(inputs, title), _paired(read_lines(path, title))
         with _loading():
             saved = load_json(tokenizer_file.read_bytes(), _MOST_VALUES)
             most = (saved.get("truncation") or {}).get("max_length", _MOST_TOKENS)
@@ -72,7 +76,8 @@ class Texts:
 
     def _tokens(self, tokenizer: Any, title: str, most: int) -> Tokens:
         try:
-            encoding = tokenizer.encode(self.lines[title])
+            # Versions 0 and 1 of the library take a pair alike only in a batch.
+            (encoding,) = tokenizer.encode_batch([self.lines[title]])
         except Exception as error:
             raise Refused(f"{title} cannot be tokenised: {error}. Remove that line.") from None
         if not encoding.ids:
@@ -98,6 +103,21 @@ def read_lines(path: Path, title: str) -> dict[str, str]:
     if not lines:
         raise Refused(f"{title} has no samples. Write one text on each line.")
     return lines
+
+
+def _paired(lines: dict[str, str]) -> dict[str, _Line]:
+    """Where few lines have tabs, several in one line are part of its text."""
+    is_table = 2 * sum("\t" in line for line in lines.values()) > len(lines)
+    found: dict[str, _Line] = {}
+    for title, line in lines.items():
+        texts = tuple(map(str.rstrip, _TABS.split(line)))
+        if is_table and len(texts) > 2:
+            raise Refused(
+                f"{title} has {len(texts)} columns, and a line may hold one text or a pair. "
+                "Remove the other columns, or the tabs within a text."
+            )
+        found[title] = texts if len(texts) == 2 else line
+    return found
 
 
 @contextmanager
