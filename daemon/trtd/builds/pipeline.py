@@ -14,7 +14,7 @@ from msgspec import structs
 
 from trtd.base import runtime_cache
 from trtd.base.concurrency import in_thread
-from trtd.builds import accuracy, capacity, engines, graphs, partitions
+from trtd.builds import accuracy, capacity, engines, graphs, partitions, weights
 from trtd.builds.capacity import ResourceRequest
 from trtd.builds.graphs import Graph, Repairs
 from trtd.builds.job_status import Phase
@@ -46,17 +46,19 @@ class Pipeline:
             on_start()
             spec, began = turn.spec, time.monotonic()
             if spec.recipe.partition:
+                await weights.check(turn)
                 return await partitions.cut(turn)
 
-            repairs = Repairs(turn)
-            source = await repairs.first()
-            while True:
-                try:
-                    graph = await graphs.converted(turn, source)
-                    draft, graph = await _compile_cured(turn, graph, job.retune)
-                    break
-                except (Rejected, Faulted) as failure:
-                    source = await repairs.after(failure)
+            async with weights.checked(turn):
+                repairs = Repairs(turn)
+                source = await repairs.first()
+                while True:
+                    try:
+                        graph = await graphs.converted(turn, source)
+                        draft, graph = await _compile_cured(turn, graph, job.retune)
+                        break
+                    except (Rejected, Faulted) as failure:
+                        source = await repairs.after(failure)
             if source.repairs:
                 draft = structs.replace(draft, build_seconds=round(time.monotonic() - began, 3))
 
