@@ -110,7 +110,8 @@ def test_a_session_carries_on_through_a_miss_and_its_profile_follows_the_model(s
         session.run({"x": np.ones((30, 64), np.float64)})
 
     site.drop("a.onnx", scale_model(3, ("batch", 32)))
-    site.wait()
+    site.wait(expect=1)
+    site.trtd("accept", "a")
     site.eventually(lambda: not profiles(site))
 
 

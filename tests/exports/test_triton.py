@@ -116,6 +116,8 @@ def test_a_configuration_follows_the_engine_until_a_user_edits_it(site, reposito
     assert path.read_text() == edited
 
     site.drop("a.onnx", scale_model(shape=("batch", 32)))
+    site.until("a", held=True)
+    site.trtd("accept", "a")
     problem(site, "config.pbtxt is yours", 'input "x" has the shape [-1, 64]')
     assert repository.versions("a") == [1, 2, 3]
 

@@ -34,8 +34,8 @@ def flow():
     )
 
 
-def ranker():
-    """Its weights are large enough to decide the size of its engine."""
+def ranker(change=0):
+    """Its weights are large enough to decide the size of its engine. `change` retrains it."""
     return text_model(
         """ranker (float[batch, 1024] features) => (float[batch, 256] scores) {
             hidden = MatMul(features, w1)
@@ -43,7 +43,7 @@ def ranker():
             scores = MatMul(active, w2)
         }""",
         w1=normal(1024, 768) / 32,
-        w2=normal(768, 256, seed=2) / 32,
+        w2=(normal(768, 256, seed=2) * (1 - change) + normal(768, 256, seed=3) * change) / 32,
     )
 
 

@@ -12,6 +12,7 @@ from tests.exports.consumers import read_nvinfer, read_ultralytics, read_wrapper
 from tests.harness.manual import ROOT, Reader, steps_of
 from tests.harness.models import scale_model
 from tests.manual import examples
+from tests.operating.steps import serves
 from tests.precision.graphs import normal
 from tests.standins.host import Host, compile_driver
 from tests.standins.interpreter import Interpreter
@@ -78,6 +79,31 @@ def test_make_it_smaller(site):
 
     reader.run("0.999999")
     assert (site.entry("ranker"), site.row("ranker")["state"]) == (small, "failed")
+    reader.assert_finished()
+
+
+def test_ship_a_new_version(site):
+    reader = Reader(site, "docs/guides/ship.md")
+    np.savez(site.models / "samples.npz", features=normal(24, 1024, seed=4))
+    versions = {"tuned": 0.002, "retrained": 1, "fixed": 0.004}
+    for name, change in versions.items():
+        (site.root / name).mkdir()
+        (site.root / name / "ranker.onnx").write_bytes(examples.ranker(change).SerializeToString())
+    site.drop("ranker.onnx", examples.ranker())
+    site.start().until("ranker", state="ready")
+
+    for step, served in (
+        ("evaluate.sh", 0),
+        ("check tuned", 0),
+        ("check retrained", 0),
+        ("cp tuned", versions["tuned"]),
+        ("cp retrained", versions["tuned"]),
+        ("trtd accept", versions["retrained"]),
+        ("trtd rollback", versions["tuned"]),
+        ("trtd unpin", versions["fixed"]),
+    ):
+        reader.run(step)
+        assert serves(site, "ranker", examples.ranker(served)), step
     reader.assert_finished()
 
 

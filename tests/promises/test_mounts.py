@@ -16,6 +16,7 @@ def test_a_full_disk_keeps_the_old_engine_and_the_build_follows_once_there_is_ro
 ):
     inside = namespace(f"mkdir {folder}; mount -t tmpfs -o size=16m tmpfs {folder}")
     site.engines, site.state = inside.see(site.engines), inside.see(site.state)
+    site.configure('[build]\non_interface_change = "publish"')
     site.drop("a.onnx", scale_model(2))
     site.start(prefix=inside.prefix).until("a", state="ready")
     old = site.engine("a").read_bytes()

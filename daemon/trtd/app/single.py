@@ -45,6 +45,7 @@ class Built:
     was_cached: bool
     notes: tuple[str, ...]
     verdict: Verdict
+    spec: BuildSpec
 
 
 class FailedGate(TrtdError):
@@ -70,7 +71,7 @@ async def build_single(
     require_extra(config)
     async with open_environment(config, Layout.of(config)) as builds:
         remove_leftovers(builds.layout)
-        reading = in_thread(_read, config, found)
+        reading = in_thread(read_whole, config, found)
         (model, layers), _ = await asyncio.gather(reading, builds.prober.probe())
         if flagged := flags(model.info):
             layers = under_flags(layers, flagged, model.info.inputs)
@@ -79,36 +80,64 @@ async def build_single(
             from trtd.fleet.resolver import EngineResolver
 
             fleet = EngineResolver(lambda: config, builds)
-        refused: dict[str, TrtdError] = {}  # By key. A profile that was may yet build by modes.
-        while True:
-            specs = await builds.analyser.answered(
-                partial(_specs, found, model, layers, only, builds, refused),
-                lambda: statuses.setdefault("", JobStatus()),
-            )
-            statuses.clear()
-            for spec in specs.values():
-                if spec.key in refused:
-                    raise refused[spec.key]
-                check(spec.recipe)
-            by_key = {spec.key: (name, spec) for name, spec in specs.items()}
-            statuses.update({name: JobStatus() for name, _ in by_key.values()})
-            trim_store = partial(trim, builds.layout, config.store, by_key)
-            if not all(any(builds.entries.good(key)) for key in by_key):
-                await in_thread(trim_store, model.size)
-            jobs = [Job(spec, statuses[name]) for name, spec in by_key.values()]
-            if built := await _obtain_all(jobs, builds, fleet, refused):
-                break
-        by_name = {name: built[spec.key] for name, spec in specs.items()}
-        if error := next(filter(None, (one.verdict.error for one in built.values())), None):
-            raise FailedGate(f"{found.file}: {error}", by_name)
+
+        def check_whole(recipe: Recipe) -> None:
+            if recipe.partition:
+                where = shlex.join([model.graph.path.removesuffix(found.file), found.name])
+                raise TrtdError(
+                    f"{found.file} has partition = true, and its pieces do not fit in one file. "
+                    f"With that setting in its sidecar, use `trtd run --once --models {where}`, "
+                    "and run it with a session of trtd.client."
+                )
+            check(recipe)
+
+        built = await build_profiles(
+            builds, config, found, model, layers, statuses, only, fleet, check_whole
+        )
         if onnx_file:
-            made = {name: (spec, built[spec.key].entry) for name, spec in specs.items()}
+            made = {name: (one.spec, one.entry) for name, one in built.items()}
             await save_graphs(builds.pipeline, made, onnx_file)
-        await in_thread(trim_store)
+        await in_thread(trim, builds.layout, config.store, {one.spec.key for one in built.values()})
+    return built
+
+
+async def build_profiles(
+    builds: BuildEnvironment,
+    config: Config,
+    found: ModelFile,
+    model: SourceModel,
+    layers: Layers,
+    statuses: dict[str, JobStatus],
+    only: str | None = None,
+    fleet: "EngineResolver | None" = None,
+    check: Callable[[Recipe], None] = lambda recipe: None,
+) -> dict[str, Built]:
+    """`check` may refuse a recipe before it is built."""
+    refused: dict[str, TrtdError] = {}  # By key. A profile that was may yet build by modes.
+    while True:
+        specs = await builds.analyser.answered(
+            partial(_specs, found, model, layers, only, builds, refused),
+            lambda: statuses.setdefault("", JobStatus()),
+        )
+        statuses.clear()
+        for spec in specs.values():
+            if spec.key in refused:
+                raise refused[spec.key]
+            check(spec.recipe)
+        by_key = {spec.key: (name, spec) for name, spec in specs.items()}
+        statuses.update({name: JobStatus() for name, _ in by_key.values()})
+        if not all(any(builds.entries.good(key)) for key in by_key):
+            await in_thread(trim, builds.layout, config.store, by_key, model.size)
+        jobs = [Job(spec, statuses[name]) for name, spec in by_key.values()]
+        if built := await _obtain_all(jobs, builds, fleet, refused):
+            break
+    by_name = {name: replace(built[spec.key], spec=spec) for name, spec in specs.items()}
+    if error := next(filter(None, (one.verdict.error for one in built.values())), None):
+        raise FailedGate(f"{found.file}: {error}", by_name)
     return by_name
 
 
-def _read(config: Config, found: ModelFile) -> tuple[SourceModel, Layers]:
+def read_whole(config: Config, found: ModelFile) -> tuple[SourceModel, Layers]:
     reading = read_model(config, found, {})
     match reading.outcome:
         case SourceModel() as model:
@@ -150,13 +179,6 @@ def _specs(
                 raise TrtdError(message)
             case BuildSpec() as spec:
                 specs[name] = spec
-    if any(spec.recipe.partition for spec in specs.values()):
-        where = shlex.join([model.graph.path.removesuffix(found.file), found.name])
-        raise TrtdError(
-            f"{found.file} has partition = true, and its pieces do not fit in one file. "
-            f"With that setting in its sidecar, use `trtd run --once --models {where}`, "
-            "and run it with a session of trtd.client."
-        )
     problems = (target.library_problem, *(spec.gpu_problem for spec in specs.values()))
     if problem := next(filter(None, problems), None):
         raise TrtdError(problem)
@@ -219,7 +241,7 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
     job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
     notes += interface_notes(spec, entry.manifest)
-    return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict)
+    return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict, spec)
 
 
 async def _if_still_fit(entry: Entry, job: Job, load_tests: LoadTests) -> Entry | None:

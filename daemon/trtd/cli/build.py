@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import shlex
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from msgspec import structs
@@ -34,6 +35,7 @@ from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import Parsed
 from trtd.cli.trtexec import TakesTrtexecFlags, flagged_precisions, trtexec_options
 from trtd.config.build import BuildConfig
+from trtd.config.loader import find_file
 from trtd.config.profiles import Span, parse_span
 from trtd.config.schema import Config, Override
 from trtd.config.units import format_duration, format_size, parse_size
@@ -43,6 +45,8 @@ from trtd.models.hints import folders_of
 from trtd.recipes.recipe import Recipe
 from trtd.status.location import named_file, origin_of, without_models
 from trtd.status.report import Progress, Row, State
+
+T = TypeVar("T")
 
 POLL = 0.1
 
@@ -173,7 +177,11 @@ def build(
         click.echo(
             f"note: --{name} has no effect beside --{lowest}: an engine has one precision", err=True
         )
-    config = without_models(origin_of(named_file(config_file), **flags))
+    origin = origin_of(named_file(config_file), **flags)
+    if not origin.file and (usual := find_file()):
+        ignored = f"note: {usual} is ignored. To build with it, add --config {shlex.quote(usual)}"
+        click.echo(escape_controls(ignored), err=True)
+    config = without_models(origin)
     config, found = for_one_file(config.with_one_target(target), file, settings)
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
@@ -265,13 +273,16 @@ async def with_progress(
     check: Callable[[Recipe], None] = lambda recipe: None,
 ) -> dict[str, Built]:
     statuses: dict[str, JobStatus] = {}
-    work = asyncio.create_task(
-        build_single(config, found, shapes.profile, only, statuses, onnx_file, to_compare, check)
-    )
+    work = build_single(config, found, shapes.profile, only, statuses, onnx_file, to_compare, check)
+    return await following(work, found.name, statuses)
+
+
+async def following(work: Coroutine[None, None, T], model: str, statuses: dict[str, JobStatus]) -> T:
+    task = asyncio.create_task(work)
     with display.following() as update:
-        while not (await asyncio.wait([work], timeout=POLL))[0]:
-            update([_row(found.name, name, status) for name, status in statuses.items()])
-    return work.result()
+        while not (await asyncio.wait([task], timeout=POLL))[0]:
+            update([_row(model, name, status) for name, status in statuses.items()])
+    return task.result()
 
 
 def _row(model: str, profile: str, status: JobStatus) -> Row:

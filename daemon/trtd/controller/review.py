@@ -12,6 +12,7 @@ from trtd.builds.spec import BuildSpec
 from trtd.controller import interface
 from trtd.controller.desired import Cause
 from trtd.recipes.recipe import Recipe
+from trtd.recipes.versions import version_key
 from trtd.shapes.axes import written_spans
 from trtd.store.entries import Entry
 from trtd.store.layout import Slot
@@ -25,8 +26,7 @@ def digest_of(graph: str, external: Mapping[str, str]) -> str:
 
 def is_rebuild(old: Recipe, new: Recipe) -> bool:
     """Whether they have one model, settings and ranges, whatever hosts and tools they are for."""
-    ranges = (old.shapes, old.values, old.profiles) == (new.shapes, new.values, new.profiles)
-    return old.has_model_of(new) and old.settings == new.settings and ranges
+    return version_key(old) == version_key(new)
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,11 @@ class Review:
             ranges = {"shapes": self._recipe.shapes, "values": self._recipe.values}
             old = structs.replace(old, profiles=(), **ranges)
         return not is_rebuild(old, self._recipe)
+
+    @property
+    def has_new_weights(self) -> bool:
+        """Or a new graph. Either may change the answers that clients get now."""
+        return bool(self.serving and not self.serving.manifest.recipe.has_model_of(self._recipe))
 
     @cached_property
     def interface_changes(self) -> tuple[str, ...]:

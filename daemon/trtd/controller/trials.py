@@ -2,11 +2,12 @@
 
 import asyncio
 import hashlib
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
+from trtd.builds import drift
 from trtd.builds.capacity import ResourceRequest
 from trtd.builds.runner import Job, Runner
 from trtd.config.schema import CurrentConfig
@@ -14,6 +15,9 @@ from trtd.controller.desired import Cause
 from trtd.controller.review import Review
 from trtd.launcher.errors import TryLater
 from trtd.launcher.hook import HookFailed, as_variables, engine_facts, run_hook
+from trtd.models.results import SourceModel
+from trtd.recipes.recipe import Recipe
+from trtd.store.sources import Sources
 from trtd.store.entries import Verdict
 from trtd.store.records import Drift
 
@@ -24,29 +28,60 @@ class Findings(NamedTuple):
     due: str | None = None  # Names the trial that has yet to be run.
 
 
-@dataclass
+class Verdicts(Protocol):
+    def verdict(self, id: str, check: str) -> Verdict | None: ...
+
+    def save_verdict(self, id: str, check: str, verdict: Verdict) -> None: ...
+
+
 class Trials:
-    """Their verdicts lie beside the entry, so that none is repeated after a restart."""
+    """By default their verdicts lie beside the entry, so that none is repeated after a restart."""
 
-    config: CurrentConfig
-    runner: Runner
-
-    def __post_init__(self) -> None:
-        self._entries = self.runner.entries
+    def __init__(
+        self,
+        config: CurrentConfig,
+        runner: Runner,
+        verdicts: Verdicts | None = None,
+        source_of: Callable[[Recipe], SourceModel | None] | None = None,
+    ) -> None:
+        self.config = config
+        self._runner = runner
+        self._verdicts = verdicts or runner.entries
+        self._source_of = source_of or Sources(runner.layout).model_of
         self._calling = asyncio.Lock()  # Like the other hooks, it has one call at a time.
 
     def findings(self, review: Review) -> Findings:
-        causes = list(review.causes())
+        causes, found = list(review.causes()), None
+        if name := _drift_name(review):
+            if not (measured := self._verdicts.verdict(review.entry.id, name)):
+                return Findings(due=name)
+            found, limit = Drift(measured.drift, *measured.notes), review.spec.admission.verify.max_drift
+            if limit is not None and (found.value is None or found.value > limit):
+                causes.append(Cause("drift", f"verify.max_drift is {limit:g}, and its drift {found}"))
         if name := self._hook_name(review):
-            if not (tested := self._entries.verdict(review.entry.id, name)):
+            if not (tested := self._verdicts.verdict(review.entry.id, name)):
                 return Findings(due=name)
             if tested.error:
                 causes.append(Cause("hook", f"before_publish failed: {tested.error.rstrip('.')}"))
-        return Findings(tuple(causes))
+        return Findings(tuple(causes), found)
 
     async def run(self, job: Job, review: Review) -> None:
-        if (name := self._hook_name(review)) and not self._entries.verdict(review.entry.id, name):
-            await self._save(review, name, await self._call_hook(job, review))
+        """Runs the one that is due."""
+        if name := self.findings(review).due:
+            trial = self._measure_drift if name == _drift_name(review) else self._call_hook
+            verdict = await trial(job, review)
+            try:
+                await in_thread(self._verdicts.save_verdict, review.entry.id, name, verdict)
+            except OSError as error:
+                raise TryLater(f"cannot write to the store: {error.strerror}") from None
+
+    async def _measure_drift(self, job: Job, review: Review) -> Verdict:
+        assert review.serving
+        recipe, samples = review.serving.manifest.recipe, review.spec.admission.samples
+        found = Drift(None, "the serving version's source is not in the store")
+        if samples and (serving := await in_thread(self._source_of, recipe)):
+            found = await drift.measure(self._runner, job, serving, recipe, samples)
+        return Verdict(drift=found.value, notes=(found.summary,))
 
     def _hook_name(self, review: Review) -> str | None:
         hooks = self.config().hooks
@@ -65,7 +100,7 @@ class Trials:
         variables = as_variables(event="before_publish", **review.slot._asdict(), **facts)
         # It runs the engine, which would spoil the timings of a build on the same GPU.
         gpu = ResourceRequest(gpus=job.spec.target.gpu_ids, is_build=False, waits_for_memory=False)
-        async with self._calling, self.runner.queue.allocate(job.status, gpu):
+        async with self._calling, self._runner.queue.allocate(job.status, gpu):
             job.status.report("running before_publish")
             try:
                 await run_hook(hooks.before_publish, variables, hooks.directory, hooks.timeout)
@@ -74,11 +109,12 @@ class Trials:
         log.info("ran a hook", hook="before_publish", slot=str(review.slot))
         return Verdict()
 
-    async def _save(self, review: Review, name: str, verdict: Verdict) -> None:
-        try:
-            await in_thread(self._entries.save_verdict, review.entry.id, name, verdict)
-        except OSError as error:
-            raise TryLater(f"cannot write to the store: {error.strerror}") from None
+
+def _drift_name(review: Review) -> str | None:
+    admission, serving = review.spec.admission, review.serving
+    if not serving or not review.has_new_weights or not admission.samples:
+        return None
+    return _named("drift", (serving.id, admission.samples.sha256, admission.verify.max_samples))
 
 
 def _named(kind: str, facts: object) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+from trtd.config.build import Calibration
 from trtd.config.profiles import Profile
 
 # A stored report holds a digest of the settings, which readers of every release work out again.
@@ -29,6 +30,8 @@ _OF_THE_GRAPH = (
 
 def without_later_defaults(settings: object) -> object:
     """A key that a later trtd adds, and that is not set, must not outdate the stored report."""
+    if isinstance(settings, Calibration):  # The first release filled the method in.
+        settings = structs.replace(settings, method=settings.method or "minmax")
     if isinstance(settings, Struct):
         # The first release had "precision" under [build] alone.
         first = _FIRST_KEYS - {"precision"} if isinstance(settings, Profile) else _FIRST_KEYS
