@@ -20,6 +20,7 @@ match = "m"
 build.workspace = "1GiB"
 """
 RELEASED = "7941eee6817f5bf4beab76b6798b4b326c95b5f8d9b8622b1a5d1b8f7614a495"
+CALIBRATED = "25aaed689a7d4fa2f891fcd01ee1ec7187622956ba63019b07096ab9b30fdcd5"
 
 
 def test_a_later_key_changes_the_digest_of_the_settings_only_when_it_is_set(tmp_path):
@@ -29,3 +30,4 @@ def test_a_later_key_changes_the_digest_of_the_settings_only_when_it_is_set(tmp_
 
     assert digest(CONFIG) == RELEASED
     assert digest(f"{CONFIG}build.repair = false") != RELEASED
+    assert digest(f'{CONFIG}build.calibration.data = "/c.npz"') == CALIBRATED

@@ -85,7 +85,9 @@ def test_check_needs_no_configuration_and_names_what_is_wrong(site):
     printed = site.trtd("check", new, "--against", old, expect=1).stdout
     assert f"It would be held, since its interface changes: {RENAMED}." in printed
     assert "nothing to compare it with" in site.trtd("check", old).stdout
-    assert "neither a file nor a model" in site.trtd("check", old, "--against", "b", expect=2).stderr
+    assert (
+        "neither a file nor a model" in site.trtd("check", old, "--against", "b", expect=2).stderr
+    )
     write(new, scale_model(np.nan))
     assert "NaN" in json.loads(site.trtd("check", new, "--json", expect=1).stdout)["error"]
 

@@ -54,3 +54,10 @@ def test_a_sidecar_may_tighten_a_safety_key_and_only_the_operator_may_loosen_it(
     assert value(strict, loose) == value(loose, strict) == value(strict, "") != value("", loose)
     assert value(f'{strict}[[overrides]]\nmatch = "a"\n{loose}', loose) == value("", loose)
     assert layered(strict, loose).overruled == {"default": [key]}
+
+
+def test_a_sidecar_cannot_waive_the_comparison_that_the_operators_cosine_needs():
+    waiver = "build.verify.min_agreement = 0"
+    assert layered("", waiver).builds["default"].verify.min_agreement == 0
+    verify = layered("build.verify.min_cosine = 0.9", waiver).builds["default"].verify
+    assert verify.min_agreement is None

@@ -1,7 +1,5 @@
 """Whether the daemon would publish a file: builds it, and reviews it beside what is served."""
 
-import asyncio
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +8,7 @@ from typing import NamedTuple
 
 from trtd.app import placement
 from trtd.app.single import Built, FailedGate, build_profiles, read_whole
+from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.builds.environment import BuildEnvironment, open_environment
@@ -89,7 +88,7 @@ class _Check:
         (target,), present = self.config.targets, self.model.path(self.config)
         if other:
             baseline = await self._built_from(other)
-        elif not ids and present.is_file() and not os.path.samefile(present, file):
+        elif not ids and disk.identity(present) not in (None, disk.identity(file)):
             baseline = await self._built_from(present)  # As in CI, where nothing is served.
         else:
             baseline = self._served(target, ids)
@@ -149,12 +148,14 @@ class _Check:
         )
         model, layers = await in_thread(read_whole, config, found)
         (build,) = layers.builds.values()
-        gaps = gaps_of(layers, build, model)
+        gaps = gaps_of(layers, model) if build.on_demand and not build.auto_shapes else {}
         whole = {name: each for name, each in layers.profiles.items() if name not in gaps}
         layers, built = replace(layers, profiles=whole), {}
         try:
             if whole:
-                built = await build_profiles(self.builds, config, found, model, layers, self.statuses)
+                built = await build_profiles(
+                    self.builds, config, found, model, layers, self.statuses
+                )
         except FailedGate as failure:
             built = failure.built
         return model, build.holds_interface, built

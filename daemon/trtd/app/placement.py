@@ -1,7 +1,9 @@
 """Where a file would lie once it is delivered, so that it is read as the daemon would read it."""
 
+import operator
 import os
 from collections.abc import Collection
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from msgspec import structs
@@ -62,8 +64,12 @@ def placed(
         _link_all(source, level)
     # The user named the file, so it may be a link to anywhere, as in a Hugging Face cache.
     roots = (config.models_dir, config.downloads_dir, file.resolve().parent, *folders_of(file))
-    watch = structs.replace(config.watch, allowed_roots=(*config.watch.allowed_roots, *roots, *near))
-    return structs.replace(config, models_dir=folder, watch=watch), ModelFile(model.name, model.file)
+    watch = structs.replace(
+        config.watch, allowed_roots=(*config.watch.allowed_roots, *roots, *near)
+    )
+    return structs.replace(config, models_dir=folder, watch=watch), ModelFile(
+        model.name, model.file
+    )
 
 
 def _link_all(source: Path, folder: Path) -> None:
@@ -76,4 +82,5 @@ def _link_all(source: Path, folder: Path) -> None:
 
 def _shared_end(one: Path, other: Path) -> int:
     """How many of their last parts are the same."""
-    return len(os.path.commonprefix([one.parts[::-1], other.parts[::-1]]))
+    same = map(operator.eq, reversed(one.parts), reversed(other.parts))
+    return sum(takewhile(bool, same))

@@ -277,7 +277,9 @@ async def with_progress(
     return await following(work, found.name, statuses)
 
 
-async def following(work: Coroutine[None, None, T], model: str, statuses: dict[str, JobStatus]) -> T:
+async def following(
+    work: Coroutine[None, None, T], model: str, statuses: dict[str, JobStatus]
+) -> T:
     task = asyncio.create_task(work)
     with display.following() as update:
         while not (await asyncio.wait([task], timeout=POLL))[0]:

@@ -23,20 +23,20 @@ class FindBadWeights(Step[list[str]], frozen=True):
 
         from trtd.compiler.graph.normalisation import normalise
         from trtd.compiler.graph.storage import array, read_model
-        from trtd.compiler.graph.structure import constants, readers
+        from trtd.compiler.graph.structure import constants, name_of, readers
 
         if (model := read_model(Path(self.model))).functions:
             normalise(model, infers=False)
         found = {}
         for value, tensor in constants(model.graph).items():
-            uses = list(readers(value, _PASSING))
+            uses = list(readers(value, _PASSING)) if value else []
             is_computed_with = any(node.op_type not in _CHOOSING for node, _ in uses)
             if id(tensor) in found or not (tensor.dtype.is_floating_point() and is_computed_with):
                 continue
             is_factor = any(node.op_type in _PRODUCTS and at < 2 for node, at in uses)
             values = array(tensor)
             if np.isnan(values).any():
-                found[id(tensor)] = f'"{value.name}" holds NaN'
+                found[id(tensor)] = f'"{name_of(value)}" holds NaN'
             elif is_factor and np.isinf(values).any():
-                found[id(tensor)] = f'"{value.name}" holds infinity'
+                found[id(tensor)] = f'"{name_of(value)}" holds infinity'
         return list(found.values())

@@ -86,7 +86,10 @@ def _no_looser(own: BuildConfig, of_host: BuildConfig) -> tuple[BuildConfig, lis
         own, keys = structs.replace(own, on_interface_change=None), ["on_interface_change"]
     for key, stricter in _STRICTER.items():
         value, limit = getattr(own.verify, key, None), getattr(of_host.verify, key, None)
-        if own.verify and None not in (value, limit) and stricter(value, limit) != value:
+        is_looser = None not in (value, limit) and stricter(value, limit) != value
+        if (key, value, limit) == ("min_agreement", 0, None):  # It passes what cannot be compared.
+            is_looser = getattr(of_host.verify, "min_cosine", None) is not None
+        if own.verify and is_looser:
             own = structs.replace(own, verify=structs.replace(own.verify, **{key: None}))
             keys.append(f"verify.{key}")
     return own, keys

@@ -17,9 +17,9 @@ from trtd.launcher.errors import TryLater
 from trtd.launcher.hook import HookFailed, as_variables, engine_facts, run_hook
 from trtd.models.results import SourceModel
 from trtd.recipes.recipe import Recipe
-from trtd.store.sources import Sources
 from trtd.store.entries import Verdict
 from trtd.store.records import Drift
+from trtd.store.sources import Sources
 
 
 class Findings(NamedTuple):
@@ -55,9 +55,14 @@ class Trials:
         if name := _drift_name(review):
             if not (measured := self._verdicts.verdict(review.entry.id, name)):
                 return Findings(due=name)
-            found, limit = Drift(measured.drift, *measured.notes), review.spec.admission.verify.max_drift
+            found, limit = (
+                Drift(measured.drift, *measured.notes),
+                review.spec.admission.verify.max_drift,
+            )
             if limit is not None and (found.value is None or found.value > limit):
-                causes.append(Cause("drift", f"verify.max_drift is {limit:g}, and its drift {found}"))
+                causes.append(
+                    Cause("drift", f"verify.max_drift is {limit:g}, and its drift {found}")
+                )
         if name := self._hook_name(review):
             if not (tested := self._verdicts.verdict(review.entry.id, name)):
                 return Findings(due=name)
