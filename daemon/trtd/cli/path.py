@@ -95,7 +95,7 @@ def path(
 
     \b
     Example:
-      serve --engine "$(trtd path vision/resnet50@small)"
+      serve --engine "$(trtd path --usable vision/resnet50@small)"
       trtd path vision/resnet50 --shape pixels=4x3x224x224
       trtd path silero_vad --value sr=16000
     """

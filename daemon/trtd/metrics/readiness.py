@@ -60,8 +60,8 @@ def _is_usable(row: Row) -> bool:
 
 
 def _is_bad_model(row: Row, report: Report) -> bool:
-    """It has failed, is about to once its files have settled, or lacks one of them."""
-    if row.state == "failed" or row.detail.unbuildable:
+    """It is held, has failed, is about to once its files have settled, or lacks one of them."""
+    if row.held or row.state == "failed" or row.detail.unbuildable:
         return True
     has_bad_host = any(target.problem for target in report.targets if target.name == row.target)
     return row.detail.stuck and not row.key and not has_bad_host
