@@ -94,3 +94,10 @@ def test_check_needs_no_configuration_and_names_what_is_wrong(site):
     site.configure()
     assert "trtd.toml is ignored" in site.trtd("build", old).stderr
     assert "is ignored" not in site.trtd("build", old, "--config", site.config).stderr
+
+
+def test_the_operators_limit_applies_to_a_sidecars_samples(site, samples):
+    site.configure("[build]\nverify.min_cosine = 0.99999999\nprecision_search = false")
+    site.drop("a.toml", f'{SAMPLES}precision = "bf16"')
+    site.drop("a.onnx", scale_model(1.3))
+    assert "0.99999999" in site.trtd("run", "--once", expect=1).stderr
