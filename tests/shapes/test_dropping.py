@@ -38,6 +38,7 @@ def test_a_voice_gets_its_ranges_from_real_runs(site):
 
 
 def test_the_choice_changes_with_the_files_that_it_was_read_from_and_with_nothing_else(site):
+    site.configure('[build]\non_interface_change = "publish"')
     site.drop("repo/onnx/model.onnx", graphs.tableless_encoder())
     site.drop("repo/config.json", json.dumps({"n_positions": 300}))
     site.start().until("repo/onnx/model", state="ready")
@@ -52,6 +53,7 @@ def test_the_choice_changes_with_the_files_that_it_was_read_from_and_with_nothin
 
 
 def test_a_stored_choice_outlives_the_rules_that_made_it(site):
+    site.configure('[build]\non_interface_change = "publish"')
     site.drop("a.onnx", graphs.tableless_encoder())
     site.once()
     (record,) = (site.engines / ".store/records").glob("shapes.*")

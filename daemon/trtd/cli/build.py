@@ -177,11 +177,7 @@ def build(
         click.echo(
             f"note: --{name} has no effect beside --{lowest}: an engine has one precision", err=True
         )
-    origin = origin_of(named_file(config_file), **flags)
-    if not origin.file and (usual := find_file()):
-        ignored = f"note: {usual} is ignored. To build with it, add --config {shlex.quote(usual)}"
-        click.echo(escape_controls(ignored), err=True)
-    config = without_models(origin)
+    config = named_config(config_file, flags)
     config, found = for_one_file(config.with_one_target(target), file, settings)
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
@@ -217,6 +213,15 @@ def build(
             click.echo(paths[-1])
     if as_json:
         print_json({"model": file, "format": format, "engines": results})
+
+
+def named_config(config_file: str | None, flags: dict[str, str | None]) -> Config:
+    """One file gets a configuration only if that is named."""
+    origin = origin_of(named_file(config_file), **flags)
+    if not origin.file and (usual := find_file()):
+        ignored = f"note: {usual} is ignored. To use it, add --config {shlex.quote(usual)}"
+        click.echo(escape_controls(ignored), err=True)
+    return without_models(origin)
 
 
 def _in_bytes(size: int | None) -> str | None:

@@ -21,6 +21,7 @@ from trtd.cli.build import (
     calibration_option,
     dim_option,
     for_one_file,
+    named_config,
     profile_option,
     with_progress,
     with_settings,
@@ -34,7 +35,7 @@ from trtd.config.profiles import Span
 from trtd.config.schema import Config
 from trtd.config.units import format_size
 from trtd.models.discovery import SUFFIX, ModelFile, find_models
-from trtd.status.location import located, named_file, origin_of, without_models
+from trtd.status.location import located, origin_of
 from trtd.store.manifest import Latency, Memory
 
 _HEADINGS = (
@@ -141,9 +142,8 @@ def compare(
 def _find(
     model: str, config_file: str | None, flags: dict[str, str | None]
 ) -> tuple[Config, Path | ModelFile]:
-    """As for `build`, a file gets a configuration only if one is named."""
     if os.path.isfile(model):
-        return without_models(origin_of(named_file(config_file), **flags)), Path(model)
+        return named_config(config_file, flags), Path(model)
     origin, models = located(config_file), {}
     if origin.file or origin.models:
         given = origin_of(None, **flags)
