@@ -122,4 +122,8 @@ def interface_cause(changes: tuple[str, ...]) -> Cause:
 
 def _has_one_interface(old: Recipe, new: Recipe) -> bool:
     """These decide the inputs and outputs of all a model's profiles."""
-    return (old.model, old.settings.io_precision) == (new.model, new.settings.io_precision)
+    before, after = (
+        (each.model, each.settings.io_precision, each.settings.integer_inputs)
+        for each in (old, new)
+    )
+    return before == after
