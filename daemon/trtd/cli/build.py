@@ -68,7 +68,7 @@ profile_option = click.option(
 calibration_option = click.option(
     "--calibration",
     type=click.Path(exists=True, path_type=Path),
-    help="Sample inputs: an .npz or .txt file, or a folder of .npz files or images.",
+    help="Sample inputs: an .npz or .txt file, or a folder of .npz files, images or sounds.",
 )
 
 
