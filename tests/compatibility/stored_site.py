@@ -34,6 +34,7 @@ def prepare(folder):
     site.drop("vision/split.toml", '[build]\nworkspace = "1GiB"\n[profiles.small]\nbatch = 2')
     site.drop("pinned.onnx", scale_model(4))
     site.drop("refused.onnx", shape_tensor_model())
+    site.drop("refused.toml", "[build]\nauto_shapes = false")  # It is in no key.
     return site, library
 
 

@@ -83,6 +83,7 @@ def test_a_decoder_builds_from_a_short_sidecar_and_from_the_suggested_one(site):
 
 
 def test_a_shape_tensor_builds_once_its_values_are_given(site):
+    site.drop("grow.toml", "[build]\nauto_shapes = false")
     site.drop("grow.onnx", models.shape_tensor_model())
     site.once(expect=1)
     error = site.row("grow")["error"]

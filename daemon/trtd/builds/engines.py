@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import structs
 
+from trtd.backends import backend_named
 from trtd.backends.base import HEADER_BYTES
 from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
@@ -156,13 +157,15 @@ async def _keep_timings(
 
 def _binding(binding: protocol.Binding, recipe: Recipe | None) -> Binding:
     name = binding["name"]
+    is_plan = recipe and not backend_named(recipe.backend).parses_everything
+    is_free = is_plan and not binding["is_shape_tensor"]
     return Binding(
         name,
         binding["dtype"],
         tuple(binding["shape"]),
         binding["is_shape_tensor"],
         recipe.shapes.get(name) if recipe else None,
-        recipe.values.get(name) if recipe else None,
+        recipe.values.get(name) if recipe and not is_free else None,
     )
 
 

@@ -257,6 +257,9 @@ class Repairs:
 
     def _giving_up(self, last: Rewriting) -> Rejected:
         settings = self._turn.spec.recipe.settings
+        # The inputs that trtd fixed for a mode stand in the way of no other setting.
+        mode, read = self._turn.spec.recipe.mode, self._turn.spec.recipe.fixed_inputs.read
+        settings = structs.replace(settings, fixed={n: read[n] for n in read if n not in mode})
         return Rejected(refusals.explain(self._refusal, last, settings), last.cure)
 
 

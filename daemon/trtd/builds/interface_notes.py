@@ -25,6 +25,11 @@ def interface_notes(spec: BuildSpec, manifest: Manifest) -> tuple[str, ...]:
         *_differences("input", kept, manifest.inputs, fixed.constants),
         *_differences("output", info.outputs, manifest.outputs, ()),
         *_lost_axes(info, manifest),
+        *(
+            f'input "{each.name}" is not a shape tensor, so the plan takes any values of it'
+            for each in manifest.inputs
+            if manifest.kind == "plan" and each.name in manifest.recipe.values and not each.values
+        ),
     )
 
 

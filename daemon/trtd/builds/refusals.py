@@ -1,5 +1,7 @@
 """Words the failure of a graph that no repair made buildable: the nodes, and the cures. Pure."""
 
+import json
+
 from trtd.compiler.steps import Rewriting
 from trtd.models.info import ModelInfo
 from trtd.recipes.settings import Settings
@@ -72,6 +74,12 @@ def explain(refusal: GraphRefusal | None, result: Rewriting, settings: Settings)
         cause = cause_of({**refusal, "faults": parsers})
         return f"{cause} {cure}{_or_partition(parsers, result, settings)}"
     cures = []
+    if result.fixable and set(result.fixable) <= set(result.sizes):
+        return (
+            f"{_listing(faults)} A plan takes sizes only as integers. To send them as int64, for a "
+            "range of sizes that trtd chooses, put in its sidecar:\n"
+            f"    [build]\n    integer_inputs = {json.dumps(result.fixable)}"
+        )
     if result.fixable:
         values = ", ".join(f'"{name}" = VALUE' for name in result.fixable)
         cures.append(f"make it a constant, with fixed = {{ {values} }} under [build]")

@@ -12,10 +12,11 @@ import msgspec
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError, TrtdError
 from trtd.base.logs import log
+from trtd.base.modes import FixedInputs
 from trtd.builds.batch import FreeBatchQuery
 from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import Runner, Turn
-from trtd.compiler.input_steps import FindModes
+from trtd.compiler.input_steps import ChooseValues, FindModes
 from trtd.compiler.steps import Shapes, Step
 from trtd.config.profiles import Profile
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
@@ -103,7 +104,8 @@ class ShapeAnalyser:
             answer = with_stored_batch(query, answer)
         self._answers[query.id] = answer
         # A refusal is not stored, so that a later trtd may do better.
-        is_settled = not answer.notes if isinstance(query, InputsQuery) else answer.axes
+        has_none = isinstance(query, InputsQuery) and not answer.notes
+        is_settled = answer.axes or answer.values or has_none
         if is_settled and not answer.error and not self.is_read_only:
             try:
                 await in_thread(self._records.save_shapes, query.id, answer)
@@ -147,8 +149,11 @@ def _step(turn: Turn, query: ShapeQuery) -> Step[Any]:
         axes = axis_queries(Profile(), model.encoder.info.inputs)
         encoder = {"model": turn.file(model.encoder, "encoder.onnx"), "axes": axes}
     data = next((file for file in model.data.values() if file.sha256 == query.data), None)
-    paths = {"model": turn.source, "data": turn.samples(data), "encoder": encoder}
+    samples = turn.samples(data, FixedInputs(query.fixed, {}))
+    paths = {"model": turn.source, "data": samples, "encoder": encoder}
     served = {name: each.max for name, each in query.served.shapes.items()} if query.served else {}
     fields = msgspec.to_builtins(msgspec.structs.asdict(query) | paths | {"served": served})
-    frees_batch = isinstance(query, FreeBatchQuery)
-    return Shapes(request=msgspec.convert(fields, protocol.ShapesRequest), frees_batch=frees_batch)
+    request = msgspec.convert(fields, protocol.ShapesRequest)
+    if isinstance(query, InputsQuery):
+        return ChooseValues(request=request, integers=query.integers)
+    return Shapes(request=request, frees_batch=isinstance(query, FreeBatchQuery))

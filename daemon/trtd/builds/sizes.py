@@ -9,11 +9,12 @@ from msgspec import structs
 from trtd.base.errors import ModelError, did_you_mean
 from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
+from trtd.config.profiles import Profile
 from trtd.models.info import Tensor
 from trtd.models.results import SourceModel
-from trtd.shapes.axes import describe, dynamic_axes
+from trtd.shapes.axes import Resolved, describe, dynamic_axes, written_spans, written_values
 from trtd.shapes.fit import Fit
-from trtd.shapes.queries import Lookup
+from trtd.shapes.queries import InputsQuery, Lookup, axis_queries, query_for
 
 _MOST_ELEMENTS = 8
 
@@ -52,7 +53,26 @@ def fit_sizes(
         structs.replace(t, dtype="int64") if t.name in integers else t for t in model.info.inputs
     )
     model = replace(model, info=structs.replace(model.info, inputs=retyped)) if integers else model
-    return fit_with(model, ask)
+    inputs = tuple(tensor for tensor in retyped if tensor.name not in (build.fixed or ()))
+    names = {t.name for t in inputs if t.dtype in ("int32", "int64") and _is_small(t)}
+    may_choose = build.auto_shapes is not False and not (build.partition or build.dynamic_batch)
+    if not (needs_values and may_choose and names):
+        return fit_with(model, ask)
+    written = Profile() if layers.profiles_from == "nowhere" else layers.profiles[profile]
+    written_spans(written, inputs)  # It refuses what could not be analysed.
+    if names <= (values := written_values(written, inputs)).keys():
+        return fit_with(model, ask)
+    query = query_for(model, axis_queries(written, inputs), values, build)
+    answer = ask(InputsQuery(**structs.asdict(query), about="sizes", integers=integers), model)
+    if not answer:
+        return None, build
+    if not answer.values:
+        return fit_with(model, ask)
+    fit, build = fit_with(model, lambda *_: answer)
+    assert fit
+    resolved = Resolved(fit.resolved.shapes, fit.resolved.values | answer.values)
+    notes = tuple(dict.fromkeys((*fit.notes, *answer.notes)))
+    return replace(fit, resolved=resolved, notes=notes), build
 
 
 def _is_small(tensor: Tensor) -> bool:

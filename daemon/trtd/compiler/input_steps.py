@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from trtd.base.modes import Intervals
 from trtd.compiler.steps import Step
+from trtd.runtime.protocol import ChosenAxis, Range, ShapesRequest
 
 
 class Mode(Struct, frozen=True):
@@ -15,7 +16,12 @@ class Mode(Struct, frozen=True):
 
 
 class Found(Struct, frozen=True):
+    """Its fields are those of the stored answer."""
+
     modes: list[Mode] = []
+    values: dict[str, Range] = {}
+    axes: list[ChosenAxis] = []  # With `values`, the ranges that suit them.
+    notes: list[str] = []
 
 
 class FindModes(Step[Found], frozen=True):
@@ -28,3 +34,16 @@ class FindModes(Step[Found], frozen=True):
         from trtd.compiler.shapes.modes import modes_of
 
         return Found(modes=modes_of(load_for_tracing(Path(self.model), self.fixed)))
+
+
+class ChooseValues(Step[Found], frozen=True):
+    """Finds nothing if no input holds sizes, or if no range of them could be shown to run."""
+
+    task, heading, phase = "choose_values", "choose the sizes", "tracing its shapes"
+    request: ShapesRequest
+    integers: tuple[str, ...]
+
+    def work(self, out: Path) -> Found:
+        from trtd.compiler.shapes.values import choose_values
+
+        return choose_values(self.request, self.integers)

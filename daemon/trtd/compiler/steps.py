@@ -146,6 +146,7 @@ class Rewriting(Struct, frozen=True):
     faults: list[Fault] = []  # The nodes that no rule could replace.
     lossy: list[Fault] = []  # Those that may need float64, and have lost it.
     fixable: list[str] = []  # The inputs that, as constants, would leave no shape to the data.
+    sizes: list[str] = []  # The float inputs that hold whole sizes.
     heavy: list[str] = []  # The nodes that are worth an engine.
     error: str | None = None  # Why there is no repair to trust.
     cure: Cure | None = None

@@ -127,15 +127,19 @@ def _add_profile(
     ranges: protocol.ProfileRanges,
     inputs: list[protocol.Binding],
 ) -> None:
-    for binding in inputs:
-        _check_values(binding, binding["name"] in ranges["values"])
-    if not ranges["shapes"] and not ranges["values"]:
+    # Which inputs are shape tensors is known only now, and a repair may have changed that.
+    sizing = [binding for binding in inputs if binding["is_shape_tensor"]]
+    for binding in sizing:
+        if binding["name"] not in ranges["values"]:
+            raise _lack_of_values(binding)
+    if not ranges["shapes"] and not sizing:
         return
     profile: Any = builder.create_optimization_profile()
     try:
         for name, shape in ranges["shapes"].items():
             profile.set_shape(name, shape["min"], shape["opt"], shape["max"])
-        for name, values in ranges["values"].items():
+        for name in (binding["name"] for binding in sizing):
+            values = ranges["values"][name]
             profile.set_shape_input(name, values["min"], values["opt"], values["max"])
     except (RuntimeError, TypeError, ValueError) as error:
         raise Refused(f"TensorRT refused the profile: {error}. Correct its shapes.") from None
@@ -143,18 +147,14 @@ def _add_profile(
         raise LOGGER.failure("TensorRT refused the profile", "Correct its shapes.")
 
 
-def _check_values(binding: protocol.Binding, has_values: bool) -> None:
-    name = binding["name"]
-    if has_values and not binding["is_shape_tensor"]:
-        raise Refused(f'input "{name}" is not a shape tensor. Remove its values from the profile.')
-    if binding["is_shape_tensor"] and not has_values:
-        ones = [1] * (binding["shape"] or [1])[0]
-        raise Refused(
-            f'input "{name}" is a shape tensor: its values decide shapes, so they need a range. '
-            "Add to the profile in its sidecar, with your own numbers:\n"
-            f'    inputs."{name}".values = {{ min = {ones}, opt = {ones}, max = {ones} }}',
-            "repair",
-        )
+def _lack_of_values(binding: protocol.Binding) -> Refused:
+    name, ones = binding["name"], [1] * (binding["shape"] or [1])[0]
+    return Refused(
+        f'input "{name}" is a shape tensor: its values decide shapes, so they need a range. '
+        "Add to the profile in its sidecar, with your own numbers:\n"
+        f'    inputs."{name}".values = {{ min = {ones}, opt = {ones}, max = {ones} }}',
+        "repair",
+    )
 
 
 def _should_stream(builder: trt.Builder, model: Path) -> bool:

@@ -36,7 +36,6 @@ class Fit:
     resolved: Resolved
     notes: tuple[str, ...] = ()
     awaits_proof: bool = False  # A build may start, but nothing may be published yet.
-    hint: str = ""  # To append to a builder's refusal.
 
 
 def fit_profile(

@@ -48,6 +48,7 @@ class InputsQuery(ShapeQuery, frozen=True):
     """What the values of the inputs decide."""
 
     about: Literal["modes", "sizes"] | None = None
+    integers: tuple[str, ...] = ()  # The float inputs that the plan takes as integers.
 
 
 class Mode(Struct, frozen=True):
@@ -69,6 +70,7 @@ class ShapeAnswer(Struct, frozen=True):
     switches: tuple[str, ...] = ()  # Inputs that choose a branch.
     format: int = 1
     modes: tuple[Mode, ...] = ()
+    values: dict[str, Range] = {}  # Chosen, for inputs that hold sizes.
     rules: int = 0  # Their revision.
 
     @property

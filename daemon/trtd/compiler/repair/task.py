@@ -11,6 +11,7 @@ from trtd.base.precisions import PRECISIONS
 from trtd.compiler.graph.constants import ConstantTooLarge
 from trtd.compiler.graph.labels import is_named, label
 from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.size_inputs import whole_number_floats
 from trtd.compiler.graph.storage import read_model, write_model
 from trtd.compiler.repair import diagnosis
 from trtd.compiler.repair.replacement import Unrepairable
@@ -69,6 +70,7 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
             for name, why in rewriter.lossy.items()
         ],
         fixable=diagnosis.fixable_inputs(graph),
+        sizes=whole_number_floats(graph),
         heavy=diagnosis.heavy_nodes(graph),
         keep_fp32=_exempt(graph, list(step.keep_fp32)),
         origins={
