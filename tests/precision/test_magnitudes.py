@@ -100,6 +100,12 @@ HAZARDS = {
         z = Shape(x) c = Gather(z, first) f = Cast<to = 1>(c) i = Reciprocal(f) n = Mul(s, i)""",
         LONG + 2,
     ),
+    "a softmax over time": (
+        STEPS,
+        """t = Tanh(x) s = MatMul(t, positive) p = Softmax<axis = 1>(s) w = Mul(p, t)
+        n = ReduceSum(w, first)""",
+        LONG,
+    ),
     "a total in a loop": (
         "float[time, 32] x",
         """s = Scan<num_scan_inputs = 1, body = b (float[1, 32] total, float[32] row)

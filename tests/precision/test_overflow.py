@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.precision.conversion import batches
+from tests.precision.conversion import batches, run
 from tests.precision.graphs import normal, overflowing_model, text_model
 
 SIGNATURE = "g (float[batch, 16] x) => (float[batch, 16] y)"
@@ -118,6 +118,15 @@ def test_only_samples_vouch_for_layers_on_inputs_that_nothing_normalises(
     assert "layer1" in finding.cure
     shape = [each.dim_value for each in model.graph.input[0].type.tensor_type.shape.dim]
     assert conversion.check(conversion.data(x0=normal(4, *shape[1:])), headroom=True).error is None
+
+
+def test_a_deep_network_that_pixels_of_255_would_blow_up_takes_normalised_ones(conversion):
+    lines = (f"h{n} = Conv(x{n}, w{n}) x{n + 1} = Relu(h{n})" for n in range(8))
+    text = f"g (float[1, 3, 4, 4] x0) => (float[1, 280, 4, 4] x8) {{ {' '.join(lines)} }}"
+    weights = {f"w{n}": normal(280, 280, 1, 1, seed=n) / 6 for n in range(1, 8)}
+    conversion.put(text_model(text, w0=normal(280, 3, 1, 1), **weights)).convert("fp16")
+    (loud,) = run(conversion.original, x0=np.full((1, 3, 4, 4), 255, np.float32))
+    assert (loud.max() > 30_000, conversion.check(headroom=True).error) == (True, None)
 
 
 def test_a_large_model_that_would_stay_in_fp32_is_refused_for_want_of_samples(conversion):

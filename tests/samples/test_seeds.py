@@ -99,3 +99,18 @@ def test_an_input_that_the_graph_standardises_lies_around_its_centre():
     first = next(maker.seeded({}, {}))
     for case in (first, *maker.harder(first), *maker.wider(first, ())):
         assert 0.04 < np.abs(case["x"] - centre).max() < 0.5
+
+
+def test_what_decides_sizes_or_rounds_is_never_made_loud():
+    maker = maker_of(
+        """(float[40] durations, int64 steps, float[4] x) => (float[N] y, float[4] z) {
+        total = ReduceSum<keepdims = 0>(durations)  y = Range(zero, total, one)
+        count = Cast<to = 1>(steps)
+        z = Loop(steps, , x) <body = b (int64 i, bool go, float[4] a) => (bool on, float[4] c) {
+            on = Identity(go)  c = Div(a, count) }> }""",
+        zero=np.array(0, np.float32),
+        one=np.array(1, np.float32),
+    )
+    first = next(maker.seeded({}, {}))
+    loud = next(maker.loudest(first)).case
+    assert [name for name in first if loud[name] is not first[name]] == ["x"]

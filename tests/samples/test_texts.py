@@ -37,11 +37,13 @@ def test_each_line_is_a_sample_however_the_file_was_saved(site, content):
     assert ids(texts(site, content=content)) == IDS
 
 
-@pytest.mark.parametrize("between", ["\t", " \t\t "])
-def test_two_texts_with_a_tab_between_them_are_a_pair(site, between):
+@pytest.mark.parametrize(
+    "line", ["the cat\ton the mat", "the cat \t\t on the mat", '"the cat"\t"on the mat"']
+)
+def test_two_texts_with_a_tab_between_them_are_a_pair(site, line):
     names = ("input_ids", "token_type_ids")
     model = taking(*(tensor(name, ["batch", "sequence"], INT64) for name in names))
-    content = f"the cat{between}on the mat\ncat\n"
+    content = f"{line}\ncat\n"
     pair, single = dataset(texts(site, model, content)).cases()
     assert pair["input_ids"].tolist() == [[2, 4, 5, 3, 7, 4, 8, 3]]
     assert pair["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1, 1]]

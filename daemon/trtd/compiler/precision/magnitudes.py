@@ -115,6 +115,8 @@ class Magnitudes:
         numbers = self._numbers(node)
         if operator in MEASURING or operator in _EXPONENTIALS:
             return max(read, Magnitude.LARGE)
+        if operator == "Softmax" and self._sums.is_long(node):
+            return Magnitude.EXACT  # Each share may be too small for fp16.
         if operator in _BOUNDED or result in self._norms.normalised:
             return Magnitude.ORDINARY
         if operator == "BatchNormalization" and read < Magnitude.GROWING:

@@ -15,7 +15,9 @@ from trtd.compiler.graph.structure import Constants, operands, walk
 _SUMS = frozenset({"ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
 _MEANS = frozenset({"ReduceLogSum", "ReduceLogSumExp", "ReduceMean"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-_TO_SCORES = MOVING | SCALING | {"Clip", "Max", "Min", "Tanh", "Trilu"}
+_TO_SCORES = (
+    MOVING | SCALING | {"Clip", "Max", "Min", "Tanh", "Trilu", "QuantizeLinear", "DequantizeLinear"}
+)
 _MOST_IN_A_SETTING = 16  # Elements. A larger constant is taken for learned weights.
 
 
@@ -39,6 +41,7 @@ class Sums:
         self._weights = {v for v, t in constants.items() if element_count(t) > _MOST_IN_A_SETTING}
         self._shares: set[ir.Value] = set()  # Their sum is at most 1, or they weigh a mean.
         self._counted: set[ir.Value] = set()
+        self._attention: set[ir.Node] = set()  # Its products of scores, and their Softmax nodes.
         for node in nodes:
             self._visit(node)
 
@@ -58,10 +61,13 @@ class Sums:
         if any(each in self._weights or each in self._shares for each in factors):
             return False
         is_long = any(all(self._is_open(*each) for each in axis) for axis in _contracted(node))
-        return is_long and not _gives_scores(node)
+        return is_long and node not in self._attention
 
     def is_long(self, node: ir.Node) -> bool:
-        """Whether it is a reduction that adds up a dynamic axis, as a mean does too."""
+        """Whether it adds up a dynamic axis, as a mean does too. TensorRT fuses attention's."""
+        if node.op_type in ("LogSoftmax", "Softmax"):
+            axis = node.attributes.get_int("axis", -1)
+            return node not in self._attention and self._is_open(node.inputs[0], [axis])
         if node.op_type == "GlobalAveragePool":
             rank = len(shape) if (value := node.inputs[0]) and (shape := value.shape) else 0
             return self._is_open(node.inputs[0], range(2, rank))
@@ -69,6 +75,11 @@ class Sums:
 
     def _visit(self, node: ir.Node) -> None:
         operator, given = node.op_type, sources(node)
+        if operator in ("Einsum", "MatMul") and self._weights.isdisjoint(given):
+            # Scores sum over a head's width, though inference seldom knows it.
+            after = reached(node.outputs[0], _TO_SCORES)
+            if softmaxes := [each for each in after if each.op_type == "Softmax"]:
+                self._attention.update([node, *softmaxes])
         if operator in LAYERS or not given:
             return
         if all(each in self._constants or each in self._weights for each in given):
@@ -128,8 +139,3 @@ def _contracted(node: ir.Node) -> list[list[tuple[ir.Value | None, list[int]]]]:
 def _place(letter: str, term: str) -> int:
     index = term.index(letter)
     return index - len(term) if "." in term[:index] else index
-
-
-def _gives_scores(product: ir.Node) -> bool:
-    """Those of attention, which sum over a head's width, though inference seldom knows it."""
-    return any(node.op_type == "Softmax" for node in reached(product.outputs[0], _TO_SCORES))

@@ -12,10 +12,18 @@ import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
 from trtd.compiler.graph.compared import Compared, compared_constants
+from trtd.compiler.graph.flow import MOVING, SCALING, reached
 from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
-from trtd.compiler.graph.structure import constants, name_of, readers, shape_sources
+from trtd.compiler.graph.structure import (
+    constants,
+    element_type,
+    name_of,
+    readers,
+    shape_sources,
+    walk,
+)
 from trtd.compiler.samples.peaks import Loud, Peaks, limits_of, smooth_noise
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
@@ -167,13 +175,15 @@ class InputMaker:
 
     def loudest(self, like: Case) -> Iterator[Loud]:
         """Cases of the same shapes with values as large as callers may send."""
+        # A larger size or count of rounds may take any memory and time.
+        has_loop = any(node.op_type == "Loop" for node in walk(self._graph))
         numbers = (
             name
-            for name, given in like.items()
-            if self.roles[name] in (Role.REALS, Role.INTEGERS)
-            and name not in self._indices
-            and not self._is_size_setting(name, given)
-            and (given.dtype.kind == "f" or name not in self._modes(like))
+            for value in self._graph.inputs
+            if self.roles[name := name_of(value)] in (Role.REALS, Role.INTEGERS)
+            and name not in self._sizing
+            and not (has_loop and like[name].size == 1)
+            and (like[name].dtype.kind == "f" or self._is_amount(value))
         )
         return self.peaks.loudest(like, numbers)
 
@@ -231,6 +241,13 @@ class InputMaker:
         is_likely = has_rows and self.tables.get(wanted.name, 0) >= _LEAST_POSITIONS
         is_guessed = is_likely and self.guesses_positions and _MAYBE_POSITIONS.search(name)
         return bool(is_guessed or _SURELY_POSITIONS.search(name))
+
+    def _is_amount(self, integers: ir.Value) -> bool:
+        """The graph computes with it in floats, and picks no row and no branch by it."""
+        name, nodes = name_of(integers), reached(integers, MOVING | SCALING | {"Clip"})
+        is_mode = any(each.input == name and each.chooses_branch for each in self._compared)
+        is_cast = any(element_type(node.outputs[0]) is ir.DataType.FLOAT for node in nodes)
+        return is_cast and not is_mode and name not in self._indices
 
     def _is_size_setting(self, name: str, given: Array) -> bool:
         """Such as the speed of speech, at whose larger values a run may never end."""

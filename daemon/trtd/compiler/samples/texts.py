@@ -116,8 +116,15 @@ def _paired(lines: dict[str, str]) -> dict[str, _Line]:
                 f"{title} has {len(texts)} columns, and a line may hold one text or a pair. "
                 "Remove the other columns, or the tabs within a text."
             )
-        found[title] = texts if len(texts) == 2 else line
+        found[title] = tuple(map(_unquoted, texts)) if len(texts) == 2 else line
     return found
+
+
+def _unquoted(cell: str) -> str:
+    """As a spreadsheet saves it."""
+    inner = cell[1:-1]
+    is_quoted = inner and cell == f'"{inner}"' and '"' not in inner.replace('""', "")
+    return inner.replace('""', '"') if is_quoted else cell
 
 
 @contextmanager

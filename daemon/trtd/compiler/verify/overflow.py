@@ -32,7 +32,7 @@ _TRIALS = 5
 _NEAR_THE_LIMIT, _SAFE = FP16_MAX / 16, FP16_MAX / 32
 _SAFE_WHEN_LOUD = FP16_MAX / 4  # Inputs at their largest need less headroom.
 _FEW_WEIGHTS = 1 << 19  # So small a model loses little in fp32.
-_MODEST = 256.0
+_FEW_LAYERS, _MODEST = 7, 256.0
 _MOST_WEIGHTS = 0.5
 _HUGE = 1e30  # a sum of such values is infinite in fp32 too
 _SMALL_MASK = -1e4  # what older exports add to padding
@@ -136,11 +136,11 @@ class OverflowCheck:
     def _takes_normalised_pixels(self, loud: _Run) -> bool:
         """Training leaves a first layer's results modest on the inputs that a model is made for.
 
-        A small model is not given the benefit of the doubt.
+        A small or shallow model is not given the benefit of the doubt.
         """
-        first = next((node for node in self._nodes if node.op_type in LAYERS), None)
-        is_large = self._weights(self._nodes) > _FEW_WEIGHTS
-        return bool(first and is_large and self._peak(name_of(first.outputs[0]), [loud]) > _MODEST)
+        layers = [node for node in self._nodes if node.op_type in LAYERS]
+        is_large = len(layers) > _FEW_LAYERS and self._weights(self._nodes) > _FEW_WEIGHTS
+        return is_large and self._peak(name_of(layers[0].outputs[0]), [loud]) > _MODEST
 
     def _never_ran(self, halved: list[ir.Node]) -> Overflow | None:
         """Nothing is known of a branch that no case took, unless it only moves values."""
