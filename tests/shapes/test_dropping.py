@@ -42,25 +42,42 @@ def test_the_choice_changes_with_the_files_that_it_was_read_from_and_with_nothin
     site.drop("repo/onnx/model.onnx", graphs.tableless_encoder())
     site.drop("repo/config.json", json.dumps({"n_positions": 300}))
     site.start().until("repo/onnx/model", state="ready")
-    assert longest(site, "repo/onnx/model") == [8, 300]
+    assert longest(site, "repo/onnx/model") == [1024, 300]
 
     site.drop("repo/config.json", json.dumps({"n_positions": "200"}))
-    site.eventually(lambda: longest(site, "repo/onnx/model") == [8, 200])
+    site.eventually(lambda: longest(site, "repo/onnx/model") == [1024, 200])
     site.drop("repo/config.json", '{"n_positions": 200,')
-    site.eventually(lambda: longest(site, "repo/onnx/model") == [8, 512])
+    site.eventually(lambda: longest(site, "repo/onnx/model") == [1024, 8192])
     notes = site.until("repo/onnx/model", state="ready")["notes"]
     assert any(note.startswith("config.json was not used") for note in notes)
 
 
-def test_a_stored_choice_outlives_the_rules_that_made_it(site):
+def test_a_stored_choice_outlives_the_rules_that_made_it_until_it_is_rebuilt(site):
     site.configure('[build]\non_interface_change = "publish"')
     site.drop("a.onnx", graphs.tableless_encoder())
     site.once()
     (record,) = (site.engines / ".store/records").glob("shapes.*")
-    record.write_text(record.read_text().replace("512", "384"))  # As other rules might have chosen.
+    earlier = json.loads(record.read_text().replace("8192", "384"))
+    del earlier["rules"]
+    record.write_text(json.dumps(earlier))
 
+    site.start().eventually(lambda: longest(site, "a") == [1024, 384])
+    site.trtd("rebuild", "a")
+    site.eventually(lambda: longest(site, "a") == [1024, 8192])
+
+
+def test_an_engine_from_before_choices_were_stored_keeps_its_batch_until_the_model_changes(site):
+    def model(weight):
+        return graphs.graph("(float[n, 4] x) => (float[n, 4] y)", "y = MatMul(x, w)", w=weight)
+
+    site.drop("a.onnx", model((4, 4)))
+    site.drop("a.toml", "[profiles.default]\nbatch = [1, 1, 8]")  # The key that it then had.
     site.once()
-    assert longest(site, "a") == [8, 384]
+    (site.models / "a.toml").unlink()
+    assert (site.once(), longest(site, "a")) == (0, [8, 4])
+
+    site.drop("a.onnx", model(np.eye(4, dtype=np.float32)))
+    assert (site.once(), longest(site, "a")) == (1, [16_384, 4])
 
 
 def test_samples_named_in_a_sidecar_are_evidence(site):
@@ -68,7 +85,7 @@ def test_samples_named_in_a_sidecar_are_evidence(site):
     site.drop("a.onnx", graphs.tableless_encoder())
     site.drop("a.toml", '[build]\nverify.data = "samples.npz"')
     site.once()
-    assert longest(site, "a") == [8, 700]
+    assert site.manifest("a")["inputs"][0]["range"]["opt"] == [1, 700]
 
 
 def test_auto_shapes_false_chooses_nothing_and_true_fills_what_is_left_out(site):
@@ -100,7 +117,7 @@ def test_axes_called_question_mark_or_minus_one_may_differ(site):
     site.drop("one.onnx", graphs.renamed(graphs.encoder(64), batch="?"))
     site.drop("sides.onnx", graphs.renamed(graphs.convolution(), height="?", width="?"))
     site.once()
-    assert [longest(site, name) for name in ("asked", "negative")] == [[8, 64], [8, 64]]
+    assert [longest(site, name) for name in ("asked", "negative")] == [[1024, 64], [1024, 64]]
     passes = [site.manifest(name)["recipe"]["passes"] for name in ("one", "sides")]
     assert passes == [[], [["axis_names", 1]]]
 
