@@ -114,3 +114,12 @@ def test_what_decides_sizes_or_rounds_is_never_made_loud():
     first = next(maker.seeded({}, {}))
     loud = next(maker.loudest(first)).case
     assert [name for name in first if loud[name] is not first[name]] == ["x"]
+
+
+def test_a_float_that_holds_a_size_is_a_whole_number_above_zero():
+    maker = maker_of(
+        "(float[2] size) => (float[H, W] y) { whole = Cast<to = 7>(size)  y = Expand(one, whole) }",
+        one=np.array(1, np.float32),
+    )
+    made = next(maker.seeded({}, {}))["size"], maker.plain(maker.inputs[0], {"size": (2,)})
+    assert np.array(made).tolist() == [[64, 64]] * 2

@@ -16,6 +16,7 @@ from trtd.compiler.graph.flow import MOVING, SCALING, reached
 from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
 from trtd.compiler.graph.session import CannotRunGraph
+from trtd.compiler.graph.size_inputs import whole_number_floats
 from trtd.compiler.graph.structure import (
     constants,
     element_type,
@@ -46,6 +47,7 @@ _HARD_SPREADS = (3, 1, 1)  # Normalised images and features have a spread of abo
 _SIGNED_SPREAD = 3.0
 _INTEGER_RANGES = (4, 100)
 _MOST_MODES = 8
+_USUAL_SIZE = 64  # For a float that holds a size, where one below 1 would come to nothing.
 
 
 class Role(Enum):
@@ -101,6 +103,8 @@ class InputMaker:
         is_ones = self.roles[name] is Role.MASK and not is_picked
         if is_ones or dtype.kind == "b" or name in self._summed:
             return np.ones(shape, dtype)
+        if name in self._whole_sizes:
+            return np.full(shape, _USUAL_SIZE, dtype)
         if dtype.kind == "f":
             return np.random.default_rng(0).random(shape, np.float32).astype(dtype)
         if shape and self._counts_tokens(wanted):
@@ -208,6 +212,8 @@ class InputMaker:
     def _drawn(self, wanted: Input, shapes: Shapes, random: np.random.Generator) -> Array:
         name = wanted.name
         role, shape, rows = self.roles[name], shapes[name], self.tables.get(name)
+        if name in self._whole_sizes:
+            return np.full(shape, _USUAL_SIZE)
         if wanted.dtype.kind == "f":
             made = np.asarray(random.random(shape))  # in the domain of Log and Sqrt, and of images
             return self.peaks.placed(name, made * 4 - 2) if self.peaks.is_far(name) else made
@@ -260,6 +266,10 @@ class InputMaker:
     @cached_property
     def peaks(self) -> Peaks:
         return Peaks(self._graph, self._weights)
+
+    @cached_property
+    def _whole_sizes(self) -> Collection[str]:
+        return whole_number_floats(self._graph)
 
     @cached_property
     def _sizing(self) -> set[str]:
