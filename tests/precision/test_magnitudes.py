@@ -19,6 +19,7 @@ CONSTANTS = {
     "one": f32(1),
     "two": f32(2),
     "first": np.array([1]),
+    "scores": np.arange(32, dtype=f32),
     "narrow": normal(4, 32) / 2,
     "layer": LAYER,
     "positive": abs(LAYER),
@@ -41,10 +42,10 @@ HAZARDS = {
         "a = Add(x, one) l = Log(a) n = MatMul(l, narrow)",
         AMOUNTS,
     ),
-    "an amount before a softmax": (
-        "int64[batch, 4] x",
-        "f = Cast<to = 1>(x) h = MatMul(f, narrow) n = Softmax(h)",
-        AMOUNTS.astype(np.int64),
+    "an amount in integers": (
+        "int64[batch, 32] x",
+        "f = Cast<to = 1>(x) h = MatMul(f, layer) n = Softmax(h)",
+        np.tile(AMOUNTS, 8).astype(np.int64),
     ),
     "a scaler": (ROWS, "c = Sub(x, centre) n = Mul(c, two)", PRESSURES),
     "a batch norm": (ROWS, "n = BatchNormalization(x, gain, gain, centre, gain)", PRESSURES),
@@ -57,18 +58,18 @@ HAZARDS = {
         np.tile(AMOUNTS, 8),
     ),
     "a timestep": (
-        "int64[batch, 1] x",
-        "f = Cast<to = 1>(x) a = MatMul(f, pitches) n = Sin(a)",
-        np.array([[999], [981]]),
+        "float[batch, 1] x",
+        "a = MatMul(x, pitches) n = Sin(a)",
+        f32([[999], [981]]),
     ),
     "the sine of an activation": (
         ROWS,
-        "t = Sign(x) a = Mul(t, centre) b = Div(a, two) c = Add(b, pitches) n = Cos(c)",
+        "t = Sign(x) a = Mul(t, centre) b = Mul(a, two) c = Add(b, pitches) n = Sin(c)",
         PRESSURES,
     ),
     "the log of a probability": (
         ROWS,
-        "t = Sign(x) h = MatMul(t, positive) d = Mul(h, h) m = Neg(d) p = Softmax(m) n = Log(p)",
+        "t = Sign(x) m = Mul(t, scores) p = Softmax(m) l = Log(p) n = Neg(l)",
         PRESSURES,
     ),
     "16-bit sound": (
@@ -99,12 +100,6 @@ HAZARDS = {
         """g = Sigmoid(x) t = Tanh(x) s = Einsum<equation = "bti,btj->bij">(g, t)
         z = Shape(x) c = Gather(z, first) f = Cast<to = 1>(c) i = Reciprocal(f) n = Mul(s, i)""",
         LONG + 2,
-    ),
-    "a softmax over time": (
-        STEPS,
-        """t = Tanh(x) s = MatMul(t, positive) p = Softmax<axis = 1>(s) w = Mul(p, t)
-        n = ReduceSum(w, first)""",
-        LONG,
     ),
     "a total in a loop": (
         "float[time, 32] x",
@@ -189,6 +184,11 @@ def test_rows_of_padding_give_no_nan(conversion, declared, masking, given, halve
             ["MatMul", "Concat", "Transpose", "MatMul", "Div", "Softmax", "MatMul"],
         ),
         (
+            "float[batch, 1, time, 32] x",
+            "h = MatMul(x, layer) r = Relu(h) p = Softmax<axis = 2>(r) y = Softmax(r)",
+            ["MatMul", "Relu", "Softmax"],
+        ),
+        (
             "float[batch, 1, time, 32] x, int64[batch, 1, 1, time] counts, int64[n, 1] places",
             """h = MatMul(x, layer) ends = CumSum(counts, last) starts = Sub(ends, counts)
             a = Less(places, ends) b = GreaterOrEqual(places, starts) both = And(a, b)
@@ -196,9 +196,14 @@ def test_rows_of_padding_give_no_nan(conversion, declared, masking, given, halve
             ["MatMul"] * 3,
         ),
     ],
-    ids=["pixels", "attention with a cache", "an alignment by durations"],
+    ids=[
+        "pixels",
+        "attention with a cache",
+        "a softmax, but not over time",
+        "an alignment by durations",
+    ],
 )
-def test_what_is_safe_is_converted_whole(conversion, inputs, body, halved):
+def test_what_is_safe_is_converted(conversion, inputs, body, halved):
     text = f"g ({inputs}) => (float[?, ?, ?, ?] y) <int64 last = {{-1}}> {{ {body} }}"
     conversion.put(text_model(text, kernel=normal(3, 3, 1, 1), layer=LAYER)).convert("fp16")
     assert conversion.fp16_operators() == halved

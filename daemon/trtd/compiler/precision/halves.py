@@ -29,6 +29,9 @@ class Half:
         outside: Array = np.isfinite(values) & (np.abs(values) > self.largest)
         return outside
 
+    def holds(self, values: Array) -> bool:
+        return peak(values) <= self.largest or not self.too_large(values).any()
+
     def round(self, values: Array) -> Array:
         if values.size == 1 and values.item():
             # An epsilon that guards a division must not become zero.

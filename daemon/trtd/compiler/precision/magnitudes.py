@@ -48,6 +48,7 @@ _SENSITIVE = _EXPONENTIALS | {"Acos", "Asin", "Atanh", "Cos", "Log", "Mod", "Rec
 _STEPS = frozenset({"Ceil", "Floor", "Round"})
 _AFTER_A_LAYER = MOVING | SCALING | {"Abs", "Clip", "Max", "Pow", "ReduceMean", "ReduceSum", "Sqrt"}
 _ADDING = ("Add", "Identity", "Sub")
+# The positions of the inputs that an operator adds or subtracts.
 _OFFSETS = {"Add": (0, 1), "Sub": (0, 1), "Conv": (2,), "Gemm": (2,), "BatchNormalization": (3,)}
 _FEW_ROUNDS = 256
 _MASK_BELOW = -1e4
@@ -102,6 +103,7 @@ class Magnitudes:
             self._of[value] = Magnitude.ORDINARY if is_flag else made
 
     def _layer(self, node: ir.Node, read: Magnitude) -> tuple[Magnitude, bool]:
+        """The magnitude of its result, and whether it stays in fp32."""
         if read < Magnitude.RAW or (read is Magnitude.RAW and self._is_plain(node)):
             return Magnitude.ORDINARY, False
         if read is Magnitude.GROWING:
@@ -124,8 +126,8 @@ class Magnitudes:
         is_clipped = operator == "Clip" and len(numbers) == 2 and max(map(peak, numbers)) <= _BOUND
         if operator in _LOGARITHMS or is_clipped:
             return min(read, Magnitude.EXACT)
-        if operator not in ("Clip", "Div", "Min", "Pow") and any(
-            self._half.too_large(each).any() for each in numbers
+        if operator not in ("Clip", "Div", "Min", "Pow") and not all(
+            map(self._half.holds, numbers)
         ):
             return max(read, Magnitude.LARGE)
         if operator == "Mul" and any(each.size and each.max() <= _MASK_BELOW for each in numbers):
@@ -196,14 +198,16 @@ class Magnitudes:
             return False
         if (weights := self._constants.get(layer.inputs[1]) if layer.inputs[1:] else None) is None:
             return True
-        offsets = (node.inputs[at] for node in (layer, *after) for at in _offsets(node))
-        if any(
-            peak(array(self._constants[x])) > _LARGE_OFFSET for x in offsets if x in self._constants
-        ):
+        if any(map(self._has_large_offset, (layer, *after))):
             return False
         # An image's first layer does much of the work, and its pixels are exact in 16 bits.
         is_cheap = element_count(weights) <= _SMALL_LAYER and len(weights.shape) < 4
         return not (is_cheap and is_compressed) and not _reads_large_values(layer, weights)
+
+    def _has_large_offset(self, node: ir.Node) -> bool:
+        added = (node.inputs[at] for at in _OFFSETS.get(node.op_type, ()) if at < len(node.inputs))
+        tensors = (self._constants[each] for each in added if each in self._constants)
+        return any(peak(array(each)) > _LARGE_OFFSET for each in tensors)
 
     def _control_flow(self, node: ir.Node) -> None:
         self._data.update(node.outputs)
@@ -232,11 +236,6 @@ class Magnitudes:
             if after.producer() in nodes and any(n.op_type != "Identity" for n in nodes):
                 found.add(after)
         return found
-
-
-def _offsets(node: ir.Node) -> tuple[int, ...]:
-    """The positions of the inputs that it adds or subtracts."""
-    return tuple(at for at in _OFFSETS.get(node.op_type, ()) if at < len(node.inputs))
 
 
 def _reads_large_values(layer: ir.Node, weights: ir.TensorProtocol) -> bool:

@@ -171,6 +171,6 @@ class Planner:
             return True
         values = array(self._constants[node.inputs[index]])
         is_factor = node.op_type in _PRODUCTS and index < 2
-        if 0 < (largest := peak(values)) < self._half.vanishing and is_factor:
+        if is_factor and 0 < peak(values) < self._half.vanishing:
             return False
-        return largest <= self._half.largest or not self._half.too_large(values).any()
+        return self._half.holds(values)
