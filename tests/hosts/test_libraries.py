@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import venv
 
 import pytest
 
-from tests.harness.models import scale_model
+from tests.harness.models import scale_model, split_weights
+from tests.harness.site import sha256
 from tests.standins.installed import NEW_RTX, OLD_RTX, oldest_python, rtx_wheels
 from trtd.base.disk import RACY_SECONDS
 
@@ -58,6 +60,57 @@ def test_a_pip_upgrade_rebuilds_all_but_what_a_second_target_built_ahead(
     pip_install(OLD_RTX)
     site.eventually(lambda: versions() == {OLD_RTX})
     assert ([site.entry(name) for name in models], site.builds_started) == (before, 6)
+
+
+def test_what_is_served_survives_a_pip_upgrade_whatever_the_models_folder_holds(
+    site, pip_install, tmp_path
+):
+    def serving():
+        found = {name: site.manifest(name)["recipe"] for name in first}
+        versions = {name: header_version(site.engine(name)) for name in first}
+        return {name: (recipe["model"], versions[name]) for name, recipe in found.items()}
+
+    graph, weights = split_weights(scale_model(5), "gone.data")
+    first = {"pinned": scale_model(1), "held": scale_model(2), "failed": scale_model(3)}
+    first |= {"later": scale_model(4), "gone": graph}
+    pip_install(OLD_RTX)
+    site.configure(
+        f'[targets.default]\npython = "{tmp_path}/serving/bin/python"\n'
+        '[build]\non_interface_change = "hold"'
+    )
+    site.drop("gone.data", weights)
+    site.drop("held.toml", "[profiles.default]\nbatch = [1, 2, 3]")
+    for name, model in first.items():
+        site.drop(f"{name}.onnx", model)
+    site.start().wait()
+    for name in ("pinned", "later"):
+        site.drop(f"{name}.onnx", scale_model(9))
+    site.wait()
+    site.trtd("rollback", "pinned")
+    site.drop("held.toml", "[profiles.default]\nbatch = 1")
+    site.drop("held.onnx", scale_model(2, ("batch", 32)))
+    site.drop("failed.onnx", b"not a model")
+    for name in ("gone.onnx", "gone.data"):
+        (site.models / name).unlink()
+    site.until("held", held=True)
+    site.stop()
+    ranges = site.manifest("held")["inputs"]
+
+    pip_install(NEW_RTX)
+    plan = json.loads(site.trtd("run", "--once", "--dry-run", "--json", expect=1).stdout)["steps"]
+    site.start().wait("--usable")
+    site.until("gone", loadable=True)
+    moved = site.trtd("rollback", "later").stdout
+
+    assert serving() == {name: (sha256(model), NEW_RTX) for name, model in first.items()}
+    assert f"built again since its engine was built with tensorrt-rtx {OLD_RTX}" in moved
+    assert site.manifest("held")["inputs"] == ranges
+    assert site.until("held", held=True)["loadable"]
+    assert (site.row("pinned")["state"], site.row("failed")["state"]) == ("pinned", "failed")
+    assert all(site.engine(name).stat().st_mode & 0o004 for name in first), "consumers may read it"
+    rebuilt = {step["model"] for step in plan if re.match("the (pinned|served)", step["reason"])}
+    assert rebuilt == {"pinned", "held", "failed", "gone"}
+    assert [step["model"] for step in plan if step["action"] == "retire"] == ["gone"]
 
 
 def test_a_changed_library_is_noticed_within_a_rescan_and_makes_usable_wait(site, host, classic):

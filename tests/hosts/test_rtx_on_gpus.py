@@ -148,11 +148,26 @@ def test_a_rollback_runs_an_engine_that_has_not_run_here(site, host, rtx):
 
     host.set(gpus=[L4])
     rtx.misbehave(fail_compilation=True)
-    assert "its pinned entry fails on this host" in site.trtd("audit", expect=1).stderr
+    site.trtd("audit", expect=None)
+    assert "it is pinned to version" in site.until("a", state="failed", loadable=False)["error"]
     rtx.misbehave()
     site.trtd("unpin", "a")
     site.until("a", state="ready")
     assert "fails on this host" in site.trtd("rollback", "a", expect=1).stderr
+
+
+def test_a_rolled_back_engine_is_compared_before_it_is_published(site, host, rtx):
+    host.set(gpus=[])
+    for scale in (2, 3):
+        site.drop("a.onnx", scale_model(scale))
+        site.once()
+    host.set(gpus=[A100])
+    site.start().until("a", state="ready")
+    serving = site.entry("a")
+
+    rtx.misbehave(wrong_outputs=True)
+    site.trtd("rollback", "a", expect=1)
+    assert site.entry("a") == serving
 
 
 def test_an_engine_of_an_earlier_driver_is_tested_before_it_returns(site, host, rtx):

@@ -1,5 +1,6 @@
 """Disks that are small, full or read-only, and the store's size with no daemon."""
 
+import shutil
 import signal
 
 from tests.harness.models import scale_model
@@ -67,6 +68,7 @@ def test_rollback_says_so_if_the_history_could_not_be_opened_for_lack_of_space(s
     inside = on_small_disk(site, namespace, "state")
     publish(site.start(prefix=inside.prefix), 1, 2)
     site.stop()
+    shutil.rmtree(site.engines / ".store/sources")  # As an earlier release leaves it.
     fill(ballast := site.state / "ballast")
     site.start(prefix=inside.prefix)
 

@@ -89,20 +89,24 @@ def test_a_pin_survives_new_drops_restarts_and_the_loss_of_the_database(site):
 
     site.stop()
     shutil.rmtree(site.state)
-    publish(site.start(), 4)
+    site.start().wait()
+    assert "trtd unpin" in site.trtd("rebuild", "a", expect=1).stderr
+    site.drop("a.onnx", scale_model(4))
+    site.wait(expect=1)
     row = site.row("a")
     assert (row["state"], row["serving"], serves(site, "a", 1)) == ("pinned", "stale", True)
     site.trtd("path", "a")
-    site.trtd("status", "--check")
-    assert "trtd unpin" in site.trtd("rebuild", "a", expect=1).stderr
 
     site.trtd("unpin", "a")
     site.wait()
     assert serves(site, "a", 4)
 
 
-def test_rollback_refuses_an_engine_that_this_host_cannot_load_unless_forced(site):
+def test_rollback_refuses_an_engine_that_it_can_neither_load_nor_build_unless_forced(site):
     publish(site.start(), 1)
+    (source,) = site.engines.glob(".store/sources/*.model")
+    publish(site, 2)
+    shutil.rmtree(source)
     site.configure('[targets.default]\nbackend = "onnxruntime"')
     site.trtd("reload")
     site.wait()

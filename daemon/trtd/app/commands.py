@@ -11,7 +11,7 @@ from trtd.base.logs import log
 from trtd.builds.queue import Queue
 from trtd.control import messages
 from trtd.controller.audit import Auditor
-from trtd.controller.decide import Build, Check, LoadTest, Publish
+from trtd.controller.decide import Build, Check, Fail, LoadTest, Publish
 from trtd.controller.desired import Unread
 from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
@@ -24,6 +24,7 @@ from trtd.controller.slot_table import ForcedRebuild, SlotState, SlotTable
 from trtd.sources.poller import SourcePoller
 from trtd.status.report import Report
 from trtd.status.selection import select
+from trtd.status.versions import summarise
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
 from trtd.store.records import LearnedProfiles
@@ -70,16 +71,19 @@ class Commands:
             case messages.Audit():
                 await self.sources.poll_all()
                 await self.auditor.audit(request.deep)
-                await self._until(lambda s: not isinstance(s.action, LoadTest) and _is_read(s))
+                await self._until(lambda s: not _is_doing(s, LoadTest) and _is_read(s))
                 return await self._report(list(self.table))
             case messages.Rebuild():
                 return await self._changed(await self._rebuild(request))
             case messages.Cancel():
                 return await self._changed(self._cancel(request.selection))
             case messages.Rollback():
-                return await self._changed(await self._rollback(request))
+                return await self._rollback(request)
             case messages.Unpin():
-                return await self._changed(self._unpin(request.selection))
+                return await self._unpin(request.selection)
+            case messages.History():
+                versions = self.rollback.ledger.by_model.get(request.model)
+                return summarise(versions, request.target) if versions else []
             case messages.Accept():
                 return await self._changed(await self.accept(request))
             case messages.Pause():
@@ -158,12 +162,17 @@ class Commands:
             if state.row and not state.row.retiring
             if request.only in (None, state.row.state, state.row.serving)
         ]
-        if pinned := [state for state in chosen if state.record.pin]:
+        # What a slot must go on serving is built again only if it has no engine that works.
+        owed = [s.served for s in chosen if s.served and isinstance(s.served.action, Fail)]
+        owed = [served for served in owed if served.source]
+        resting = [s for s in chosen if s.record.pin and not isinstance(s.action, Fail)]
+        if pinned := [state for state in resting if state.served not in owed]:
             if request.selection.selectors:
                 label = pinned[0].slot.label
                 raise TrtdError(f"{label} is pinned. Run `trtd unpin {label}` first.")
             chosen = [state for state in chosen if state not in pinned]
-        for state in _with_pieces(chosen):
+        following = [state for state in chosen if state not in resting]
+        for state in _with_pieces([*following, *owed]):
             self.reconciler.shape_jobs.retry(state.slot)
             state.cancelled = None
             if spec := state.spec:
@@ -177,9 +186,10 @@ class Commands:
         chosen = [
             state
             for state in self.select(selection)
-            if self.reconciler.shape_jobs.cancel(state.slot) or self._has_work(state)
+            if self.reconciler.shape_jobs.cancel(state.slot)
+            or any(map(self._has_work, state.lanes))
         ]
-        for state in _with_pieces(chosen):
+        for state in _with_pieces([lane for each in chosen for lane in each.lanes]):
             if state.spec and self._has_work(state):
                 state.cancelled, state.forced = state.spec.key, None
         for state in chosen:  # While a model waits to be cut again, it lists no pieces.
@@ -196,22 +206,29 @@ class Commands:
         at_work = bool(waiting) or isinstance(state.action, Build | Check)
         return at_work or any(map(self._has_work, state.pieces))
 
-    async def _rollback(self, request: messages.Rollback) -> list[SlotState]:
+    async def _rollback(self, request: messages.Rollback) -> messages.Moves:
+        """Answers before any build that it needs has ended."""
         await in_thread(self.rollback.history.recover)
         chosen = self.select(request.selection)
+        await self._changed(chosen)
         await self._until(lambda state: not state.publishing, chosen)
-        chosen = self.rollback.pin_earlier(chosen, request.force)
-        for state in chosen:
-            self.dirty.mark(state.slot.model)
-        await self._until(lambda state: not isinstance(state.action, LoadTest | Publish), chosen)
-        return chosen
+        destinations = self.rollback.plan(chosen, request.to, request.force)
+        if not request.dry_run:
+            self.rollback.carry_out(destinations)
+            await self._changed(chosen)
+            await self.collector.keeper.save_all()
+        return messages.Moves([each.as_move() for each in destinations])
 
-    def _unpin(self, selection: messages.Selection) -> list[SlotState]:
-        pinned = [state for state in self.select(selection) if state.record.pin]
+    async def _unpin(self, selection: messages.Selection) -> messages.Unpinned:
+        pinned, rejected = [state for state in self.select(selection) if state.record.pin], {}
+        await self._until(lambda state: not state.publishing, pinned)
         for state in pinned:
-            self.rollback.set_pin(state, None)
+            if version := self.rollback.unpin(state):
+                rejected[state.slot.model] = version.id
             log.info("unpinned", slot=str(state.slot))
-        return pinned
+        await self._changed(pinned)
+        await self.collector.keeper.save_all()
+        return messages.Unpinned(len(pinned), rejected)
 
     def _pause(self, paused: bool) -> None:
         marker = self.layout.paused
@@ -226,6 +243,10 @@ class Commands:
 
 def _with_pieces(states: list[SlotState]) -> list[SlotState]:
     return [*states, *(piece for state in states for piece in state.pieces)]
+
+
+def _is_doing(state: SlotState, step: type) -> bool:
+    return any(isinstance(lane.action, step) for lane in state.lanes)
 
 
 def _is_read(state: SlotState) -> bool:

@@ -91,4 +91,5 @@ class Daemon:
         await self.metrics.close()
         await self.resync.close()
         if self.commands.started.is_set():
+            await self.collector.keeper.save_all()
             await self.reporter.save()

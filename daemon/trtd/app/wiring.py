@@ -23,6 +23,8 @@ from trtd.controller.failures import Failures
 from trtd.controller.garbage_collector import GarbageCollector
 from trtd.controller.holds import Holds
 from trtd.controller.jobs import BuildHere, Jobs
+from trtd.controller.keeper import Keeper
+from trtd.controller.ledger import Ledger
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.observer import Observer
 from trtd.controller.on_demand import OnDemand
@@ -36,6 +38,7 @@ from trtd.controller.recorder import EventRecorder
 from trtd.controller.reporter import Reporter
 from trtd.controller.rollback import Rollback
 from trtd.controller.rows import RowBuilder
+from trtd.controller.served import ServedVersions
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.subscriber import LazySubscriber, Subscriber
@@ -48,6 +51,8 @@ from trtd.store.history import History
 from trtd.store.layout import Layout
 from trtd.store.locks import Locks
 from trtd.store.records import LearnedProfiles
+from trtd.store.sources import Sources
+from trtd.store.versions import VersionRecords
 from trtd.watch.catalogue import Catalogue
 
 
@@ -67,6 +72,10 @@ def wire_daemon(
     catalogue = Catalogue(initial, history, tasks, dirty.mark)
     learned, recorder = LearnedProfiles(records), EventRecorder(history)
     failures, load_tests = Failures(history, initial.workers.timeout), LoadTests(entries, pipeline)
+    kept = Sources(layout)
+    builds.runner.offer_copies_to(kept)
+    ledger = Ledger(config, table, entries, history, VersionRecords(layout).all())
+    keeper = Keeper(layout, ledger, kept, table, catalogue, locks, dirty.mark)
 
     def host_changed() -> None:
         recorder.probed(prober.targets)
@@ -103,6 +112,7 @@ def wire_daemon(
     sources = SourcePoller(config, catalogue, tasks, report_due.set, once)
     subscribers: list[Subscriber] = [
         sources,
+        keeper,
         exports,
         _lazily(lambda: config().hooks.on_publish, "trtd.exports.hooks.hook:PublishHook", *view),
         _lazily(lambda: config().hooks.on_failure, "trtd.exports.hooks.hook:FailureHook", *view),
@@ -118,25 +128,39 @@ def wire_daemon(
 
     # The reconcile loop.
     observer = Observer(config, entries, prober, load_tests, failures, heeds_window=not once)
-    pieces = PiecePlanner(catalogue, table, prober, learned, entries, observer)
-    on_end = OutcomeHandler(dirty, table, catalogue, pieces, tasks, host_failed_a_job).step_ended
+    pieces = PiecePlanner(table, prober, learned, entries, observer)
+    outcomes = OutcomeHandler(dirty, table, catalogue, pieces, keeper, tasks, host_failed_a_job)
+    on_end = outcomes.step_ended
     trials = Trials(config, builds.runner)
     jobs = Jobs(pipeline, queue, load_tests, trials, failures, recorder, tasks, on_end, obtain)
     planner, rows = Planner(catalogue, table, prober, learned, failures), RowBuilder(layout, prober)
-    publisher = Publisher(layout, entries, table, prober, failures, recorder, tasks, on_end, locks)
+    publisher = Publisher(
+        layout, entries, table, prober, failures, recorder, tasks, on_end, locks, keeper
+    )
     shape_jobs = ShapeJobs(builds.analyser, planner, failures, dirty, tasks)
+    holds = Holds(table, trials, ledger)
+    served = ServedVersions(config, table, ledger, kept, entries, prober, observer, queue)
     reconciler = Reconciler(
-        dirty, table, catalogue, planner, pieces, observer, Holds(table, trials), rows, jobs,
+        dirty, table, catalogue, planner, pieces, observer, holds, ledger, served, rows, jobs,
         shape_jobs, publisher, failures, recorder, scope=() if once else None,
     )  # fmt: skip
 
     # What runs beside it.
     auditor = Auditor(
-        reconciler, dirty, table, catalogue, prober, entries, load_tests, history, report_due.set
+        reconciler,
+        dirty,
+        table,
+        catalogue,
+        prober,
+        entries,
+        load_tests,
+        history,
+        keeper,
+        report_due.set,
     )
     collector = GarbageCollector(
         config, layout, entries, records, dirty, table, catalogue, learned, recorder, locks,
-        room_made,
+        keeper, room_made,
     )  # fmt: skip
     reporter = Reporter(
         config, layout, table, catalogue, prober, queue, jobs, recorder, auditor, collector, locks
@@ -159,7 +183,7 @@ def wire_daemon(
         origin, config, builds, failures, dirty, catalogue, schedule, metrics, resync, subscribers,
         report_due.set,
     )  # fmt: skip
-    rollback = Rollback(table, entries, history, prober, learned, load_tests)
+    rollback = Rollback(table, entries, history, prober, learned, load_tests, ledger, kept)
     on_demand = OnDemand(dirty, table, catalogue, prober, learned)
     commands: Commands = Commands(
         layout, entries, queue, dirty, table, catalogue, failures, learned, reconciler, auditor,

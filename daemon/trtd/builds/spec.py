@@ -53,6 +53,7 @@ class BuildSpec:
     proof_data: SourceFile | None = None
     min_cosine: float | None = None
     admission: Admission = Admission()  # noqa: RUF009  (frozen)
+    build: BuildConfig = BuildConfig()  # noqa: RUF009  (as written)
 
     @property
     def backend(self) -> Backend:
@@ -166,10 +167,20 @@ def make_piece_spec(
     tools: ToolVersions,
 ) -> BuildSpec | Unbuildable | HostNotReady:
     """`cut` and `build` are the recipe and the settings of the model that the piece is from."""
-    build = partitions.for_piece(build, cut)
+    return spec_with_ranges(label, piece, resolved, partitions.for_piece(build, cut), target, tools)
+
+
+def spec_with_ranges(
+    label: str,
+    model: SourceModel,
+    resolved: Resolved,
+    build: BuildConfig,
+    target: Target,
+    tools: ToolVersions,
+) -> BuildSpec | Unbuildable | HostNotReady:
     try:
         return _host_not_ready(build, target, tools) or _spec(
-            label, piece, Fit(resolved), build, target, tools
+            label, model, Fit(resolved), build, target, tools
         )
     except ModelError as error:
         return Unbuildable(f"{label}: {error}")
@@ -257,4 +268,5 @@ def _spec(
         fit.awaits_proof,
         proof_data=model.data[path] if (path := samples or calibration) else None,
         min_cosine=build.verify.min_cosine if build.verify else None,
+        build=build,
     )

@@ -22,6 +22,7 @@ from trtd.config.loader import Origin
 from trtd.config.schema import Config
 from trtd.control.messages import Accept, Collect, Collected, Selection
 from trtd.controller.decide import Action, Build, Check, Fail, Hold, LoadTest, Publish, Trial, Wait
+from trtd.controller.desired import Removed
 from trtd.controller.slot_table import SlotState
 from trtd.models.copies import Copy
 from trtd.models.discovery import find_models, no_models
@@ -162,11 +163,12 @@ async def dry_run(config: Config, selectors: Sequence[str], as_json: bool) -> in
         click.echo(f"{'fetch':8}{source.name}: {source.url}")
     if not steps and not unfetched:
         raise TrtdError(no_models(config, find_models(config)))
-    chosen = sorted(select(steps, selectors, None)) if steps else []
-    is_ok = not any(isinstance(steps[slot][0], Fail | Wait) for slot in chosen)
+    slots = select({step.slot for step in steps}, selectors, None) if steps else set()
+    chosen = sorted((step for step in steps if step.slot in slots), key=lambda step: step.slot)
+    is_ok = not any(isinstance(step.action, Fail | Wait) for step in chosen)
     listed = []
-    for slot in chosen:
-        verb, why = _describe(*steps[slot])
+    for slot, action, stale in chosen:
+        verb, why = _describe(action, stale)
         listed.append(
             slot._asdict()
             | {"profile": slot.profile or None, "action": verb, "reason": why or None}
@@ -179,8 +181,10 @@ async def dry_run(config: Config, selectors: Sequence[str], as_json: bool) -> in
     return 0 if is_ok else 1
 
 
-def _describe(action: Action, stale: str | None) -> tuple[str, str]:
+def _describe(action: Action | Removed, stale: str | None) -> tuple[str, str]:
     match action:
+        case Removed():
+            return "retire", stale or ""
         case Build():
             return "build", stale or ""
         case Publish():
@@ -194,4 +198,4 @@ def _describe(action: Action, stale: str | None) -> tuple[str, str]:
         case Wait():
             return "wait", action.reason
         case _:
-            return "keep", ""
+            return "keep", stale or ""

@@ -109,42 +109,6 @@ def reload(config_file: str | None) -> None:
 
 
 @click.command()
-@required_selectors
-@click.option("--force", is_flag=True, help="Even if this host cannot load the earlier engine.")
-@target_option
-@config_option
-def rollback(
-    selectors: tuple[str, ...], force: bool, target: str | None, config_file: str | None
-) -> None:
-    """Publish the engine that was published before, and pin it. Again goes further back.
-
-    \b
-    Example:
-      trtd rollback vision/resnet50
-    """
-    report = _tell(config_file, messages.Rollback(Selection(selectors, target), force))
-    if unpinned := [row for row in report.engines if row.state != "pinned"]:
-        display.show_rows(unpinned)
-        sys.exit(1)
-    _say(f"Rolled back and pinned {plural(len(report.engines), 'slot')}. `trtd unpin` lets go.")
-
-
-@click.command()
-@required_selectors
-@target_option
-@config_option
-def unpin(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
-    """Let pinned slots follow their models again.
-
-    \b
-    Example:
-      trtd unpin vision/resnet50
-    """
-    report = _tell(config_file, messages.Unpin(Selection(selectors, target)))
-    _say(f"Unpinned {plural(len(report.engines), 'slot')}.")
-
-
-@click.command()
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @click.option("--retire", is_flag=True, help="Retire the slots of removed models now.")
 @config_option

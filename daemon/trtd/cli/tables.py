@@ -98,7 +98,7 @@ def _details(row: Row, width: int, with_notes: bool) -> list[str]:
     lines = [_progress(row.progress, width)] if row.progress else []
     unloadable = "this host cannot load it" if row.path and row.loadable is False else None
     lines += paragraph("; ".join(filter(None, (row.reason, unloadable))), width, "")
-    if row.state == "pinned":
+    if row.state == "pinned" and not row.kept_back:
         lines += paragraph("rolled back; `trtd unpin` lets it follow its model again", width, "dim")
     lines += paragraph(row.error or "", width, "red")
     if with_notes and (share := row.engine_weight_share) is not None:

@@ -53,9 +53,13 @@ class Goal:
     def is_hopeless(self, row: Row) -> bool:
         if self.has_engine(row):
             return row.detail.export.is_refused
+        if row.detail.busy:
+            return False
         # An engine that is only not known to load may become ready when a failed probe recovers.
         cannot_load = row.state in ("pinned", "ready") and row.loadable is False
-        return row.state == "failed" or row.held or cannot_load
+        is_behind = (row.kept_back or bool(row.error)) and row.is_at_rest
+        is_behind = is_behind and not (self.usable and row.loadable is None)
+        return row.state == "failed" or row.held or cannot_load or is_behind
 
     def export_problems(self, rows: Collection[Row]) -> list[str]:
         problems = (_export_problem(row) for row in rows if self.exported)

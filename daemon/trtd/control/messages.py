@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 LARGEST_REQUEST = 1 << 20
 SOCKET = "control.sock"
-VERSION = 3  # Raise it when a request or an answer changes.
+VERSION = 4  # Raise it when a request or an answer changes.
 
 
 class Selection(Struct, frozen=True):
@@ -48,6 +48,13 @@ class Reload(Struct, tag=True):
 class Rollback(Struct, tag=True):
     selection: Selection
     force: bool = False
+    to: str | None = None
+    dry_run: bool = False
+
+
+class History(Struct, tag=True):
+    model: str
+    target: str | None = None
 
 
 class Unpin(Struct, tag=True):
@@ -92,6 +99,7 @@ Request = (
     | Pause
     | Reload
     | Rollback
+    | History
     | Unpin
     | Accept
     | Collect
@@ -118,6 +126,25 @@ class ShapeReply(Struct, frozen=True):
     source: str | None = None  # The model's file, to run from meanwhile.
     version: str = ""  # Changes when that model does.
     io_precision: str | None = None  # Its engines have it, and that file does not.
+
+
+class Move(Struct, frozen=True):
+    """What a rollback does with one slot."""
+
+    slot: tuple[str, ...]
+    leaves: tuple[str, str | None] | None  # A version, and its label.
+    takes: tuple[str, str | None]
+    rebuild: str | None  # Why its engine is built again.
+    is_forgotten: bool  # It was learned since.
+
+
+class Moves(Struct, frozen=True):
+    moves: list[Move]
+
+
+class Unpinned(Struct, frozen=True):
+    slots: int
+    rejected: dict[str, str]  # By model: a rejected version that its slots now follow.
 
 
 class Collected(Struct, frozen=True):

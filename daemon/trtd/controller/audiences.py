@@ -10,6 +10,7 @@ from pathlib import Path
 from trtd.base import audience
 from trtd.base.audience import PRIVATE, Audience
 from trtd.base.logs import log
+from trtd.controller.ledger import Ledger
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.results import ReadResult
 from trtd.store.entries import Entries, Entry
@@ -28,8 +29,14 @@ class Audiences:
     """
 
     def __init__(
-        self, layout: Layout, entries: Entries, table: SlotTable, catalogue: Catalogue
+        self,
+        layout: Layout,
+        entries: Entries,
+        table: SlotTable,
+        catalogue: Catalogue,
+        ledger: Ledger,
     ) -> None:
+        self._ledger = ledger
         self._layout = layout
         self._entries = entries
         self._table = table
@@ -74,12 +81,20 @@ class Audiences:
 
     def open_for(self, state: SlotState, entry: Entry) -> None:
         """Before it is published in this slot. Its pieces must be readable by then too."""
+        name = state.slot.owner
+        # It was built again from a kept source, whose files are no longer to be seen.
+        earlier = self._ledger.audience_of(name, entry.manifest.recipe) if state.source else None
+        if earlier and name not in (grants := self._grants_on(entry.id)):
+            grants[_AT_FIRST] = earlier
         self._note_grant(state, entry.id, entry)
-        self._apply(entry.id, state.slot.owner)
+        self._apply(entry.id, name)
         for piece in state.pieces:
             if piece.entry:
                 self._note_grant(piece, piece.entry.id, piece.entry, entry)
                 self._apply(piece.entry.id)
+        if earlier and not self._present(name):
+            for id in (entry.id, *(piece.entry.id for piece in state.pieces if piece.entry)):
+                self._give(id, state.audience or earlier)
 
     def note_in(self, state: SlotState) -> None:
         """A slot's exports are no more open than its own model, even if its entry is shared."""
@@ -133,19 +148,22 @@ class Audiences:
             if not allowed:
                 self._given[id] = self._entries.audience(id)
             elif self._given.get(id) != (wanted := audience.widest(allowed)) or arriving:
-                self._entries.set_audience(id, wanted)
-                with _logged(path := self._layout.log(id.partition("/")[0])):
-                    audience.limit(path, wanted)
-                self._given[id] = wanted
+                self._give(id, wanted)
         except FileNotFoundError:  # It was evicted.
             self._given.pop(id, None)
             for name in self._grants.pop(id):
                 self._granted.get(name, set()).discard(id)
 
+    def _give(self, id: str, wanted: Audience) -> None:
+        self._entries.set_audience(id, wanted)
+        with _logged(path := self._layout.log(id.partition("/")[0])):
+            audience.limit(path, wanted)
+        self._given[id] = wanted
+
     def _holds(self, name: str, id: str) -> bool:
         return any(
             (state.published and state.published.id == id)
-            or (state.publishing and state.candidate == id)
+            or (state.publishing and any(lane.candidate == id for lane in state.lanes))
             for state in self._states(name)
         )
 

@@ -11,6 +11,7 @@ from trtd.builds.job_status import JobStatus, Priority
 from trtd.builds.runner import Job
 from trtd.builds.spec import BuildSpec
 from trtd.controller.dirty import DirtyModels
+from trtd.controller.keeper import Keeper
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.reconciler import Reconciler
 from trtd.controller.slot_table import SlotTable
@@ -35,6 +36,7 @@ class Auditor:
     entries: Entries
     load_tests: LoadTests
     history: History
+    keeper: Keeper
     on_change: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -81,7 +83,9 @@ class Auditor:
         published: dict[str, tuple[Entry, BuildSpec | None]] = {}
         for state in self.table.everything():
             if state.entry and not published.get(state.entry.id, (None, None))[1]:
-                published[state.entry.id] = (state.entry, state.spec)
+                published[state.entry.id] = (state.entry, state.lanes[-1].spec or state.spec)
+        for state in {tuple(self.keeper.owed_to(each)): each for each in self.table}.values():
+            await self.keeper.verify(state)
         for entry, spec in published.values():
             try:
                 found = await self._verify(entry, spec)

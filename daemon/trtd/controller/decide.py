@@ -33,6 +33,7 @@ class Observation:
     verdict: Verdict | None = None  # Of the accuracy gate, on the candidate.
     load_test_due: bool = False  # Of the pin, if there is one, or else of the candidate.
     pin_fault: str | None = None  # What it did when it was run on this host.
+    has_served: bool = False  # The candidate's very graph has, so only this host can fault it.
     settles_at: float = 0.0
     cancelled: bool = False
     window: str | None = None  # Set while builds of this slot must wait for the window.
@@ -54,7 +55,7 @@ class Check:
 class LoadTest:
     id: str
     entry: Entry
-    is_pin: bool = False  # Its model may be gone, so it can be neither compared nor built again.
+    is_pin: bool = False  # Its source is not kept, so it can be neither compared nor built again.
     is_published: bool = False
 
 
@@ -82,6 +83,11 @@ class Wait:
 @dataclass(frozen=True, kw_only=True)
 class Hold(Wait):
     held: Held
+
+
+@dataclass(frozen=True)
+class KeptBack(Wait):
+    """By a pin."""
 
 
 @dataclass(frozen=True)
@@ -193,8 +199,10 @@ def _next_step(spec: BuildSpec, observed: Observation) -> Action:
         return LoadTest(f"load {entry.id}", entry, is_published=entry == observed.published)
     if spec.gate and not observed.verdict:
         return Check(f"check {entry.id} {spec.gate.id}", entry)
-    if observed.verdict and observed.verdict.error:
-        return Fail(f"{spec.label}: {observed.verdict.error}")
+    if (verdict := observed.verdict) and verdict.error:
+        # A stricter gate is reported, but takes no answers away that consumers already get.
+        is_owed = observed.has_served and not verdict.fails_here and observed.published != entry
+        return _publish(entry, observed) if is_owed else Fail(f"{spec.label}: {verdict.error}")
     return NoOp() if observed.published == entry else _publish(entry, observed)
 
 

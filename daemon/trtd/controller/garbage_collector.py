@@ -1,10 +1,10 @@
 """Retires the slots of removed models, and keeps the store and the logs within bounds."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from trtd.base import disk, scratch
 from trtd.base.concurrency import Wakeup, in_thread
@@ -12,12 +12,13 @@ from trtd.base.errors import TrtdError
 from trtd.base.logs import log
 from trtd.config.schema import CurrentConfig
 from trtd.control.messages import Collected
-from trtd.controller.decide import Build, Fail
+from trtd.controller.absences import Absences
+from trtd.controller.decide import Build, Fail, NoOp
 from trtd.controller.desired import Removed
 from trtd.controller.dirty import DirtyModels
+from trtd.controller.keeper import Keeper
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
-from trtd.models.discovery import Listing, copied_models, is_under
 from trtd.store import eviction, slots
 from trtd.store.entries import Entries
 from trtd.store.eviction import remove_leftovers
@@ -60,14 +61,12 @@ class GarbageCollector:
     learned: LearnedProfiles
     recorder: EventRecorder
     locks: Locks
+    keeper: Keeper
     on_room_made: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.store_bytes = 0
-        self._mounts = self.records.mounts()
-        self._saved_downloaded = self.records.downloaded()
-        self._downloaded = self._saved_downloaded or copied_models(self.config())
-        self._listing: Listing | None = None
+        self.absences = Absences(self.config, self.records, self.catalogue)
         self._wakeup = Wakeup()
         self._collecting = asyncio.Lock()
         self._clock = Clock()
@@ -77,19 +76,16 @@ class GarbageCollector:
 
     def notify(self) -> None:
         """Called after every pass, so it must cost little however many slots there are."""
-        if self.catalogue.listing.mounts - self._mounts:  # It could be gone in a moment.
-            with contextlib.suppress(OSError):
-                self._track_mounts(forget=False)
-        if self._listing is not self.catalogue.listing:
-            self._listing = self.catalogue.listing
-            with contextlib.suppress(OSError):
-                self._track_downloaded(self._downloaded)
+        self.absences.notice()
         self._wakeup.set()
 
     def _has_work(self) -> bool:
         removed = [s.slot for s in self.table.everything() if isinstance(s.desired, Removed)]
         listing = self.catalogue.listing
-        on_disk = (disk.stamp(self.layout.entries), self._shortfall())
+        on_disk = (
+            *map(disk.stamp, (self.layout.entries, self.keeper.sources.folder)),
+            self._shortfall(),
+        )
         models = (listing.mounts, listing.has_local_models)
         seen = (self._in_use(), removed, models, on_disk, self.config())
         before, self._last_seen = self._last_seen, seen
@@ -106,28 +102,13 @@ class GarbageCollector:
                 self._due_at = time.monotonic() + RETRY
                 log.warning("cannot tidy the store", error=str(error))
 
-    def why_kept(self, state: SlotState) -> str | None:
-        """A model may only look removed, because its file system is not mounted."""
-        listing = self.catalogue.listing
-        if state.slot.owner in self._downloaded:
-            return None
-        if not listing.has_local_models:
-            return "models_dir is empty"
-        vanished = self._mounts - listing.mounts
-        # An alias does not say where its file was.
-        is_alias = any(o.name == state.slot.model for o in self.config().overrides)
-        folder = next((f for f in vanished if is_alias or is_under(state.slot.model, f)), None)
-        return folder and f'nothing is mounted on "{folder}"'
-
     async def collect(self, dry_run: bool = False, retire_now: bool = False) -> Collected:
         async with self._collecting:
             if not dry_run:
                 await in_thread(remove_leftovers, self.layout)
             self._require_locks()
             now, began = time.time(), time.monotonic()
-            with contextlib.suppress(OSError):  # A full disk must not stop the eviction.
-                self._track_mounts(forget=retire_now and not dry_run)
-                self._track_downloaded(self._downloaded.intersection(self.table.models()))
+            self.absences.review(self.table.models(), forget=retire_now and not dry_run)
             due = {
                 state: now if retire_now else self._retires_at(state, now)
                 for state in self._removed()
@@ -135,33 +116,47 @@ class GarbageCollector:
             retired = [state for state, at in due.items() if at and at <= now]
             for state in [] if dry_run else retired:
                 self._retire(state)
+            if not dry_run:
+                occupied = (s.slot.model for s in self.table if s not in retired)
+                self.keeper.ledger.keep_only({*occupied, *self.catalogue.models})
+                await self.keeper.save_all()
 
             stored = await in_thread(eviction.inventory, self.layout, self.entries)
             eviction.restart_future_graces(stored, self.entries, time.time())
             self._largest_entry = eviction.largest(stored)
+            sources = await in_thread(eviction.kept_sources, self.keeper.sources)
+            self.keeper.sources.touch(each.id for each in sources if each.used_at > time.time())
+            stored += sources
             # Until every model is read, an entry that looks unused may be about to be wanted.
             unsure = self.catalogue.is_catching_up or bool(self.dirty.models)
             kept = {entry.id for entry in stored} if unsure else self._in_use()
             # A build stores its entry some time before a slot takes it.
-            states = self.table.everything()
+            states = [lane for state in self.table.everything() for lane in state.lanes]
             building = {state.action.id for state in states if isinstance(state.action, Build)}
             kept |= {entry.id for entry in stored if entry.id.partition("/")[0] in building}
             shortfall, steady_since = self._shortfall(), self._clock.steady_since()
             limits = self.config().store
-            choice = eviction.choose(stored, kept, limits, time.time(), shortfall, steady_since)
-            evicted = choice.evict if dry_run else await self._evict(choice.evict)
+            reached = kept | self.keeper.reachable()
+            unreached = [each for each in sources if each.id not in reached]
+            rest = [each for each in stored if not each.is_source or each.id in reached]
+            lack = shortfall - sum(each.size for each in unreached)
+            choice = eviction.choose(rest, kept, limits, time.time(), max(lack, 0), steady_since)
+            evicted = [*unreached, *choice.evict]
+            evicted = evicted if dry_run else await self._evict(evicted)
             if evicted and shortfall and not dry_run:
                 self.on_room_made()
             freed = sum(entry.size for entry in evicted)
             size = sum(entry.size for entry in stored) - freed
             if not dry_run:
                 times = [choice.try_again_at, *(at for at in due.values() if at and at > now)]
-                at = min(filter(None, [*times, now + PAUSE if unsure else None]), default=None)
+                is_early = unsure or len(evicted) < len(unreached) + len(choice.evict)
+                at = min(filter(None, [*times, now + PAUSE if is_early else None]), default=None)
                 self._due_at = at and began + at - now
                 self.store_bytes = size
                 self._drop_leftovers({entry.id.partition("/")[0] for entry in stored})
             labels = sorted(str(state.slot) for state in retired if not state.slot.is_piece)
-            return Collected(labels, len(evicted), freed, size, limits.max_size)
+            engines = sum(not each.is_source for each in evicted)
+            return Collected(labels, engines, freed, size, limits.max_size)
 
     def _require_locks(self) -> None:
         if not self.locks.are_intact:
@@ -169,11 +164,13 @@ class GarbageCollector:
 
     def _shortfall(self) -> int:
         too_large = self.entries.too_large
-        sizes = (
+        sizes = [
             max(spec.model.size, s.entry.size if s.entry else 0, too_large.get(spec.key, 0))
-            for s in self.table.everything()
-            if (spec := s.spec) and not (s.candidate or s.record.pin or isinstance(s.action, Fail))
-        )
+            for state in self.table.everything()
+            for s in state.lanes
+            if (spec := s.spec) and not (s.candidate or s.pin or isinstance(s.action, Fail | NoOp))
+        ]
+        sizes += (size for size, _ in self.keeper.lacking.values())
         return eviction.shortfall(self.layout, max(sizes, default=0), self._largest_entry)
 
     def _removed(self) -> list[SlotState]:
@@ -189,7 +186,7 @@ class GarbageCollector:
         if state.desired.at_once:
             return now
         # The timer restarts after a hold, so that a folder being restored has time to fill.
-        since = None if self.why_kept(state) else min(state.record.removed_at or now, now)
+        since = None if self.absences.why_kept(state) else min(state.record.removed_at or now, now)
         self.table.try_to_record(state, removed_at=since)
         return since and max(since, self._clock.steady_since()) + self.config().watch.retire_after
 
@@ -203,34 +200,15 @@ class GarbageCollector:
         self.table.try_to_record(state, only_exported=False)
         self.dirty.mark(state.slot.model)
 
-    def _track_mounts(self, forget: bool) -> None:
-        listing = self.catalogue.listing
-        files = [found.file for found in listing.models.values()]
-        # A folder that has models without being a mount has stopped being one for good.
-        vanished = {f for f in self._mounts if not any(is_under(file, f) for file in files)}
-        mounts = listing.mounts if forget else listing.mounts | vanished
-        if mounts != self._mounts:
-            self.records.save_mounts(mounts)
-            self._mounts = mounts
-
-    def _track_downloaded(self, earlier: frozenset[str]) -> None:
-        """Once its source has left the configuration, nothing else says where a model was."""
-        listed = self.catalogue.listing.models
-        downloaded = (name for name, found in listed.items() if found.source)
-        self._downloaded = earlier.difference(listed).union(downloaded)
-        if self._downloaded != self._saved_downloaded:
-            self.records.save_downloaded(self._downloaded)
-            self._saved_downloaded = self._downloaded
-
     def _in_use(self) -> set[str]:
-        """Entries that are published, pinned, about to be published, or that failed the gate."""
-        ids: set[str | None] = set()
+        """Entries that are published, pinned, about to be published, or that failed the gate.
+
+        And the sources of those.
+        """
+        ids: set[str | None] = {*self.keeper.in_use()}
         for state in self.table.everything():
-            ids |= {
-                state.record.pin,
-                state.candidate,
-                state.published.id if state.published else None,
-            }
+            ids |= {state.record.pin, state.published.id if state.published else None}
+            ids.update(lane.candidate for lane in state.lanes)
         return set(filter(None, ids))
 
     async def _evict(self, chosen: list[eviction.StoredEntry]) -> list[eviction.StoredEntry]:
@@ -240,12 +218,19 @@ class GarbageCollector:
         # No await between choosing and moving, so no slot can take an entry meanwhile. They go
         # straight into the scratch folder, since a full disk has no room for a new folder.
         trash = self.layout.scratch
-        evicted = [entry for entry in chosen if eviction.take_out(self.layout, entry, trash)]
-        for entry in evicted:
-            self.entries.forget(entry.id)
+        evicted = [entry for entry in chosen if self._take_out(entry, trash)]
         await in_thread(scratch.sweep, trash, files=False)
-        log.info("evicted", entries=len(evicted), bytes=sum(entry.size for entry in evicted))
+        if evicted:
+            sources, size = sum(e.is_source for e in evicted), sum(e.size for e in evicted)
+            log.info("evicted", entries=len(evicted) - sources, sources=sources, bytes=size)
         return evicted
+
+    def _take_out(self, stored: eviction.StoredEntry, trash: Path) -> bool:
+        if stored.is_source:
+            return bool(self.keeper.sources.take_out(stored.id))
+        if is_out := eviction.take_out(self.layout, stored, trash):
+            self.entries.forget(stored.id)
+        return is_out
 
     def _drop_leftovers(self, stored_keys: set[str]) -> None:
         self.catalogue.forget_unused_files()

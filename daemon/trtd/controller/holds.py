@@ -7,7 +7,8 @@ from typing import NamedTuple
 from trtd.builds.spec import BuildSpec
 from trtd.controller import interface
 from trtd.controller.decide import Action, Build, Check, Hold, LoadTest, Publish, Trial, Wait, hold
-from trtd.controller.desired import DesiredState, Held, Idle, Outgoing, Removed
+from trtd.controller.desired import Cause, DesiredState, Held, Idle, Outgoing, Removed
+from trtd.controller.ledger import Ledger
 from trtd.controller.review import Review, digest_of, interface_cause, is_rebuild
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.trials import Trials
@@ -17,6 +18,7 @@ from trtd.store.layout import Slot
 from trtd.store.records import Drift
 
 AWAITS_OTHERS = Wait("waiting until the model's other profiles have passed their tests")
+REJECTED = Cause("rejected", "a rollback rejected this version")
 
 
 class Standing(NamedTuple):
@@ -28,6 +30,7 @@ class Standing(NamedTuple):
 class Holds:
     table: SlotTable
     trials: Trials
+    ledger: Ledger
 
     def standing(self, state: SlotState, candidate: Entry | None) -> Standing:
         spec, slot = state.spec, state.slot
@@ -40,7 +43,9 @@ class Holds:
         found = self.trials.findings(review)
         if found.due:
             return Standing(Trial(f"try {slot} {candidate.id} {found.due}", review))
-        held = Held(review.version, found.causes, review.interface_changes)
+        wanted = self.ledger.wanted(state)
+        rejected = (REJECTED,) if wanted and wanted.is_rejected else ()
+        held = Held(review.version, (*rejected, *found.causes), review.interface_changes)
         return Standing(self._unless_accepted(held, state), found.drift)
 
     def together(self, actions: Mapping[SlotState, Action]) -> dict[SlotState, Action]:

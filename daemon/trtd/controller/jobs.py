@@ -51,6 +51,8 @@ class Jobs:
     _unclaimed: set[_Running] = field(default_factory=set)
 
     def status_of(self, state: SlotState) -> JobStatus | None:
+        if state.served in self._claims:
+            return self._claims[state.served].job.status
         if not isinstance(state.action, Work):
             return state.analysis
         return self._claims[state].job.status if state in self._claims else None
@@ -85,7 +87,7 @@ class Jobs:
         running = self._claims.get(state)
         if not running or running.work != Build(key):
             return False
-        is_storing = running.job.status.phase is Phase.STORING and not state.record.pin
+        is_storing = running.job.status.phase is Phase.STORING and not state.pin
         return is_storing or isinstance(action, Check)
 
     def release(self, state: SlotState) -> None:
@@ -148,4 +150,8 @@ class Jobs:
 def _priority(state: SlotState) -> Priority:
     if state.forced:
         return Priority.ASKED_FOR
+    if state.served and isinstance(state.served.action, Work):
+        return Priority.STALE
+    if state.is_served and state.record.pin and state.row and state.row.serving != "current":
+        return Priority.ASKED_FOR  # A rollback.
     return Priority.STALE if state.row and state.row.loadable else Priority.NOTHING_LOADABLE

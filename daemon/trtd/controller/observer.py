@@ -44,7 +44,7 @@ class Observer:
 
     def look(self, state: SlotState, settles_at: float, is_building: bool) -> Assessment:
         pin = None
-        if id := state.record.pin:
+        if id := state.pin:
             shown = state.published
             pin = shown if shown and shown.id == id else self.entries.open(id)
         spec, target = state.spec, self.prober.targets.get(state.slot.target)
@@ -88,7 +88,7 @@ class Observer:
 
     def _why_let_through(self, state: SlotState, spec: BuildSpec, entry: Entry) -> str | None:
         """What serves stays, and a rollback is urgent. Any other waits until it can be tested."""
-        is_new = entry != state.entry and not state.record.pin
+        is_new = entry != state.entry and not (state.is_served and state.record.pin)
         if is_new and runs_on(entry.manifest.recipe, spec.target):
             return None
         return self.load_tests.why_untested(entry, spec)
@@ -120,6 +120,15 @@ class Observer:
         def candidates() -> Iterator[Entry]:
             if state.entry and not stale and state.entry.id not in passed_over:
                 yield state.entry
+            # A version-compatible engine has the key of an earlier library.
+            pin = (
+                self.entries.open(state.record.pin)
+                if state.is_served and state.record.pin
+                else None
+            )
+            is_other = isinstance(pin, Entry) and pin != state.entry and pin.id not in passed_over
+            if isinstance(pin, Entry) and is_other and not staleness.why_stale(pin, spec, None):
+                yield pin
             for entry in self.entries.good(spec.key):
                 has_driver = entry.manifest.built_with.driver == spec.target.driver
                 if entry.id not in passed_over and (has_driver or not needs_this_driver):
@@ -136,7 +145,7 @@ class Observer:
         self, state: SlotState, spec: BuildSpec, entry: Entry, new_driver: str | None
     ) -> str | None:
         """What has changed under an entry that has not been load-tested since."""
-        manifest, target, is_pin = entry.manifest, spec.target, entry.id == state.record.pin
+        manifest, target, is_pin = entry.manifest, spec.target, entry.id == state.pin
         if manifest.recipe.partition or (is_pin and not _can_be_tried(entry, spec)):
             return None
         if entry is not state.entry or is_pin:

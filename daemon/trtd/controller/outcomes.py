@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtd.controller.dirty import DirtyModels
+from trtd.controller.keeper import Keeper
 from trtd.controller.pieces import PiecePlanner
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.launcher.errors import JobError, Superseded, TryLater
@@ -21,6 +22,7 @@ class OutcomeHandler:
     table: SlotTable
     catalogue: Catalogue
     pieces: PiecePlanner
+    keeper: Keeper
     tasks: asyncio.TaskGroup
     on_host_error: Callable[[], None]
 
@@ -30,7 +32,9 @@ class OutcomeHandler:
         elif isinstance(outcome, TryLater):
             self.on_host_error()
         for state in states:
-            if isinstance(outcome, Superseded):
+            if isinstance(outcome, Superseded) and state.source:
+                self.tasks.create_task(self.keeper.verify(state))
+            elif isinstance(outcome, Superseded):
                 self.catalogue.invalidate(state.slot.model)
                 if state.slot.is_piece:
                     self.tasks.create_task(self.pieces.verify_graphs(state.slot.owner))

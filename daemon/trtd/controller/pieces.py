@@ -34,7 +34,6 @@ from trtd.store.layout import Slot
 from trtd.store.manifest import Piece
 from trtd.store.records import LearnedProfiles
 from trtd.store.slots import name_fault
-from trtd.watch.catalogue import Catalogue
 
 KEPT = Unread("its model's published entry still uses it", stuck=True)
 UNUSED = Removed("no partitioned entry uses it", at_once=True)
@@ -42,7 +41,6 @@ UNUSED = Removed("no partitioned entry uses it", at_once=True)
 
 @dataclass
 class PiecePlanner:
-    catalogue: Catalogue
     table: SlotTable
     prober: HostProber
     learned: LearnedProfiles
@@ -51,7 +49,9 @@ class PiecePlanner:
 
     def plan(self, name: str) -> tuple[dict[Slot, DesiredState], dict[SlotState, list[Slot]]]:
         """The pieces' desired states, and which of them each of the model's own slots needs."""
-        parents, existing = self.table.of_model(name).values(), self.table.pieces_of(name)
+        own, existing = self.table.of_model(name).values(), self.table.pieces_of(name)
+        # Two versions may want one piece with different settings. The later in this list has it.
+        parents = [p for s in own for p in (s.lanes if s.record.pin else reversed(s.lanes))]
         try:
             by_parent = {parent: self._required_by(parent) for parent in parents}
         except OSError:  # Keep them all. The model's own row reports the error.
@@ -75,7 +75,7 @@ class PiecePlanner:
 
     async def verify_graphs(self, name: str) -> None:
         """A piece's graph did not match its digest, so find the damaged partitioned entry."""
-        for parent in self.table.of_model(name).values():
+        for parent in (p for state in self.table.of_model(name).values() for p in state.lanes):
             with contextlib.suppress(OSError):
                 found = self.entries.open(parent.candidate) if parent.candidate else None
                 if isinstance(found, Entry):
@@ -84,16 +84,13 @@ class PiecePlanner:
                     self.table.mark_damaged(found)
 
     def _required_by(self, parent: SlotState) -> dict[Slot, DesiredState]:
-        spec, (target, name, _) = parent.spec, parent.slot
-        if not spec or not (spec.recipe.partition or parent.record.pin):
+        if not (spec := parent.spec) or not (spec.recipe.partition or parent.pin):
             return {}
         observed = self.observer.look(parent, settles_at=0.0, is_building=False).observed
-        entry, tracked = observed.pin or observed.candidate, self.catalogue.models.get(name)
-        layers = tracked.reading.layers if tracked and tracked.reading else None
-        if not isinstance(entry, Entry) or not layers or target not in layers.builds:
+        if not isinstance(entry := observed.pin or observed.candidate, Entry):
             return {}
         try:
-            return dict(self._specs(name, spec, entry, layers.builds[target]))
+            return dict(self._specs(parent.slot.model, spec, entry, spec.build))
         except (msgspec.DecodeError, ValueError, LookupError):
             reason = "damaged: its pieces cannot be read"
             self.table.mark_damaged(self.entries.mark_damaged(entry.id, reason))

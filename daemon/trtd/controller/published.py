@@ -76,7 +76,7 @@ class PublishedSlots:
             is_up_to_date=isinstance(state.action, NoOp),
             is_retiring=state.is_retiring or isinstance(state.desired, Outgoing),
             is_unread=isinstance(state.desired, Unread),
-            desired=state.desired,
+            desired=state.served.desired if state.served and state.served.source else state.desired,
             audience=state.audience,
         )
 

@@ -12,6 +12,7 @@ from trtd.controller import interface
 from trtd.controller.audiences import Audiences
 from trtd.controller.decide import Publish
 from trtd.controller.failures import Failures
+from trtd.controller.keeper import Keeper
 from trtd.controller.outcomes import OnEnd, Outcome
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
@@ -35,13 +36,13 @@ class Publisher:
     tasks: asyncio.TaskGroup
     on_end: OnEnd
     locks: Locks
+    keeper: Keeper
 
     def start(
         self, state: SlotState, step: Publish, reading: ReadResult | None, audiences: Audiences
     ) -> None:
+        """With no `reading`, it is what the slot must serve whatever the model's files hold."""
         state.publishing = True
-        # A pin holds whatever happens to the model's files.
-        reading = None if state.record.pin else reading
         self.tasks.create_task(self._run(state, step, reading, audiences))
 
     async def _run(
@@ -51,13 +52,13 @@ class Publisher:
         try:
             outcome = await self._attempt(state, step.entry, reading, audiences)
             if not outcome:
-                self._note_published(state, step)
+                self._note_published(state, step, reading)
                 audiences.note_in(state)
         except asyncio.CancelledError:
             # The daemon is stopping, but the swap went ahead. A rollback will need its event.
             with contextlib.suppress(OSError):
                 if slots.entry_at(self.layout, state.slot) == step.entry.id:
-                    self._note_published(state, step)
+                    self._note_published(state, step, reading)
             raise
         except Exception as error:
             subject = str(state.slot)
@@ -67,12 +68,13 @@ class Publisher:
             state.publishing = False
         self.on_end([state], outcome)
 
-    def _note_published(self, state: SlotState, step: Publish) -> None:
-        state.publishing, state.published = False, step.entry
-        self.table.try_to_record(state, accepted=None, accepted_for=())
+    def _note_published(self, state: SlotState, step: Publish, reading: ReadResult | None) -> None:
+        left, state.publishing, state.published = state.entry, False, step.entry
+        if reading:
+            self.table.try_to_record(state, accepted=None, accepted_for=())
         self.failures.forget(step.id)
         self.prober.note_publish(state.slot.target)
-        self.recorder.published(state, step.entry)
+        self.recorder.published(state, step.entry, left, is_owed=not reading)
 
     async def _attempt(
         self, state: SlotState, entry: Entry, reading: ReadResult | None, audiences: Audiences
@@ -82,6 +84,8 @@ class Publisher:
         try:
             if isinstance(found := await in_thread(self.entries.verify_digests, entry), Damaged):
                 return found
+            if reading:
+                await self.keeper.before_publish(state)
             if reading and not await in_thread(reading.is_quiet):
                 raise Superseded("the model changed again")
             if not self.locks.are_intact:  # Another daemon may have the folders by now.
@@ -94,7 +98,10 @@ class Publisher:
                 interface_changes=(entry.id, changes) if changes else None,
                 drift=(entry.id, state.drift) if state.drift and reading else None,
             )
-            audiences.open_for(state, entry)
+            if state.record.pin:  # It may have been built again since.
+                self.table.record(state, pin=entry.id)
+                self.recorder.history.note_pin(state.slot, entry.id)
+            audiences.open_for(state if reading else state.lanes[-1], entry)
             await in_thread(self._swap, state.slot, entry)
         except ModelError as error:
             raise TryLater(str(error)) from None
@@ -106,4 +113,5 @@ class Publisher:
         # The old entry's grace starts before it is replaced, so that a crash cannot cut it short.
         for id in filter(None, (slots.entry_at(self.layout, slot), entry.id)):
             self.entries.touch(id)
+        self.keeper.restart_grace(slot)  # After its engine's, which is the first to be evicted.
         slots.publish(self.layout, slot, entry.id)

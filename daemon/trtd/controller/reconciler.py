@@ -29,11 +29,14 @@ from trtd.controller.dirty import DirtyModels
 from trtd.controller.failures import Failures
 from trtd.controller.holds import Holds
 from trtd.controller.jobs import Jobs, Work
+from trtd.controller.ledger import Ledger
 from trtd.controller.observer import ASKED_FOR, Assessment, Observer
 from trtd.controller.planner import Planner
 from trtd.controller.publisher import Publisher
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.rows import RowBuilder, placement_of
+from trtd.controller.served import ServedVersions
+from trtd.controller.served_rows import kept_back, with_served
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.results import BeingWritten, ReadResult
@@ -56,6 +59,8 @@ class Reconciler:
     piece_planner: pieces.PiecePlanner
     observer: Observer
     holds: Holds
+    ledger: Ledger
+    served: ServedVersions
     rows: RowBuilder
     jobs: Jobs
     shape_jobs: ShapeJobs
@@ -70,12 +75,12 @@ class Reconciler:
         self._ticked = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         layout, entries = self.publisher.layout, self.publisher.entries
-        self._audiences = Audiences(layout, entries, self.table, self.catalogue)
+        self._audiences = Audiences(layout, entries, self.table, self.catalogue, self.ledger)
 
     def work_on(self, slots: Collection[Slot] | None) -> None:
         """For `run --once`, which starts with an empty scope until it knows its slots."""
         self.scope = slots
-        for state in self.table.everything():
+        for state in (lane for each in self.table.everything() for lane in each.lanes):
             state.action = NoOp()  # Reset, so that an earlier failure is logged.
         self.dirty.mark()
 
@@ -117,16 +122,73 @@ class Reconciler:
         reading, settles_at = (tracked.reading, tracked.settles_at) if tracked else (None, 0.0)
         self._audiences.follow(name)
         own = self._set_desired(self.table.of_model(name), self.shape_jobs.plan(name))
-        desired_pieces, needed_by = self.piece_planner.plan(name)
-        hidden = self._set_desired(self.table.pieces_of(name), desired_pieces)
-        for state in own:
-            state.pieces = tuple(map(self.table.state, needed_by.get(state, ())))
-        # Pieces first, since their model's next step depends on how far they have got.
-        wake_at = [at for group in (hidden, own) for at in self._steps(group, reading, settles_at)]
+        self.ledger.note_served(name, reading)
+        wake_at = self._pass(name, own, reading, settles_at)
+        # Whether a slot needs its served version kept up depends on its own step.
+        own = [state for state in own if not state.publishing]
+        if any(self.served.is_needed(state) != bool(state.served) for state in own):
+            wake_at = self._pass(name, own, reading, settles_at)
         if timer := self._timers.pop(name, None):
             timer.cancel()
         if at := min(filter(None, wake_at), default=None):
             self._timers[name] = asyncio.get_running_loop().call_at(at, self.dirty.mark, name)
+
+    def _pass(
+        self, name: str, own: list[SlotState], reading: ReadResult | None, settles_at: float
+    ) -> list[float | None]:
+        """Returns the times at which to look again."""
+        for state in own:
+            if self.served.is_needed(state):
+                self.served.plan(state)
+            elif state.served:
+                self.jobs.release(state.served)
+                state.served = None
+        desired_pieces, needed_by = self.piece_planner.plan(name)
+        hidden = self._set_desired(self.table.pieces_of(name), desired_pieces)
+        for state in (lane for each in own for lane in each.lanes):
+            state.pieces = tuple(map(self.table.state, needed_by.get(state, ())))
+        # The pieces of a served version depend on no file in `models_dir`.
+        owed = {piece for state in own if state.served for piece in state.served.pieces}
+        # Pieces first, since their model's next step depends on how far they have got.
+        return [
+            *self._steps([piece for piece in hidden if piece in owed], None, 0.0),
+            *self._steps([piece for piece in hidden if piece not in owed], reading, settles_at),
+            *[self._serve(state) for state in own if state.served],
+            *self._steps(own, reading, settles_at),
+            settles_at if settles_at > time.monotonic() else None,
+        ]
+
+    def _serve(self, state: SlotState) -> float | None:
+        """Take the next step for the version that the slot must go on serving."""
+        served, now = state.served, time.monotonic()
+        assert served
+        spec, before = served.spec, served.action
+        try:
+            is_building = bool(spec and self.jobs.has_started(spec.key))
+            assessment, action = self.served.decide(state, now, is_building)
+        except OSError as error:
+            assessment = Assessment(Observation(state.slot))
+            action = Wait(f"cannot read the store: {error.strerror}", now + IDLE_TICK, stuck=True)
+        if spec and self.jobs.is_finishing(served, spec.key, action):
+            action = Build(spec.key)
+        if isinstance(action, Step) and not self._is_in_scope(state.slot):
+            action = NOT_ASKED_FOR
+        candidate, verdict = assessment.observed.candidate, assessment.observed.verdict
+        served.action, served.cause = action, assessment.stale
+        served.candidate = candidate.id if candidate and not served.pin else None
+        served.row = self.rows.build(served, assessment, None, None)
+        if candidate and verdict and not served.pin:
+            self.ledger.note_check(state.slot, candidate, verdict)
+        if isinstance(action, Publish):
+            self.jobs.release(served)
+            self.publisher.start(state, action, None, self._audiences)
+        else:
+            self._act(served, None)
+        if isinstance(action, Fail) and action != before and self._is_in_scope(state.slot):
+            self.recorder.failed(served, action.message)
+        if isinstance(action, Wait) and not action.until and self.observer.window:
+            return now + WINDOW_POLL
+        return action.until if isinstance(action, Wait) else None
 
     def _fail(self, name: str, error: Exception) -> None:
         """Fail a model that met a bug. Its slots keep their engines, and the next pass retries."""
@@ -148,7 +210,8 @@ class Reconciler:
                 spec, is_split = states[slot].spec, any(each.whole == slot for each in desired)
                 if spec and is_split and self.failures.is_final(spec.key):
                     self.failures.keep(spec.key)
-                self.jobs.release(states[slot])
+                for lane in states[slot].lanes:
+                    self.jobs.release(lane)
                 self.table.drop(states[slot])
         free = [state for state in map(self.table.state, desired) if not state.publishing]
         for state in free:
@@ -164,7 +227,11 @@ class Reconciler:
             is_unasked = isinstance(action, Step) and not self._is_in_scope(state.slot)
             actions[state] = NOT_ASKED_FOR if is_unasked else action
         actions = self.holds.together(actions)
-        return [self._step(state, assessments[state], actions[state], reading) for state in states]
+        wake_at = [self._step(s, assessments[s], actions[s], reading) for s in states]
+        if reading and time.monotonic() >= settles_at:
+            seen = {s: assessments[s].observed for s in states if not s.slot.is_piece}
+            self.ledger.note_wanted(seen, reading)
+        return wake_at
 
     def _step(
         self, state: SlotState, assessment: Assessment, action: Action, reading: ReadResult | None
@@ -179,6 +246,13 @@ class Reconciler:
         if placement and placement.warning:
             self.recorder.warn_once(state, placement.warning)
         state.row = self.rows.build(state, assessment, reading, placement)
+        if self.served.is_pinned(state):
+            state.row = kept_back(state.row, action)
+        if state.served and state.served.row:
+            version = self.ledger.owed_version(state)
+            called = f"version {version.id}" if version else "an earlier version"
+            is_in_place = self.served.is_in_place(state)
+            state.row = with_served(state.row, state, state.served.row, called, is_in_place)
         if state.entry and state.audience and not state.audience.is_everyone:
             note = f"only {state.audience} may read it, as its model is private. {HOW_TO_OPEN}"
             state.row = structs.replace(state.row, notes=(*state.row.notes, note))
@@ -202,8 +276,10 @@ class Reconciler:
             wait = Wait(state.desired.reason, now + IDLE_TICK, stuck=True)
             return Assessment(Observation(state.slot)), wait
         for_pieces = pieces.wait_for(state.pieces, assessment.observed.candidate == state.published)
-        obstacle, state.drift = self.holds.standing(state, assessment.observed.candidate)
+        reviewed = None if self.served.is_pinned(state) else assessment.observed.candidate
+        obstacle, state.drift = self.holds.standing(state, reviewed)
         action = decide(state.desired, assessment.observed, now, for_pieces, obstacle)
+        action = self.served.own_step(state, action)
         if spec and self.jobs.is_finishing(state, spec.key, action):
             action = Build(spec.key)
         notes = (*assessment.notes, *pieces.failure_notes(state.pieces))
@@ -213,7 +289,8 @@ class Reconciler:
         if self.scope is None or slot in self.scope or slot.whole in self.scope:
             return True
         parents = (s for own, s in self.table.of_model(slot.owner).items() if own in self.scope)
-        return any(piece.slot == slot for parent in parents for piece in parent.pieces)
+        lanes = (lane for parent in parents for lane in parent.lanes)
+        return any(piece.slot == slot for lane in lanes for piece in lane.pieces)
 
     def _act(self, state: SlotState, reading: ReadResult | None) -> None:
         action = state.action

@@ -9,6 +9,7 @@ from trtd.base.logs import log, report_bug
 from trtd.builds.spec import BuildSpec
 from trtd.controller.decide import Failure, Hold
 from trtd.controller.slot_table import SlotState
+from trtd.recipes.versions import version_key
 from trtd.status.report import WARNING
 from trtd.store.entries import Entry
 from trtd.store.events import Event, Kind
@@ -71,9 +72,14 @@ class EventRecorder:
         if not state.row or warning not in state.row.notes:
             log.warning(warning.removeprefix(WARNING), slot=str(state.slot))
 
-    def published(self, state: SlotState, entry: Entry) -> None:
+    def published(self, state: SlotState, entry: Entry, left: Entry | None, is_owed: bool) -> None:
+        """It `is_owed` if it is of the pinned or served version, and not of the model's files."""
+        is_rebuild = left and version_key(left.manifest.recipe) == version_key(
+            entry.manifest.recipe
+        )
+        is_rollback = state.record.pin and not is_rebuild
         kind: Kind = "published" if entry.id in self._unpublished else "reused"
-        kind = "rolled back" if state.record.pin else kind
+        kind = "rolled back" if is_rollback else kind
         self._unpublished.discard(entry.id)
         self.cache_hits += kind == "reused"
         manifest = entry.manifest
@@ -81,7 +87,8 @@ class EventRecorder:
         log.info("published", slot=str(state.slot), key=manifest.key[:12], **cost)
         if changes := state.interface_changes:
             log.warning("interface changed", slot=str(state.slot), changes=list(changes))
-        self._record(state, kind, None if state.record.pin else state.cause, entry)
+        cause = state.lanes[-1].cause if is_owed else state.cause
+        self._record(state, kind, None if is_rollback else cause, entry)
 
     def retired(self, state: SlotState, reason: str) -> None:
         log.info("retired", slot=str(state.slot), reason=reason)

@@ -123,9 +123,13 @@ class Reporter:
         export = self.export_state(row.slot, row.detail.entry)
         if export != row.detail.export:
             row = structs.replace(row, detail=structs.replace(row.detail, export=export))
+        status = self.jobs.status_of(state)
+        if row.detail.busy and status and status.started_at is not None:
+            progress = with_progress(Row(*row.slot, "queued"), status).progress
+            row = structs.replace(row, progress=progress)
         if not row.retiring:
-            return with_progress(row, self.jobs.status_of(state))
-        if why := self.collector.why_kept(state):
+            return with_progress(row, status)
+        if why := self.collector.absences.why_kept(state):
             fate = f"{why}, so it is kept until `trtd gc --retire`"
         else:
             fate = f"it retires after {format_duration(self.config().watch.retire_after)}"

@@ -1,18 +1,47 @@
-"""Finds what slots published before, and pins them to it."""
+"""Finds the version that each slot goes back to, and pins it there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trtd.base.concurrency import in_thread
-from trtd.base.errors import TrtdError
-from trtd.controller import staleness
-from trtd.controller.desired import Idle
+from trtd.base.errors import TrtdError, quoted
+from trtd.builds.rebuilds import kept_model
+from trtd.control.messages import Move
+from trtd.controller import deliveries, staleness
+from trtd.controller.ledger import Ledger
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.store.entries import Entries, Entry
 from trtd.store.history import History
 from trtd.store.records import LearnedProfiles
+from trtd.store.sources import Sources
+from trtd.store.versions import Version, place_of
+
+SHORTEST_PREFIX = 4
+_PUT_BACK = "Put the earlier model back"
+
+
+class _Unreachable(TrtdError):
+    """An older version may still be had."""
+
+
+class Destination(NamedTuple):
+    """Where one slot goes."""
+
+    state: SlotState
+    leaves: Version | None
+    takes: Version
+    key: str | None = None  # None for a profile that was learned since, and so goes altogether.
+    entry: str | None = None
+    rebuild: str | None = None  # Why its engine must be built again.
+
+    def as_move(self) -> Move:
+        left, taken = self.leaves, self.takes
+        leaves = (left.id, left.label or left.revision) if left else None
+        takes = taken.id, taken.label or taken.revision
+        return Move(tuple(self.state.slot), leaves, takes, self.rebuild, is_forgotten=not self.key)
 
 
 @dataclass
@@ -23,24 +52,49 @@ class Rollback:
     prober: HostProber
     learned: LearnedProfiles
     load_tests: LoadTests
+    ledger: Ledger
+    sources: Sources
 
-    def pin_earlier(self, chosen: list[SlotState], force: bool) -> list[SlotState]:
+    def plan(self, chosen: list[SlotState], to: str | None, force: bool) -> list[Destination]:
         """All or none, since half a rollback leaves a model's profiles on different weights."""
-        chosen = [state for state in chosen if not isinstance(state.desired, Idle)] or chosen
-        # What was learned since the update has nothing to go back to, so it goes altogether.
-        recent = [s for s in chosen if s.slot.is_learned and not self._older(s)]
-        chosen = [state for state in chosen if state not in recent] or chosen
-        earlier = {state: self._earlier_entry(state, force) for state in chosen}
-        for state in recent:
-            self.learned.forget(*state.slot)
-        for state, entry in earlier.items():
-            self.set_pin(state, entry.id)
-            state.forced = None
-        return chosen
+        serving = [state for state in chosen if state.record.pin or self.ledger.owed_key(state)]
+        if idle := {s.slot.model for s in chosen} - {s.slot.model for s in serving}:
+            raise TrtdError(f"{min(idle)} has served nothing, so an earlier version is not known.")
+        by_family = [
+            [state for state in serving if state.slot.model in family]
+            for family in deliveries.families({state.slot.model for state in serving})
+        ]
+        found = (self._named(f, to, force) if to else self._earlier(f, force) for f in by_family)
+        return sorted((each for family in found for each in family), key=lambda d: d.state.slot)
 
-    def set_pin(self, state: SlotState, entry: str | None) -> None:
-        self.table.record(state, pin=entry, was_lost=False)
+    def carry_out(self, destinations: Sequence[Destination]) -> None:
+        for state, leaves, takes, key, entry, _ in destinations:
+            if not key:
+                self.learned.forget(*state.slot.whole)
+                continue
+            left = self.ledger.engine(state.slot, self.ledger.owed_key(state))
+            self.set_pin(state, entry, key)
+            state.forced = None
+            arrivals = [id(each) for each in self.ledger.by_model[state.slot.model].arrivals]
+            if left and leaves and arrivals.index(id(takes)) < arrivals.index(id(leaves)):
+                left.is_rejected = True
+            if taken := self.ledger.engine(state.slot, key):
+                taken.is_rejected = False
+
+    def set_pin(self, state: SlotState, entry: str | None, key: str | None = None) -> None:
+        self.table.record(state, pin=entry, pinned_key=key, was_lost=False)
         self.history.note_pin(state.slot, entry)
+
+    def unpin(self, state: SlotState) -> Version | None:
+        """The slot is to follow its model. Returns the version there, if it had been rejected."""
+        self.set_pin(state, None)
+        if not (versions := self.ledger.by_model.get(state.slot.model)):
+            return None
+        latest, place = versions.arrivals[-1], place_of(state.slot)
+        if not (engine := versions.find(place, latest.keys.get(place))) or not engine.is_rejected:
+            return None
+        engine.is_rejected = False
+        return latest if self.ledger.wanted(state) is engine else None
 
     async def restore_lost_pins(self) -> None:
         """A record that was deleted leaves no trace in `engines_dir`, but the history knows."""
@@ -60,35 +114,124 @@ class Rollback:
                 f"`trtd unpin {slot.label}`."
             )
 
-    def _older(self, state: SlotState) -> list[str]:
-        """The entries published before the present one, latest first. Rollbacks do not count."""
-        events = (e for e in self.history.events(state.slot) if e.kind in ("published", "reused"))
-        ids = list(dict.fromkeys(event.entry for event in events if event.entry))
-        shown = state.record.pin or (state.published.id if state.published else None)
-        return ids[ids.index(shown) + 1 :] if shown in ids else ids
+    def _deliveries(self, family: list[SlotState]) -> list[dict[str, Version]]:
+        known = self.ledger.by_model
+        models = sorted({state.slot.model for state in family})
+        return deliveries.states_of({m: known[m].arrivals for m in models if m in known})
 
-    def _earlier_entry(self, state: SlotState, force: bool) -> Entry:
-        older = self._older(state)
-        entry = next((e for e in map(self.entries.open, older) if isinstance(e, Entry)), None)
-        if not entry and (trouble := self.history.why_unreadable):
+    def _earlier(self, family: list[SlotState], force: bool) -> list[Destination]:
+        """The latest delivery before the present one, of which no part has been rejected."""
+        past, obstacles = self._deliveries(family), list[_Unreachable]()
+        present = [(state.slot.model, self.ledger.owed_version(state)) for state in family]
+        firsts = (
+            next((n for n, each in enumerate(past) if each.get(model) is version), len(past))
+            for model, version in present
+        )
+        for delivery in reversed(past[: max(firsts)]):
+            try:
+                if self._is_worth_taking(family, delivery):
+                    return [self._destination(state, delivery, force) for state in family]
+            except _Unreachable as obstacle:
+                obstacles.append(obstacle)
+        if obstacles:
+            raise obstacles[0]
+        model = family[0].slot.model
+        if trouble := model in self.ledger.incomplete and self.history.why_unreadable:
             raise TrtdError(
-                f"{state.slot}: the history of its engines cannot be opened ({trouble}). "
+                f"{model}: the history of its engines cannot be opened ({trouble}). "
                 "That happens when there is no space in state_dir. Make room, and try again."
             )
-        if not entry:
-            cause = "is no longer in the store" if older else "is not known"
-            raise TrtdError(f"{state.slot}: an earlier engine {cause}. Put the earlier model back.")
-        target = self.prober.targets.get(state.slot.target)
-        if target and (fault := self.load_tests.fault(entry, target)):
-            raise TrtdError(
-                f"{state.slot}: the earlier engine fails on this host: {fault.rstrip('.')}. "
-                "Put the earlier model back, and run `trtd rebuild`."
+        raise TrtdError(
+            f"{family[0].slot}: an earlier engine is not known, unless of a rejected version. "
+            f"See `trtd history {model}`, and name one with --to. Or put the earlier model back."
+        )
+
+    def _is_worth_taking(self, family: list[SlotState], delivery: Mapping[str, Version]) -> bool:
+        keys = {state: self._key_in(delivery.get(state.slot.model), state) for state in family}
+        changed = {s: key for s, key in keys.items() if key and key != self.ledger.owed_key(s)}
+        for state, key in changed.items():
+            engine, version = self.ledger.engine(state.slot, key), delivery[state.slot.model]
+            has_served = place_of(state.slot) in version.served or key not in version.keys.values()
+            if not engine or engine.is_rejected or not (has_served and engine.graph):
+                return False
+        return bool(changed)
+
+    def _named(self, family: list[SlotState], name: str, force: bool) -> list[Destination]:
+        """The other parts take what they had when that version was last in use."""
+        past = self._deliveries(family)
+        for is_named in (
+            lambda version: version.id == name,
+            lambda version: name in (version.label, version.revision),
+            lambda version: len(name) >= SHORTEST_PREFIX and _begins(version, name.lower()),
+        ):
+            found = [(each, m, v) for each in past for m, v in each.items() if is_named(v)]
+            if found:
+                break
+        else:
+            model = family[0].slot.model
+            raise TrtdError(f'{model} has no version "{name}". `trtd history {model}` lists them.')
+        found = [each for each in found if each[2].served] or found
+        if len(ids := {v.id for _, model, v in found if model == found[0][1]}) > 1:
+            raise TrtdError(f'"{name}" could be {quoted(sorted(ids))}. Name one of those.')
+        # The delivery that last brought it, and not a later one that left it as it was.
+        latest = [version for _, model, version in found if model == found[-1][1]][-1]
+        delivery = next(each for each, _, version in found if version is latest)
+        return [self._destination(state, delivery, force) for state in family]
+
+    def _key_in(self, version: Version | None, state: SlotState) -> str | None:
+        """A profile that came later may have joined another version of the same files."""
+        arrivals = self.ledger.by_model[state.slot.model].arrivals if version else []
+        alike = [version, *reversed(arrivals)] if version else []
+        keys = (v.keys.get(place_of(state.slot)) for v in alike if v.digest == alike[0].digest)
+        return next(filter(None, keys), None)
+
+    def _destination(
+        self, state: SlotState, delivery: Mapping[str, Version], force: bool
+    ) -> Destination:
+        slot, leaves = state.slot, self.ledger.owed_version(state)
+        if not (takes := delivery.get(slot.model)):
+            raise _Unreachable(f"{slot.model} came with the latest delivery. Leave it out.")
+        key = self._key_in(takes, state)
+        engine = self.ledger.engine(slot, key)
+        if slot.is_learned and not (engine and engine.graph):
+            return Destination(state, leaves, takes)
+        if not engine:
+            raise _Unreachable(
+                f"{slot}: version {takes.id} did not have this slot. Name only the slots that it "
+                f"had, as MODEL@PROFILE or with --target. `trtd history {slot.model} --json` "
+                "lists them."
             )
-        if staleness.is_loadable(entry, target) is False and not force:
+        if not engine.graph or not engine.entry:
+            raise _Unreachable(
+                f"{slot}: version {takes.id} has never served. Deliver it, and if it is held or "
+                "kept back, run `trtd accept` or `trtd unpin`."
+            )
+        entry, target = self.entries.open(engine.entry), self.prober.targets.get(slot.target)
+        can_build = bool(engine.source and kept_model(engine.source, self.sources))
+        rebuild = None
+        if not isinstance(entry, Entry):
+            if not can_build:
+                gone = f"{slot}: version {takes.id} is no longer in the store. {_PUT_BACK}."
+                raise _Unreachable(gone)
+            rebuild = "its engine is gone"
+        elif target and (fault := self.load_tests.fault(entry, target)):
+            raise TrtdError(
+                f"{slot}: the earlier engine fails on this host: {fault.rstrip('.')}. "
+                f"{_PUT_BACK}, and run `trtd rebuild`."
+            )
+        elif staleness.is_loadable(entry, target) is False:
             recipe, gpu = entry.manifest.recipe, entry.manifest.built_with.gpu
-            raise TrtdError(
-                f"{state.slot}: this host cannot load the earlier engine, built with "
-                f"{recipe.backend} {recipe.library} for {gpu or 'any GPU'}. "
-                "Put the earlier model back, or pass --force."
-            )
-        return entry
+            made = f"built with {recipe.backend} {recipe.library} for {gpu or 'any GPU'}"
+            if not can_build and not force:
+                raise TrtdError(
+                    f"{slot}: this host cannot load the earlier engine, {made}, and no copy of "
+                    f"its model is kept. {_PUT_BACK}, or pass --force."
+                )
+            rebuild = f"its engine was {made}" if can_build else None
+        return Destination(state, leaves, takes, key, engine.entry, rebuild)
+
+
+def _begins(version: Version, prefix: str) -> bool:
+    return any(each.startswith(prefix) for each in (version.id, version.revision or "")) or (
+        version.digest.startswith(prefix) and prefix.startswith(version.id)
+    )

@@ -19,6 +19,7 @@ from trtd.store import slots
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout, Slot
 from trtd.store.records import Drift, Records, SlotRecord
+from trtd.store.versions import Source
 
 
 class ForcedRebuild(NamedTuple):
@@ -46,6 +47,24 @@ class SlotState:
     publishing: bool = False
     audience: Audience | None = None  # Who may read its exports, once that is known.
     pieces: tuple["SlotState", ...] = ()  # The hidden slots that its partitioned entry needs.
+    # The same slot, wanting the version that it must go on serving. See `served.py`.
+    served: "SlotState | None" = None
+    # These are set only in such a state.
+    is_served: bool = False
+    source: Source | None = None  # That its spec is made from.
+    pin: str | None = None  # An entry that is taken as it is, since it cannot be built or checked.
+
+    @property
+    def lanes(self) -> tuple["SlotState", ...]:
+        return (self, self.served) if self.served else (self,)
+
+    def want(self, desired: DesiredState) -> None:
+        self.desired = desired
+        if isinstance(desired, BuildSpec):
+            if self.forced and self.forced.key != desired.key:
+                self.forced = None
+            if self.cancelled != desired.key:
+                self.cancelled = None
 
     @property
     def spec(self) -> BuildSpec | None:
@@ -136,12 +155,8 @@ class SlotTable:
         self._on_change(slot.model)
 
     def set_desired(self, state: SlotState, desired: DesiredState) -> None:
-        state.desired = desired
+        state.want(desired)
         if isinstance(desired, BuildSpec):
-            if state.forced and state.forced.key != desired.key:
-                state.forced = None
-            if state.cancelled != desired.key:
-                state.cancelled = None
             entry, driver = state.entry, desired.target.driver
             # A first driver is no change, but record it so that the next one is.
             if entry and driver and not staleness.driver_of(entry, state.record):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from trtd.base import audience
+from trtd.base.audience import Audience
 from trtd.base.concurrency import in_thread
 from trtd.base.names import owner_of
 from trtd.base.text import listed, plural
@@ -61,8 +62,7 @@ class FleetSubscriber(RetryLoop):
     async def obtain(self, job: Job, states: Collection[SlotState], build_here: BuildHere) -> Entry:
         settled = functools.partial(self._until_settled, states)
         needs_this_driver = any(map(self._needs_this_driver, states))
-        models = (self._catalogue.models.get(state.slot.owner) for state in states)
-        seen = (model.reading.audience for model in models if model and model.reading)
+        seen = map(self._audience_of, states)
         readers = audience.widest((audience.PRIVATE, *filter(None, seen)))
         may_leave = self._resolver.may_leave(readers)
         return await self._resolver.obtain(job, build_here, needs_this_driver, settled, may_leave)
@@ -131,6 +131,13 @@ class FleetSubscriber(RetryLoop):
         if POOL in warnings:
             await self._resolver.pool.recheck()
 
+    def _audience_of(self, state: SlotState) -> Audience | None:
+        """A kept version may be more private than the model's present files."""
+        if state.is_served:
+            return state.audience
+        model = self._catalogue.models.get(state.slot.owner)
+        return model.reading.audience if model and model.reading else None
+
     def _needs_this_driver(self, state: SlotState) -> bool:
         """Whether the slot would pass over an entry that another driver built."""
         if isinstance(state.published, Damaged):
@@ -143,6 +150,8 @@ class FleetSubscriber(RetryLoop):
         """`states` is live: a model may be renamed while its job waits."""
         while True:
             for state in list(states):
+                if state.is_served:
+                    return
                 model = self._catalogue.models.get(owner_of(state.slot.model))
                 if not state.spec or not model or model.changed or not model.reading:
                     continue

@@ -11,7 +11,7 @@ HOST_SETTINGS = (
     "version_compatible",
     "tactic_sources",
 )
-_HOST_FIELDS = ("plugins", "passes", "converters", "backend", "library", "cuda", "host")
+_HOST_FIELDS = ("plugins", "passes", "converters", "float64", "backend", "library", "cuda", "host")
 _NO_HOST = Recipe(format=0, model="", backend="", library="")
 
 

@@ -19,6 +19,7 @@ WARNING = "warning: "  # Begins a note that should stand out.
 _ONLY_WHEN_SET = {
     "held": False,
     "held_for": (),
+    "kept_back": False,
     "interface_changes": (),
     "drift": None,
     "engine_weight_share": None,
@@ -26,7 +27,7 @@ _ONLY_WHEN_SET = {
 
 State = Literal["waiting", "queued", "building", "ready", "failed", "pinned"]
 Serving = Literal["current", "stale", "none"]
-HoldKind = Literal["interface", "range", "drift", "hook"]
+HoldKind = Literal["interface", "range", "drift", "hook", "rejected"]
 
 
 class Progress(Struct, frozen=True):
@@ -57,6 +58,7 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     origin: str | None = None  # The name of the source that its model comes from.
     is_unfit: bool = False  # Its engine is damaged, or has failed or been wrong on this host.
     picked_by: tuple[str, ...] = ()  # The inputs that its model's profiles fix differently.
+    busy: bool = False  # Work is under way, though its state is pinned, held or failed.
 
 
 class Row(Struct, frozen=True):
@@ -80,6 +82,7 @@ class Row(Struct, frozen=True):
     engine_weight_share: float | None = None  # Of a partitioned model.
     held_for: tuple[HoldKind, ...] = ()
     drift: float | None = None  # Of the held engine, or else of the published one.
+    kept_back: bool = False  # A pin keeps out a version that came after the rollback.
 
     precision: str | None = None
     accuracy: Accuracy | None = None  # Of what it serves. None if nothing was compared.
@@ -102,13 +105,15 @@ class Row(Struct, frozen=True):
 
     @property
     def is_good(self) -> bool:
+        if self.kept_back or self.error or self.detail.busy:
+            return False
         return self.detail.idle or (self.state in ("ready", "pinned") and self.is_current)
 
     @property
     def is_at_rest(self) -> bool:
         """Nothing more will happen to it unless something changes."""
         has_ended = self.state in ("ready", "pinned", "failed") or self.retiring
-        return has_ended or self.detail.stuck or self.detail.idle
+        return not self.detail.busy and (has_ended or self.detail.stuck or self.detail.idle)
 
 
 class DaemonStatus(Struct, frozen=True):
@@ -164,7 +169,11 @@ class Report(Struct, frozen=True):
     def offered(self) -> list[Row]:
         """Without the slots that a held version adds: clients go on using the model's others."""
         served = {(row.target, row.model) for row in self.wanted if row.path}
-        return [r for r in self.wanted if r.path or not r.held or (r.target, r.model) not in served]
+        return [
+            row
+            for row in self.wanted
+            if row.path or not (row.held or row.kept_back) or (row.target, row.model) not in served
+        ]
 
     @property
     def unfetched(self) -> list[str]:

@@ -96,11 +96,14 @@ def checked_rows(
             return _doubted(row, "the library changed since trtd last looked", loadable=None)
         if row.serving == "current" and reconfigured:
             return _doubted(row, "the configuration changed since trtd last ran")
-        if row.serving == "current":
+        if row.serving == "current" or (row.state == "pinned" and not row.kept_back):
             if row.model not in verdicts:
                 verdicts[row.model] = changed_source(row)
             if name := verdicts[row.model]:
-                return _doubted(row, f"{name} changed since trtd last looked")
+                changed = f"{name} changed since trtd last looked"
+                if row.state == "pinned":
+                    return _doubted(row, f"{changed}; the pin keeps it back", kept_back=True)
+                return _doubted(row, changed)
         if not report.daemon.running and row.state in ("queued", "building"):
             return structs.replace(row, state="waiting", progress=None)
         return row

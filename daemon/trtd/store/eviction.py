@@ -16,6 +16,7 @@ from trtd.store.entries import Entries
 from trtd.store.layout import Layout
 from trtd.store.locks import Locks
 from trtd.store.records import Records
+from trtd.store.sources import Sources
 
 # Room for records, the report and a worker's own files.
 SPARE = 1 << 20
@@ -28,6 +29,7 @@ class StoredEntry(NamedTuple):
     id: str
     size: int
     used_at: float
+    is_source: bool = False  # A kept model or its samples. Its `id` is its name in `Sources`.
 
 
 class EvictionPlan(NamedTuple):
@@ -46,8 +48,18 @@ def inventory(layout: Layout, entries: Entries) -> list[StoredEntry]:
     return found
 
 
+def kept_sources(sources: Sources) -> list[StoredEntry]:
+    found = []
+    for name in filter(sources.has, sources.names()):
+        with contextlib.suppress(FileNotFoundError):
+            used_at = (sources.folder / name).stat().st_mtime
+            found.append(StoredEntry(name, sources.size(name), used_at, is_source=True))
+    return found
+
+
 def sweep(layout: Layout) -> None:
     """Remove what a crash left of an eviction or a commit: stray verdicts, and empty keys."""
+    Sources(layout).sweep()
     for key in filter(Path.is_dir, layout.entries.iterdir()):
         names = os.listdir(key)
         strays = [name for name in names if name.partition(".")[0] not in names]
@@ -78,6 +90,12 @@ def shortfall(layout: Layout, to_build: int, largest_entry: int) -> int:
     return max(0, wanted - usage.free) if usage.total else 0
 
 
+def has_room_after(layout: Layout, added: int, model_size: int) -> bool:
+    """Whether another build of that size would still fit."""
+    usage = shutil.disk_usage(layout.entries)
+    return not usage.total or usage.free - added >= model_size * _STORED_COPIES
+
+
 def choose(
     stored: list[StoredEntry],
     kept: Collection[str],
@@ -90,7 +108,7 @@ def choose(
     size = sum(entry.size for entry in stored)
     most = min(limits.max_size, size - shortfall)
     evict: list[StoredEntry] = []
-    for entry in sorted(stored, key=lambda entry: entry.used_at):
+    for entry in sorted(stored, key=lambda entry: (entry.used_at, entry.is_source)):
         if size <= most:
             break
         if entry.id in kept:
@@ -136,7 +154,9 @@ def trim(layout: Layout, limits: Storage, keys: Collection[str], model_size: int
             *(id for key in keys for id in entries.ids(key)),
         }
         lack = shortfall(layout, model_size, largest(stored))
-        for entry in choose(stored, kept, limits, time.time(), lack).evict:
+        sources = kept_sources(Sources(layout))  # Only a daemon knows which of them may go.
+        kept.update(source.id for source in sources)
+        for entry in choose([*stored, *sources], kept, limits, time.time(), lack).evict:
             take_out(layout, entry, layout.scratch)
         scratch.sweep(layout.scratch, files=False)
 

@@ -72,6 +72,7 @@ class SlotRecord(Record, frozen=True):
     only_exported: bool = False  # Its link was lost, and an export still holds its files.
     accepted_for: tuple[str, ...] = ()  # The kinds of hold that `accepted` overrides.
     drift: tuple[str, Drift] | None = None  # An entry's, from the one that it replaced.
+    pinned_key: str | None = None  # The `version_key` of the pin, whose entry may be gone.
 
 
 class LearnedRecord(Record, frozen=True):

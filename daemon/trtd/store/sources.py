@@ -13,7 +13,7 @@ import os
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from trtd.base import disk, sample_index
@@ -43,6 +43,7 @@ class Sources:
         self.folder = layout.store / "sources"
         self._scratch = layout.scratch
         self._users = Counter[str]()
+        self._sizes: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def has(self, name: str) -> bool:
@@ -139,6 +140,20 @@ class Sources:
             for folder in (home, self.folder):
                 disk.sync_folder(folder)
 
+    def disown_damaged(self, recipe: Recipe, samples: Mapping[str, str]) -> bool:
+        """Whether any of these was damaged. It is removed once no workspace uses it."""
+        model = self.model_of(recipe)
+        kept = {model_name(digest_of(recipe.model, recipe.external)): model.files if model else ()}
+        for sha256 in samples.values():
+            found = self.samples(sha256)
+            members = found.members.values() if isinstance(found, SampleSet) else ()
+            kept[samples_name(sha256)] = (found, *members) if found else ()
+        damaged = [name for name, files in kept.items() if self.has(name) and not _match(files)]
+        for name in damaged:
+            with self.using(name):
+                (self.folder / name / _WHOLE).unlink()
+        return bool(damaged)
+
     def touch(self, names: Iterable[str]) -> None:
         """A folder's time is when it was last in use, as an entry's is."""
         for name in names:
@@ -152,13 +167,16 @@ class Sources:
             return []
 
     def size(self, name: str) -> int:
-        paths = _tree(self.folder / name / _COPY)
-        return sum(path.stat().st_size for path in paths if not path.is_dir())
+        if name not in self._sizes:
+            paths = _tree(self.folder / name / _COPY)
+            self._sizes[name] = sum(path.stat().st_size for path in paths if not path.is_dir())
+        return self._sizes[name]
 
     def take_out(self, name: str) -> Path | None:
         """Move it to where the next sweep removes it, unless a workspace is using it."""
         with self._lock, contextlib.suppress(OSError):
             if not self._users[name]:
+                self._sizes.pop(name, None)
                 return (self.folder / name).rename(fresh_name(self._scratch))
         return None
 
@@ -175,6 +193,10 @@ class Sources:
 
 def _file(path: Path, sha256: str) -> SourceFile:
     return SourceFile(str(path), disk.Stamp.of(path.stat()), sha256)
+
+
+def _match(files: Sequence[SourceFile]) -> bool:
+    return bool(files) and all(disk.digest_of(Path(each.path)) == each.sha256 for each in files)
 
 
 def _tree(top: Path) -> list[Path]:
