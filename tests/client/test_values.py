@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.client.targets import assert_same, whole
+from tests.client.targets import ON_CPU, assert_same, whole
 from tests.shapes import graphs
 from trtd.client import Client, NoEngine, TrtdError
 
@@ -47,7 +47,7 @@ def test_engines_that_fix_an_input_differently_are_never_told_apart_by_shape(sit
     for name in ("half", "only"):
         with pytest.raises(NoEngine, match="use_cache_branch=true"):
             client.session(name).run(feed(True))
-    with pytest.raises(NoEngine, match="for those values"):
+    with pytest.raises(NoEngine, match="for use_cache_branch=true"):
         client.engine("both", "off", values={"use_cache_branch": True})
     with pytest.raises(TrtdError, match="Give each input a number"):
         client.engine("both", values={"use_cache_branch": "true"})
@@ -91,6 +91,17 @@ def test_a_model_that_one_plan_cannot_hold_gets_an_engine_for_each_mode(site):
     assert site.once(expect=1) == 3
     assert "give the model another name" in site.row("whole@default")["error"]
     assert len(site.status()["engines"]) == len(slots)
+
+    site.configure(ON_CPU)  # So that the same slots get engines that run here.
+    site.once("merged")
+    session, values = Client(site.config).session("merged"), np.arange(8, dtype=np.float32)
+    for flag in (False, True):
+        given = {
+            name: values.reshape(1, 2, 4) * n for n, name in enumerate(("x", "past", "encoded"))
+        }
+        given["use_cache_branch"] = np.array([flag])
+        assert_same(session.run(given), whole(graphs.merged_decoder(), given))
+        assert session.ran[0].profile == f"use_cache_branch={flag}".lower()
 
 
 def test_build_writes_each_mode_and_does_not_try_the_whole_again(site):

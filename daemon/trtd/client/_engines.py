@@ -94,7 +94,7 @@ class Candidate:
         return all(_within(values[n], bounds) for n, bounds in self.values.items() if n in values)
 
     def __str__(self) -> str:
-        inputs = self.fixed.describe()
+        inputs = [each for each in self.fixed.describe() if each not in self.engine.profile]
         for name, axes in self.shapes.items():
             joint, bounds = (",", self.values[name]) if name in self.values else ("x", axes)
             sizes = (str(low) if low == top else f"{low}..{top}" for low, top in bounds)
@@ -140,10 +140,8 @@ class PublishedEngines:
         return f"On offer: {'; '.join(map(str, self.candidates())) or 'nothing'}."
 
     def describe_miss(self, shapes: Shapes, values: Values) -> str:
-        given = {name: "x".join(map(str, shape)) for name, shape in shapes.items()}
-        given |= {name: as_typed(numbers) for name, numbers in values.items()}
-        asked = ", ".join(f"{name}={text}" for name, text in given.items())
-        return f'No engine of "{self.model}" covers {asked or "that"}. {self.describe()}'
+        asked = describe_request(shapes, values) or "that"
+        return f'No engine of "{self.model}" covers {asked}. {self.describe()}'
 
     def _current(self) -> _Listing:
         stat, before = os.stat(self._folder), self._listing
@@ -180,6 +178,12 @@ class PublishedEngines:
         indexes = {each["name"]: each["index"] for each in manifest.get("profiles", ())}
         index = indexes.get(profile, 0)
         return Candidate(Engine(folder / manifest["main"], profile, manifest, index, self._root))
+
+
+def describe_request(shapes: Shapes, values: Values) -> str:
+    given = {name: "x".join(map(str, shape)) for name, shape in shapes.items()}
+    given |= {name: as_typed(numbers) for name, numbers in values.items()}
+    return ", ".join(f"{name}={text}" for name, text in given.items())
 
 
 def _bounds(limits: Mapping[str, Sequence[int]]) -> tuple[tuple[int, int], ...]:

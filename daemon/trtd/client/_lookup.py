@@ -8,7 +8,14 @@ from typing import NamedTuple
 from trtd.base import audience
 from trtd.base.errors import NoDaemon, TrtdError
 from trtd.base.modes import Values, whole_profile
-from trtd.client._engines import Engine, NoEngine, Pending, PublishedEngines, Shapes
+from trtd.client._engines import (
+    Engine,
+    NoEngine,
+    Pending,
+    PublishedEngines,
+    Shapes,
+    describe_request,
+)
 from trtd.client._report import Choice, ReportIndex, still_holds, usual_among
 from trtd.client._site import TIMEOUT, Site
 
@@ -115,11 +122,11 @@ class _ByName:
 
     def miss(self, report: ReportIndex, published: PublishedEngines, timeout: float) -> _Miss:
         profile = self.profile or self._usual_profile(report, published)
-        given = "shapes" if self.shapes else "values" if self.values else ""
-        shapes, folder = given and f" for those {given}", self.site.engines_dir
+        given = "those shapes" * bool(self.shapes), describe_request({}, self.values)
+        asked, folder = " and ".join(filter(None, given)), self.site.engines_dir
         lack = (
-            f'"{published.model}@{profile}" has no engine{shapes} in {folder / published.target}.'
-            f"{report.hint(published)} {published.describe()}"
+            f'"{published.model}@{profile}" has no engine{asked and " for "}{asked} '
+            f"in {folder / published.target}.{report.hint(published)} {published.describe()}"
         )
         ruled_out = self._ruled_out(published)
         # A mode that failed may be for other values, so one that is on its way comes first.
