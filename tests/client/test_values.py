@@ -22,7 +22,7 @@ def test_engines_that_fix_an_input_differently_are_never_told_apart_by_shape(sit
         "both": OFF + ON,
         "half": OFF + ON + "dims.absent = 1",  # So that `on` is never published.
         "only": OFF,
-        "open": OFF + "[profiles.any]\nbatch = [1, 1, 64]",
+        "open": OFF + "[profiles.any]\nbatch = [1, 1, 100000]",
     }
     for name, sidecar in sidecars.items():
         site.drop(f"{name}.toml", sidecar)
