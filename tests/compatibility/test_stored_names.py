@@ -6,7 +6,6 @@ import json
 import msgspec
 import pytest
 
-from trtd.base.accuracy import Criteria
 from trtd.base.disk import Stamp
 from trtd.config.fleet import Remote
 from trtd.config.profiles import Range
@@ -49,7 +48,7 @@ SLOT = ["default", "a", "small"]
         (Recipe(**PLAIN, settings=EVERY_SETTING), "67fc1a38343508cd"),
         (Recipe(**PLAIN, values={"n": RANGE}, plugins=("2" * 64,)), "cabc73c3f62eee7f"),
         (Recipe(**PLAIN, partition=Partition(1, ("Mul",), "3" * 64)), "72e72e67080b6dd7"),
-        (Gate(2, Criteria("fp16", 0.5), "4" * 64), "9114829c9744fcd3"),
+        (Gate(1, "fp16", "4" * 64, 0.5), "98ef0ab74d123163"),
         (Learned({"x": RANGE}, {"n": RANGE}, "y"), "451af8632e31eb11"),
         (Remote("s3://bucket", "http://127.0.0.1"), "022c569c4c838bbd"),
     ],

@@ -40,6 +40,8 @@ def test_status_and_path_work_with_the_daemon_up_and_down(site):
             "notes": ["no profile is configured, so batch = [1, 1, 8]"],
             "retiring": False,
             "progress": None,
+            "precision": "fp32",
+            "accuracy": None,
         }
     ]
     assert site.trtd("path", "vision/a", "--resolve").stdout.strip() == os.path.realpath(path)

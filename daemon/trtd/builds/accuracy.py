@@ -20,10 +20,13 @@ from trtd.runtime import protocol
 from trtd.runtime.protocol import ProfileRanges
 from trtd.store.entries import Entries, Entry, Verdict
 
+# A check stops at its first cure, and a later sample may need another.
+_CURE_ROUNDS = 3
+
 
 def may_need_cure(turn: BuildTurn, graph: Graph) -> bool:
-    can_overflow = "fp16" in turn.spec.recipe.settings.precisions().values()
-    return graph.is_converted and (can_overflow or _may_search(turn))
+    has_halves = not {"fp16", "bf16"}.isdisjoint(turn.spec.recipe.settings.precisions().values())
+    return graph.is_converted and (has_halves or _may_search(turn))
 
 
 async def cured(turn: BuildTurn, graph: Graph) -> Graph:
@@ -31,11 +34,13 @@ async def cured(turn: BuildTurn, graph: Graph) -> Graph:
     notes: list[str] = []
     for profile in reversed(graphs.profiles_of(turn.spec.recipe)):
         found = await try_check(turn, graph, profile, headroom=True)
-        if found.cure:
+        for rounds_left in reversed(range(_CURE_ROUNDS)):
+            if not found.cure:
+                break
             graph = await _keeping(turn, graph, found.cure, ())
             count = "1 node was" if len(found.cure) == 1 else f"{len(found.cure)} nodes were"
             notes.append(f"{count} kept in fp32, since {found.error}".rstrip("."))
-            found = await try_check(turn, graph, profile) if _may_search(turn) else Finding()
+            found = await try_check(turn, graph, profile, headroom=rounds_left > 0)
         if found.is_inaccurate and _may_search(turn):
             found = await _search(turn, graph, profile)
             if found.cure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import msgspec
 from msgspec import Struct, structs
 
 from trtd.base.accuracy import DEFAULT_MAX_SAMPLES, Criteria
@@ -14,6 +15,7 @@ from trtd.recipes.recipe import Recipe, fingerprint
 from trtd.recipes.settings import precision_of
 
 GATE_REVISION = 2
+_PLAIN_REVISION = 1  # For a graph that is built as it came, and has no samples.
 _COUNTS = ("vocab_size", "num_labels", "num_classes")
 
 
@@ -21,10 +23,19 @@ class Gate(Struct, frozen=True):
     """It is in no key: changing it builds nothing."""
 
     revision: int
-    criteria: Criteria
+    precision: Precision
     data: str | None = None
+    min_cosine: float | None = None
     search_seconds: float = DEFAULT_SEARCH_SECONDS
     gpu: str | None = None  # The kind that the engine must run on. One plan may serve several.
+    min_agreement: float | None = None
+    max_samples: int = DEFAULT_MAX_SAMPLES
+    classes: tuple[int, ...] = ()
+    is_fitted: bool = False
+
+    @property
+    def criteria(self) -> Criteria:
+        return msgspec.convert(self, Criteria, from_attributes=True)
 
     @property
     def without_gpu(self) -> "Gate":
@@ -68,16 +79,18 @@ def gate_for(
         min_cosine = PRECISIONS[lowest].weights_only_cosine
     seconds = build.precision_search_timeout or DEFAULT_SEARCH_SECONDS
     digest = data.sha256 if data else None
+    gate = Gate(_PLAIN_REVISION, lowest, digest, min_cosine, seconds, gpu, verify.min_agreement)
+    if not (recipe.converters or data):
+        return gate, None
     own = PRECISIONS[recipe.settings.precision]
-    is_fitted = (
-        own.is_quantised
-        and not own.needs_calibration
-        and digest == recipe.settings.calibration_data
-    )
-    most = verify.max_samples or DEFAULT_MAX_SAMPLES
-    classes = _classes(model.hints.facts.get("config.json", {}))
-    criteria = Criteria(lowest, min_cosine, verify.min_agreement, most, classes, is_fitted)
-    return Gate(GATE_REVISION, criteria, digest, seconds, gpu), data
+    fits = own.is_quantised and not own.needs_calibration
+    return structs.replace(
+        gate,
+        revision=GATE_REVISION,
+        max_samples=verify.max_samples or DEFAULT_MAX_SAMPLES,
+        classes=_classes(model.hints.facts.get("config.json", {})),
+        is_fitted=fits and digest == recipe.settings.calibration_data,
+    ), data
 
 
 def _classes(facts: Mapping[str, int]) -> tuple[int, ...]:

@@ -151,7 +151,8 @@ class _Check:
         session.cache_clear()
         if peaks.cases:
             overflow([*cases, *peaks.cases])
-        why = None if comparison.fault else self._doubt(comparison)
+        # Before any fault of degree, since a search on such inputs would prove nothing either.
+        why = self._doubt(comparison) if comparison.passes_at or not comparison.fault else None
         if why and (comparison.agreement is None or not criteria.accepts_anything):
             return _unchecked(why, criteria, is_converted=True, samples_help=True)
         notes = self._finish()
@@ -160,7 +161,7 @@ class _Check:
         )
 
     def _doubt(self, comparison: Comparison) -> str | None:
-        """Why a comparison that found no fault does not show that there is none."""
+        """Why the comparison cannot show that the graph is right."""
         criteria, are_generated = self._criteria, self._references.are_generated
         inputs = "generated inputs" if are_generated else "the samples"
         if comparison.agreement is None:

@@ -1,6 +1,6 @@
 """The cases that the gate and the search judge on: the user's samples, or else generated ones."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
@@ -94,12 +94,6 @@ class References:
         for reference in others:
             self._count += rows_of(reference.inputs)
             yield reference
-
-    def among_the_rest(self, places: Collection[int]) -> list[Reference]:
-        """Those at these places in the first and the rest, which are not among the first."""
-        wanted = {place - len(self.first) for place in places if place >= len(self.first)}
-        rest = islice(enumerate(self.rest(is_thorough=True)), max(wanted, default=-1) + 1)
-        return [reference for place, reference in rest if place in wanted]
 
     def judge(self, first: Sequence[Answers], rest: Iterable[Answers]) -> Comparison:
         criteria = self._criteria

@@ -8,8 +8,9 @@ be dropped. Nothing is left to chance.
 import functools
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ from trtd.compiler.verify.emulation import (
     with_layer_switches,
     with_node_switches,
 )
-from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference
+from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference, enough_of
 from trtd.compiler.verify.references import References, rows_of
 from trtd.compiler.verify.verdicts import GateResult
 
@@ -84,7 +85,7 @@ def search_graph(
                 oracle,
                 model := oracle.model.clone(),
                 references,
-                list(references.first),
+                references.first[: len(list(enough_of((x.inputs for x in references.first), 2)))],
                 _prepare(model, settings, calibration),
                 criteria,
                 bool(settings.get("io_precision")),
@@ -129,12 +130,18 @@ class _Search:
     has_narrow_interface: bool
     deadline: float
 
+    def __post_init__(self) -> None:
+        self._places = set(range(len(self.searched)))
+
     def run(self) -> GateResult:
         parts, (higher, noun) = self.conversion.switchable.parts, self.conversion[:2]
         limits = self.criteria.limits(self.references.are_generated)
         goal = f"cosine {limits.cosine} and agreement {limits.agreement:g}"
         weights = [sum(part.weights.values()) for part in parts]
-        strain = functools.cache(functools.partial(self._strain, limits))
+        strain = functools.cache(functools.partial(self._strain, limits, self.searched))
+        # An order needs fewer cases than a verdict does.
+        half = self.searched[: max(len(self.searched) // 2, 2)]
+        roughly = functools.partial(self._strain, limits, half)
         ranking, judged = None, dict[Parts, Comparison]()
         for aim in _AIMS:
 
@@ -143,7 +150,7 @@ class _Search:
 
             kept: Parts = frozenset()
             if not passes(kept):
-                ranking = ranking or Ranking(len(parts), strain)
+                ranking = ranking or Ranking(len(parts), roughly)
                 kept = fewest(ranking.by_harm(), passes)
                 if _share(parts, kept) > _MOST_WEIGHTS:
                     lighter = fewest(ranking.by_harm_per_weight(weights), passes)
@@ -176,10 +183,10 @@ class _Search:
             return f"there were too few {inputs} to judge that on others than those searched"
         return f"that holds with {others} other {inputs} than those searched"
 
-    def _strain(self, limits: Limits, kept: Parts) -> float:
+    def _strain(self, limits: Limits, cases: list[Reference], kept: Parts) -> float:
         run = functools.partial(self.conversion.switchable.run, kept=kept | self.conversion.kept)
         classes = self.criteria.classes
-        found = self.oracle.judge(self.searched, self._in_time(run), limits, classes, 0)
+        found = self.oracle.judge(cases, self._in_time(run), limits, classes, 0)
         return min(found.strain(limits), _WORST_HARM)
 
     def _judge(self, names: list[str]) -> Comparison:
@@ -199,8 +206,16 @@ class _Search:
             alone = references.judge(first, ())
             found = alone if alone.fault else found
         if found.fault and len(self.searched) < _MOST_SEARCHED:
-            self.searched += references.among_the_rest(found.worst_cases)
+            self.searched += self._unsearched(found.worst_cases)
         return found
+
+    def _unsearched(self, places: Collection[int]) -> list[Reference]:
+        """Of the cases at these places among all."""
+        cases = chain(self.references.first, self.references.rest(is_thorough=True))
+        wanted = set(places) - self._places
+        self._places |= wanted
+        found = islice(enumerate(cases), max(wanted, default=-1) + 1)
+        return [case for place, case in found if place in wanted]
 
     def _in_time(self, run: Callable[[Case], Outputs]) -> Callable[[Case], Outputs]:
         def in_time(case: Case) -> Outputs:

@@ -52,6 +52,8 @@ def result_of(
         hint = PRECISIONS[criteria.precision].hint
         error = f"the {criteria.precision} {subject} differs from the original: {comparison.fault}."
         error += f" {hint}."
+        if are_generated and subject == "graph":
+            error += " That was on generated inputs; real ones in verify.data may lose less."
         if advice := acceptance(comparison, criteria.limits(are_generated)):
             error += f" {advice}."
     if comparison.agreement is not None:
