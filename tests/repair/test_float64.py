@@ -135,6 +135,10 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
         "gap": (EXACT["gap"], ""),
         "off": (EXACT["gap"], "[build]\nrepair = false"),
         "harmless": (HARMLESS["network"], ""),
+        "unproved": (
+            graph("(double[N,1,4] a) => (double[N,1,4] c) { c = Conv(a,w) }", **doubles(w=[[[2]]])),
+            "",
+        ),
         "refused": (mixed, ""),
         "small": (mixed, '[build]\nverify = { data = "samples.npz" }'),
         "large": (mixed, '[build]\nverify = { data = "times.npz" }'),
@@ -148,8 +152,8 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
     assert run(outcomes["gap"].graph, EXACT["gap"].feed)["y"].tolist() == (LATER - TIMES).tolist()
     assert outcomes["gap"].manifest.recipe.float64  # So an earlier engine has another key.
     assert "repair = false" in outcomes["off"].error
-    assert outcomes["harmless"].state == "built"
-    assert NARROWED in outcomes["harmless"].manifest.notes
+    for name, state in (("harmless", "repaired"), ("unproved", "built")):
+        assert (outcomes[name].state, NARROWED in outcomes[name].manifest.notes) == (state, True)
     for said in ('"Sub_0"', "int64", "verify = { data", "partition = true"):
         assert said in outcomes["refused"].error
     assert outcomes["small"].state == "repaired"

@@ -7,6 +7,9 @@ import pytest
 
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, ints, rand, rewritten, run
+from trtd.compiler.graph.labels import is_named
+from trtd.compiler.repair.task import rewrite
+from trtd.compiler.steps import Rewrite
 from trtd.compiler.verify.proof import CannotProve, prove
 
 SMALL = {
@@ -147,6 +150,31 @@ def test_the_proof_has_boxes_that_pass_the_threshold_and_overlap(tmp_path):
     ir.save(model, repair)
     with pytest.raises(CannotProve, match="differs"):
         prove(original, repair, shapes, {}, None, 0.99999)
+
+
+def test_boxes_are_suppressed_in_fp32_whatever_the_precision(tmp_path):
+    onnx.save(PADDED["pad"].model, source := tmp_path / "original.onnx")
+    result = rewrite(
+        Rewrite(
+            model=str(source),
+            refused=["NonZero"],
+            suspected=[],
+            may_approximate=True,
+            frees_batch=False,
+            keep_fp32=(),
+            cpu_nodes=None,
+        ),
+        tmp_path,
+    )
+    repaired = ir.load(tmp_path / "model.onnx").graph
+    assert [node.op_type for node in repaired if not is_named(node, result.keep_fp32)][:1] == [
+        "Greater"
+    ]
+    assert all(
+        is_named(node, result.keep_fp32)
+        for node in repaired.all_nodes()
+        if node.op_type in ("Mul", "Div")
+    )
 
 
 def test_they_build_with_no_settings_or_get_a_cure(tmp_path):

@@ -164,6 +164,13 @@ def replaces_nodes(source: Source) -> bool:
     return any(repair.name not in _ROUTINE for repair in source.repairs)
 
 
+def _was_compared(source: Source) -> bool:
+    """ONNX Runtime lacks many operators for float64, which is no fault of a model's."""
+    found = source.rewriting
+    assert found
+    return bool(source.repairs or (found.repairs and found.runs and found.cure != "samples"))
+
+
 class Repairs:
     """Answers each of the builder's refusals with another repair, until there is none to try."""
 
@@ -174,7 +181,7 @@ class Repairs:
         self._suspected: set[str] = set()
 
     async def first(self) -> Source:
-        """A model is first tried as it is, unless TensorRT would build something else from it."""
+        """A model is first tried as it is, unless it has a batch to free or float64 to narrow."""
         turn, recipe = self._turn, self._turn.spec.recipe
         if recipe.settings.dynamic_batch:
             return await self._next(())
@@ -184,11 +191,12 @@ class Repairs:
             is_harmless, notes = await turn.run(ReviewFloat64(model=await prepared(turn)))
         except Rejected:  # The repair's inference takes more graphs, and it reviews them too.
             is_harmless, notes = False, ()
-        if is_harmless:
-            return replace(original(turn), notes=notes)
         if not recipe.settings.repair:
-            raise Rejected(refusals.FLOAT64_WITH_REPAIR_OFF)
-        return await self._next(())
+            if not is_harmless:
+                raise Rejected(refusals.FLOAT64_WITH_REPAIR_OFF)
+        elif not is_harmless or _was_compared(await repaired(turn)):
+            return await self._next(())
+        return replace(original(turn), notes=notes)
 
     async def after(self, failure: JobError) -> Source:
         """Raises the failure to report, if no other repair can help."""

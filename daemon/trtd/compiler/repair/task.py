@@ -72,7 +72,7 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
         fixable=diagnosis.fixable_inputs(graph),
         sizes=whole_number_floats(graph),
         heavy=diagnosis.heavy_nodes(graph),
-        keep_fp32=_exempt(graph, list(step.keep_fp32)),
+        keep_fp32=_exempt(graph, [*step.keep_fp32, *_around_boxes(rewriter)]),
         origins={
             node.name or "": (label(node), rewriter.operators.get(label(node), node.op_type))
             for node in graph.all_nodes()
@@ -118,6 +118,13 @@ def _is_rounded(rewriter: Rewriter) -> bool:
     """The least difference before a rounding is a whole step after it."""
     quantises = "QuantizeLinear" in rewriter.operators.values()
     return quantises or "quantisation" in rewriter.applied or not rewriter.is_exact
+
+
+def _around_boxes(rewriter: Rewriter) -> list[str]:
+    """Exporters scale boxes down before they are suppressed, and their areas vanish in 16 bits."""
+    padded = rewriter.applied.get("padding")
+    is_search = padded and "NonMaxSuppression" in padded.operators
+    return list(map(glob.escape, padded.nodes)) if padded and is_search else []
 
 
 def _exempt(graph: ir.Graph, patterns: list[str]) -> list[str]:
