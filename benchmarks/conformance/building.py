@@ -58,7 +58,7 @@ async def _build_each(config, models):
 
 
 async def _build(config, builds, found):
-    model, layers = single._read(config, found)
+    model, layers = single.read_whole(config, found)
     specs = partial(single._specs, found, model, layers, None, builds, ())
     (spec,) = (await builds.analyser.answered(specs)).values()
     job = Job(spec, JobStatus())
