@@ -9,6 +9,7 @@ from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.text import plural
 
 DEFAULT_MAX_SAMPLES = 10_000
+_GENERATED_SHARE = 0.6  # Of the loss that a quantised graph may have. Real inputs may lose more.
 
 
 class Limits(NamedTuple):
@@ -31,8 +32,8 @@ class Criteria(Struct, frozen=True):
         agreement = usual.min_agreement
         if self.accepts_anything:
             agreement = 0
-        elif are_generated and usual.is_quantised:  # Real inputs often lose twice as much.
-            agreement = round((1 + agreement) / 2, 6)
+        elif are_generated and usual.is_quantised:
+            agreement = round(1 - _GENERATED_SHARE * (1 - agreement), 6)
         return Limits(
             usual.min_cosine if self.min_cosine is None else self.min_cosine,
             agreement if self.min_agreement is None else self.min_agreement,

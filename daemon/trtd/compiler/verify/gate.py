@@ -246,7 +246,7 @@ class _Check:
             except CannotRunGraph as error:
                 self._notes.append(f"{misfit} is not checked; seeded inputs fail too: {error}")
         if self._written:
-            self._written.finish(self._oracle.purposes(self._criteria.classes), are_generated, most)
+            self._written.finish(references.purposes, are_generated, most)
         return [*references.notes, *dict.fromkeys(self._notes)]
 
 

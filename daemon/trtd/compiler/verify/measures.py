@@ -43,6 +43,7 @@ class Purpose(Struct, frozen=True, omit_defaults=True):
     table: tuple[int, ...] = ()  # Of labels that are looked up: the label of each index.
     may_be_scores: bool = False  # Of values, whose rows may each have an offset.
     may_be_boxes: bool = False
+    has_neighbours: bool = True  # Of embeddings. Made-up inputs are all about equally far apart.
     is_ranked: bool = False  # Near ties decide its order.
     is_counted: bool = False  # Values decide its shape.
     is_random: bool = False
@@ -95,7 +96,7 @@ def of_reals(pairs: Sequence[Pair], purpose: Purpose, least_variation: float) ->
     if purpose.kind == "scores":
         return _of_scores(pairs, purpose, least_variation)
     if purpose.kind == "embedding" and pairs[0][0].ndim > 1:
-        return _of_embeddings(pairs, least_variation)
+        return _of_embeddings(pairs, purpose, least_variation)
     values = _of_values(pairs, least_variation)
     return [values, _of_differences(pairs, least_variation)] if purpose.may_be_scores else [values]
 
@@ -272,11 +273,15 @@ def _share_replaced(expected: Array, actual: Array) -> float:
     return replaced / expected.size
 
 
-def _of_embeddings(pairs: Sequence[Pair], least_variation: float) -> list[Measure]:
+def _of_embeddings(
+    pairs: Sequence[Pair], purpose: Purpose, least_variation: float
+) -> list[Measure]:
     """Vectors of one model are compared with those of another, so each must stay in place too."""
     values = _of_values(pairs, least_variation)
     # A vector that moves at random keeps the cosine of 1 - loss / 2 with where it was.
     values.losses, values.worst = ([x / 2 for x in each] for each in (values.losses, values.worst))
+    if not purpose.has_neighbours:
+        return [values]
     pooled = [[x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for x in pair] for pair in pairs]
     if (
         len({e.shape[-1] for e, _ in pooled}) > 1

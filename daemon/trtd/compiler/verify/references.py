@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
 import onnx_ir as ir
+from msgspec import structs
 
 from trtd.base.accuracy import Criteria
 from trtd.base.patterns import NOT_A_BATCH
@@ -15,7 +17,9 @@ from trtd.compiler.samples.dataset import Case, Dataset, least_batches
 from trtd.compiler.samples.scenes import colour_axis, scenes_like
 from trtd.compiler.samples.seeds import Ranges, Role
 from trtd.compiler.verify.comparison import Answers, Comparison, Outputs, compare, size_of
+from trtd.compiler.verify.measures import Purpose
 from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference, enough_of, lengthened
+from trtd.compiler.verify.purposes import purposes_of
 from trtd.runtime.protocol import Range
 
 _FIRST_CASES = 8
@@ -95,15 +99,17 @@ class References:
             self._count += rows_of(reference.inputs)
             yield reference
 
-    def judge(self, first: Sequence[Answers], rest: Iterable[Answers]) -> Comparison:
-        criteria = self._criteria
-        limits, purposes = (
-            criteria.limits(self.are_generated),
-            self._oracle.purposes(criteria.classes),
-        )
-        found = compare(chain(first, rest), limits, purposes, least_variation=0)
-        if criteria.is_fitted and not self.are_generated and not found.fault:
-            unseen = compare(first, limits, purposes, least_variation=0)
+    @cached_property
+    def purposes(self) -> dict[str, Purpose]:
+        found = purposes_of(self._oracle.model.graph, self._criteria.classes)
+        are_real = not self.are_generated
+        return {name: structs.replace(x, has_neighbours=are_real) for name, x in found.items()}
+
+    def judge(self, first: Sequence[Answers], rest: Iterable[Answers] = ()) -> Comparison:
+        limits = self._criteria.limits(self.are_generated)
+        found = compare(chain(first, rest), limits, self.purposes, least_variation=0)
+        if rest and self._criteria.is_fitted and not self.are_generated and not found.fault:
+            unseen = self.judge(first)
             return unseen if unseen.fault else found
         return found
 

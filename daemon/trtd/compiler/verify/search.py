@@ -8,7 +8,7 @@ be dropped. Nothing is left to chance.
 import functools
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -82,7 +82,6 @@ def search_graph(
             references = References(oracle, spec, criteria, engine_runs)
         with oracle:
             return _Search(
-                oracle,
                 model := oracle.model.clone(),
                 references,
                 references.first[: len(list(enough_of((x.inputs for x in references.first), 2)))],
@@ -121,7 +120,6 @@ def _prepare(model: ir.Model, settings: Mapping[str, Any], data: Path | None) ->
 
 @dataclass
 class _Search:
-    oracle: Oracle
     model: ir.Model  # The original, at the opset that the conversion needs.
     references: References
     searched: list[Reference]
@@ -185,8 +183,7 @@ class _Search:
 
     def _strain(self, limits: Limits, cases: list[Reference], kept: Parts) -> float:
         run = functools.partial(self.conversion.switchable.run, kept=kept | self.conversion.kept)
-        classes = self.criteria.classes
-        found = self.oracle.judge(cases, self._in_time(run), limits, classes, 0)
+        found = self.references.judge(list(self._answers(run, cases)))
         return min(found.strain(limits), _WORST_HARM)
 
     def _judge(self, names: list[str]) -> Comparison:
@@ -195,15 +192,11 @@ class _Search:
         if self.has_narrow_interface:
             narrow_interface(candidate.graph)
         make_runnable(candidate.graph, self.model.graph)
-        run, references = self._in_time(Session(candidate).run), self.references
-
-        def answers(each: Reference) -> Answers:
-            return Answers(each.expected, run(each.inputs), each.scores)
-
-        first = list(map(answers, references.first))
-        found = references.judge(first, map(answers, references.rest(is_thorough=True)))
+        run, references = Session(candidate).run, self.references
+        first = list(self._answers(run, references.first))
+        found = references.judge(first, self._answers(run, references.rest(is_thorough=True)))
         if not found.fault and references.are_generated:  # The gate may take only these.
-            alone = references.judge(first, ())
+            alone = references.judge(first)
             found = alone if alone.fault else found
         if found.fault and len(self.searched) < _MOST_SEARCHED:
             self.searched += self._unsearched(found.worst_cases)
@@ -217,13 +210,13 @@ class _Search:
         found = islice(enumerate(cases), max(wanted, default=-1) + 1)
         return [case for place, case in found if place in wanted]
 
-    def _in_time(self, run: Callable[[Case], Outputs]) -> Callable[[Case], Outputs]:
-        def in_time(case: Case) -> Outputs:
+    def _answers(
+        self, run: Callable[[Case], Outputs], cases: Iterable[Reference]
+    ) -> Iterator[Answers]:
+        for inputs, expected, scores in cases:
             if time.monotonic() > self.deadline:
                 raise _OutOfTime
-            return run(case)
-
-        return in_time
+            yield Answers(expected, run(inputs), scores)
 
 
 def _names(parts: Sequence[Part], kept: Parts) -> list[str]:
