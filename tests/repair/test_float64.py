@@ -139,6 +139,13 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
             graph("(double[N,1,4] a) => (double[N,1,4] c) { c = Conv(a,w) }", **doubles(w=[[[2]]])),
             "",
         ),
+        "cast_like": (
+            graph(
+                "(int64[N,1] t) => (double[N,1] c) { a = CastLike(t,k)  c = Mod<fmod=1>(a,a) }",
+                **doubles(k=1),
+            ),
+            "",
+        ),
         "refused": (mixed, ""),
         "small": (mixed, '[build]\nverify = { data = "samples.npz" }'),
         "large": (mixed, '[build]\nverify = { data = "times.npz" }'),
@@ -156,5 +163,6 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
         assert (outcomes[name].state, NARROWED in outcomes[name].manifest.notes) == (state, True)
     for said in ('"Sub_0"', "int64", "verify = { data", "partition = true"):
         assert said in outcomes["refused"].error
+    assert "TensorRT has no float64" in outcomes["cast_like"].error
     assert outcomes["small"].state == "repaired"
     assert "differs from the original" in outcomes["large"].error

@@ -164,11 +164,12 @@ def replaces_nodes(source: Source) -> bool:
     return any(repair.name not in _ROUTINE for repair in source.repairs)
 
 
-def _was_compared(source: Source) -> bool:
+def _was_judged(source: Source) -> bool:
     """ONNX Runtime lacks many operators for float64, which is no fault of a model's."""
     found = source.rewriting
     assert found
-    return bool(source.repairs or (found.repairs and found.runs and found.cure != "samples"))
+    was_run = found.repairs and found.runs and found.cure != "samples"
+    return bool(source.repairs or found.lossy or was_run)
 
 
 class Repairs:
@@ -194,7 +195,7 @@ class Repairs:
         if not recipe.settings.repair:
             if not is_harmless:
                 raise Rejected(refusals.FLOAT64_WITH_REPAIR_OFF)
-        elif not is_harmless or _was_compared(await repaired(turn)):
+        elif not is_harmless or _was_judged(await repaired(turn)):
             return await self._next(())
         return replace(original(turn), notes=notes)
 
