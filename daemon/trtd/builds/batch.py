@@ -37,6 +37,21 @@ def fit_batch(
             FreeBatchQuery(**fields, dynamic_batch=True, revision=CORRECTED_IN["batch"]), model
         )
 
+    if not build.dynamic_batch and (static := _ignored_batch(model, layers, profile, build)):
+        wanted = layers.profiles[profile].batch
+        asked = f"its batch is fixed at {static}, and [profiles.{profile}] asks for {wanted}"
+        cure = f"Set batch = {static} there, or export the model with a dynamic batch."
+        if not may_repair or build.dynamic_batch is False:
+            raise ModelError(f"{asked}. {cure}")
+
+        def ask_or_fail(query: ShapeQuery, model: SourceModel) -> ShapeAnswer | None:
+            if (answer := ask(query, model)) and answer.error and not answer.axes:
+                raise ModelError(f"{asked}, but {answer.error.rstrip('.')}. {cure}")
+            return answer
+
+        build = structs.replace(build, dynamic_batch=True)
+        return fit_batch(found, model, layers, profile, build, ask_or_fail, may_repair)
+
     if build.dynamic_batch:
         if build.repair is False:
             raise ModelError("dynamic_batch is a repair, and repair is false. Remove one of them.")
@@ -55,6 +70,19 @@ def fit_batch(
 
     fit = fit_profile(found, model, layers, profile, build, ask_either if may_repair else ask)
     return fit, structs.replace(build, dynamic_batch=frees)
+
+
+def _ignored_batch(
+    model: SourceModel, layers: Layers, profile: str, build: BuildConfig
+) -> int | None:
+    """The batch that the export fixed, if the model's own sidecar asks for another."""
+    own = layers.sidecar.profiles.get(profile)
+    inputs = (each for each in model.info.inputs if each.name not in (build.fixed or ()))
+    firsts = [each.shape[0] for each in inputs if each.shape]
+    sizes = [size for size in firsts if isinstance(size, int)]
+    if not own or not own.batch or own.batch != layers.profiles[profile].batch:
+        return None
+    return sizes[0] if sizes and sizes == firsts and set(own.batch) != {sizes[0]} else None
 
 
 def _is_stuck(answer: ShapeAnswer, model: SourceModel) -> bool:

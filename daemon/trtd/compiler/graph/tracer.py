@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.constants import bind_inputs
@@ -20,6 +22,7 @@ from trtd.compiler.graph.inference import (
     literal,
 )
 from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.loops import Counter, counters_of
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.graph.operators import BROADCASTING, INDEXING, MEASURING
 from trtd.compiler.graph.storage import array, read_model
@@ -58,9 +61,15 @@ class Fault:
 class Trace:
     values: dict[ir.Value | None, Value]
     fault: Fault | None = None
-    is_complete: bool = True  # Every node was checked, so no real run is needed.
+    is_followed: bool = True  # Every shape, and every position in a table, is known.
+    is_checked: bool = True  # So is all that each operator demands.
     sliced_rows: set[int] = field(default_factory=set)
     conditions: dict[ir.Node, bool | None] = field(default_factory=dict)  # Of each If reached.
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no real run is needed."""
+        return self.is_followed and self.is_checked
 
     def of(self, tensor: ir.Value | None) -> Value:
         return self.values.get(tensor, UNKNOWN)
@@ -74,12 +83,22 @@ class _Step:
     outputs: tuple[ir.Value | None, ...]  # None for one that is left out.
     infer: _Inference
     branches: dict[str, "_Scope"]
+    rounds: "_Rounds | None" = None
 
 
 @dataclass(frozen=True)
 class _Scope:
     steps: list[_Step]
     outputs: list[ir.Value]
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    """Of a Loop that only counts."""
+
+    body: ir.Graph
+    scope: _Scope
+    counters: list[Counter]
 
 
 def load_for_tracing(path: Path, fixed: Mapping[str, object]) -> ir.Model:
@@ -106,6 +125,9 @@ class Tracer:
         self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
         self._inputs = list(graph.inputs)
         self._needed = shape_sources(graph, ("If", "RotaryEmbedding", *INDEXING))
+        loops = (node for node in walk(graph) if node.op_type == "Loop")
+        self._counters = {node: found for node in loops if (found := counters_of(node))}
+        self._needed.update(v for c in self._counters.values() for each in c for v in each if v)
         self._lookups = _position_lookups(graph)
         self._slices = _moving_slices(graph)
         self._opset = opset_of(model)
@@ -137,9 +159,12 @@ class Tracer:
                 continue
             branches = node.attributes.values() if node.op_type == "If" else ()
             scopes = {each.name: self._scope(each.as_graph()) for each in branches}
+            rounds = None
+            if counters := self._counters.get(node):
+                rounds = _Rounds(body := bodies(node)[0], self._scope(body), counters)
             self._count += 1
             tensors = tuple(node.inputs), tuple(v if v.name else None for v in node.outputs)
-            steps.append(_Step(self._count, node, *tensors, self._inference(node), scopes))
+            steps.append(_Step(self._count, node, *tensors, self._inference(node), scopes, rounds))
         return _Scope(steps, list(graph.outputs))
 
     def _inference(self, node: ir.Node) -> _Inference:
@@ -162,6 +187,8 @@ class Tracer:
                 outputs = self._branch(step, inputs[0], trace)
                 if trace.fault:
                     return
+            elif step.rounds:
+                outputs = self._loop(step.rounds, inputs, trace)
             elif not isinstance(result := step.infer(inputs), Violation):
                 outputs = result
             elif step.number in self.distrusted:
@@ -177,12 +204,12 @@ class Tracer:
                     trace.fault = Fault(message, step.number, (rows,), rows, is_silent=True)
                     return
             if step.node in self._lookups:  # Too many positions are not followed.
-                trace.is_complete &= inputs[1].data is not None
-            trace.is_complete &= step.node.op_type not in UNCHECKED
+                trace.is_followed &= inputs[1].data is not None
+            trace.is_checked &= step.node.op_type not in UNCHECKED
             for tensor, value in zip(step.outputs, outputs, strict=False):
                 if tensor:
                     values[tensor] = value
-                    trace.is_complete &= value.sizes is not None
+                    trace.is_followed &= value.sizes is not None
 
     def _branch(self, step: _Step, given: Value, trace: Trace) -> list[Value]:
         condition = trace.conditions[step.node] = (
@@ -196,6 +223,38 @@ class Tracer:
             # A fault there is no fault of the whole, since the other branch may be taken.
             self._follow(branch, Trace(trace.values, conditions=trace.conditions))
         return [UNKNOWN] * len(step.outputs)
+
+    def _loop(self, rounds: _Rounds, inputs: list[Value], trace: Trace) -> list[Value]:
+        """Follows the last round, which reads furthest, if no round changes a shape."""
+        trace.is_checked = False
+        body, (most, condition, *carried) = rounds.body, inputs
+        unknown = [UNKNOWN] * (len(body.outputs) - 1)
+        spans = [(trace.of(each.start), trace.of(each.limit)) for each in rounds.counters]
+        needed = [value for value in (most, condition, *chain(*spans)) if value is not ABSENT]
+        if any(value.data is None or value.data.size != 1 for value in needed):
+            return unknown
+        counts = (_number(limit, 0) - _number(start, 0) for start, limit in spans)
+        count = min(_number(most, 1 << 62), *counts) * _number(condition, 1)
+        if count < 1:
+            return unknown
+        inner = Trace(dict(trace.values))
+        first = [Value.of(np.array(count - 1)), Value.of(np.array(True))]
+        first += (Value(each.dtype, each.shape) for each in carried)
+        inner.values.update(zip(body.inputs, first, strict=False))
+        for counter, (start, _) in zip(rounds.counters, spans, strict=True):
+            if start.data is not None:
+                inner.values[counter.inner] = Value.of(np.asarray(start.data + count - 1))
+        self._follow(rounds.scope, inner)
+        made = [inner.of(value) for value in body.outputs[1:]]
+        is_steady = all(a.sizes == b.sizes for a, b in zip(carried, made, strict=False))
+        if inner.fault or not inner.is_followed or not is_steady:
+            return unknown
+        rows = (Value(each.dtype, (count, *(each.shape or ()))) for each in made[len(carried) :])
+        return [*first[2:], *rows]
+
+
+def _number(value: Value, if_absent: int) -> int:
+    return if_absent if value.data is None else int(value.data.item())
 
 
 def _fault(step: _Step, inputs: list[Value], found: Violation, sliced: set[int]) -> Fault:

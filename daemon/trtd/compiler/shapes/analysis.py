@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph
-from trtd.compiler.graph.structure import element_type, name_of
+from trtd.compiler.graph.structure import name_of
 from trtd.compiler.graph.tracer import Fault, load_for_tracing
 from trtd.compiler.samples.dataset import Dataset
 from trtd.compiler.shapes.budget import Budget, Served
 from trtd.compiler.shapes.chooser import Choice, Chooser, prove_corner
 from trtd.compiler.shapes.evidence import DEFAULT_BATCH, Evidence, Wanted
 from trtd.compiler.shapes.limits import explore, find_anchor, first_sizes
+from trtd.compiler.shapes.modes import switches_of
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
 from trtd.compiler.shapes.roles import Role, is_cache
 from trtd.compiler.shapes.space import Space, Variable
@@ -37,7 +38,7 @@ def choose_shapes(request: ShapesRequest) -> ShapesResult:
         )
     except CannotRunGraph as error:
         raise Refused(str(error)) from None
-    return {**result, "switches": _switches(model.graph)}
+    return {**result, "switches": list(map(name_of, switches_of(model.graph)))}
 
 
 def _sample_shapes(path: Path, graph: ir.Graph) -> list[dict[str, tuple[int, ...]]]:
@@ -71,13 +72,6 @@ def _encoded(request: ShapesRequest) -> dict[Role, Wanted]:
         chooser.choices[v.name].is_open for v in chooser.space.free if v.role is not Role.BATCH
     )
     return {Role.ENCODED: Wanted(length, reason, any(is_open)), **smaller}
-
-
-def _switches(graph: ir.Graph) -> list[str]:
-    """The inputs that do nothing but choose a branch of an If."""
-    conditions = {node.inputs[0] for node in graph if node.op_type == "If"}
-    flags = (each for each in graph.inputs if element_type(each) == ir.DataType.BOOL)
-    return [name_of(each) for each in flags if each in conditions]
 
 
 @dataclass

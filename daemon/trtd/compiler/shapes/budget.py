@@ -18,7 +18,7 @@ Served = Mapping[str, list[int]]  # The max of each input.
 
 BUDGET = 512 << 20
 # Lengths first grow to these, then the batch grows, and then the lengths again.
-_AMPLE = {Role.FRAMES: 8192, Role.SAMPLES: 1 << 20, Role.POINTS: 1 << 16, Role.VIDEO: 128}
+_AMPLE = {Role.FRAMES: 8192, Role.SAMPLES: 1 << 21, Role.POINTS: 1 << 16, Role.VIDEO: 128}
 _AMPLE_LENGTH = 2048
 _FURTHER = 8
 _MOST_ITEMS, _MOST_ROWS, _MOST_IN_TIME = 1024, 16_384, 1 << 22  # The last is of input values.
@@ -38,8 +38,8 @@ class Budget:
         if not self._activations.are_known(trace):
             self._widen_rows(batches)
             return
-        # A length is not proved by a trace that leaves a node unchecked. A batch is: 8 have run.
-        lengths = self._open(is_batch=False) if trace.is_complete else []
+        # What a trace leaves unchecked has run at the guess. Only a table fails for size alone.
+        lengths = self._open(is_batch=False)
         ample = {v: _AMPLE.get(v.role, _AMPLE_LENGTH) for v in lengths}
         self._grow(ample)
         self._fit_a_screen([v for v in lengths if v.role in SIDES])
@@ -72,7 +72,7 @@ class Budget:
         needs = chooser.prover.memory(chooser.space.shapes(top | moved))
         is_affordable = min(needs, self._needs(top | moved)) <= MOST_MEMORY
         if is_affordable and self._is_proved(top | moved):
-            self._take(moved, "the version before it took as much")
+            self._take(moved, "what the version before it took")
 
     @property
     def _top(self) -> dict[str, int]:
@@ -101,9 +101,10 @@ class Budget:
     def _take(self, sizes: Sizes, reason: str) -> None:
         for name, size in sizes.items():
             choice = self.chooser.choices[name]
+            sampled = self.chooser.evidence.sampled(self.chooser.space.variables[name])
             if size != choice.span[MAX]:
                 choice.span[OPT], choice.span[MAX] = min(choice.span[OPT], size), size
-                choice.reasons[0] = reason
+                choice.reasons[0] = f"{sampled.reason}; the rest is {reason}" if sampled else reason
 
     def _grow(self, ceilings: dict[Variable, int]) -> None:
         """All together, by powers of two, so that a small change of the graph changes no range."""
@@ -122,14 +123,13 @@ class Budget:
         now, limits = self._top[name], chooser.limits[name]
         if goal <= now:
             return now
-        traces: dict[int, Trace] = {}
 
         def fault_at(size: int) -> Fault | None:
-            return traces.setdefault(size, self._trace(chooser.anchor | {name: size})).fault
+            trace = self._trace(chooser.anchor | {name: size})
+            is_seen = trace.is_followed or variable.role is Role.BATCH
+            return trace.fault or (None if is_seen else Fault("it may pass a table unseen"))
 
-        size = Limits(fault_at, now, limits.step).furthest(limits.snap(goal, up=True)).size
-        is_checked = variable.role is Role.BATCH or size not in traces or traces[size].is_complete
-        return size if is_checked else now
+        return Limits(fault_at, now, limits.step).furthest(limits.snap(goal, up=True)).size
 
     def _fit_a_screen(self, sides: list[Variable]) -> None:
         """Pages and screens are too common to refuse, so their sides may pass the budget."""

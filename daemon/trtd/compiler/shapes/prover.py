@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -26,6 +27,7 @@ RUNTIME_STEP = 1 << 30  # A run fails only what a trace has passed, so it has go
 _MOST_BYTES_TO_RUN = 64 << 20
 _MOST_TOKENS_TO_RUN = 4096
 _MOST_MEMORY_TO_RUN = 4 << 30
+_MOST_SECONDS_TO_RUN = 15  # Of processor time, as a smaller run foretells it.
 # A few copies of the largest tensor are alive at once.
 _LIVE_COPIES = 3
 _INPUTS_SHOWN = 2
@@ -43,6 +45,7 @@ class Prover:
         self.unproved: str | None = None  # Why a run that was needed did not happen.
         self._sizing = set(map(name_of, shape_sources(model.graph)))
         self._too_large: list[Shapes] = []  # Where a run has needed more than its trace showed.
+        self._largest_run = (0, 0.0)  # Its dynamic inputs' elements, and its processor time.
 
     @property
     def has_runtime(self) -> bool:
@@ -90,8 +93,11 @@ class Prover:
         inputs = {each.name: self._made_up(each, shapes) for each in self.inputs}
         try:
             self._growth.check(inputs)
+            began = time.process_time()
             with parent_link.limited_memory(_MOST_MEMORY_TO_RUN):
                 self._session.run(inputs)
+            took = self._elements(shapes), time.process_time() - began
+            self._largest_run = max(self._largest_run, took)
         except (parent_link.PastMemoryLimit, ConstantTooLarge):
             self._too_large.append(shapes)
         except CannotRunGraph as error:
@@ -118,8 +124,17 @@ class Prover:
             and max(lengths, default=0) <= _MOST_TOKENS_TO_RUN
             and self.memory(shapes) <= _MOST_MEMORY_TO_RUN
             and not self._is_too_large(shapes)
+            and not self._is_too_slow(shapes)
             and self.has_runtime
         )
+
+    def _is_too_slow(self, shapes: Shapes) -> bool:
+        """A quick run foretells nothing, since most of its time does not grow with its inputs."""
+        (elements, seconds), asked = self._largest_run, self._elements(shapes)
+        return seconds > 1 and asked > elements and seconds * asked > _MOST_SECONDS_TO_RUN * elements
+
+    def _elements(self, shapes: Shapes) -> int:
+        return sum(math.prod(shapes[each.name]) for each in self.inputs if None in (each.dims or ()))
 
     def _is_too_large(self, shapes: Shapes) -> bool:
         return any(

@@ -1,11 +1,21 @@
 """Loops and branches that carry sequences, and the forms of Loop that TensorRT mishandles."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.loops import Counter, counters_of
 from trtd.compiler.graph.structure import operands
-from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Value, known, producer
+from trtd.compiler.repair.replacement import (
+    INT64,
+    Outputs,
+    Replacement,
+    Rule,
+    Value,
+    known,
+    producer,
+)
 from trtd.compiler.repair.rules.sequences import items_of, stack
 
 _MOST_UNROLLED = 256
@@ -15,6 +25,8 @@ def loop(op: Replacement) -> Outputs:
     body: ir.Graph = op.attribute("body")
     count, condition, *carried = op.inputs(max(len(op.node.inputs), 2))
     if not _only_counts(op, body):
+        if condition is not None and (counters := counters_of(op.node)):
+            return _counted(op, body, counters)
         return _lists_as_rows(op, body)
     # TensorRT cannot size a scan output if a condition may end the loop, and gives the body no
     # condition unless the node has one.
@@ -56,6 +68,26 @@ def sequence_map(op: Replacement) -> Outputs:
     columns = [items_of(x) if isinstance(x.type, ir.SequenceType) else [x] * length for x in inputs]
     rows = [_inlined(op, op.attribute("body"), row) for row in zip(*columns, strict=True)]
     return [op.SequenceConstruct(*column) for column in zip(*rows, strict=True)]
+
+
+def _counted(op: Replacement, body: ir.Graph, counters: list[Counter]) -> Outputs:
+    """The number of rounds is worked out ahead, and the condition is then always true."""
+    count, condition, *carried = op.inputs(len(op.node.inputs))
+
+    def whole(value: Value | None) -> Value:
+        given = 0 if value is None else known(value)
+        return op.cast(op.scalar(value if value and given is None else op.constant(given)), INT64)
+
+    # The first round runs, if the node's own condition says so, before the body tests anything.
+    rounds = [op.Max(op.Sub(whole(each.limit), whole(each.start)), 1) for each in counters]
+    fewest = reduce(op.Min, [*rounds, *([] if count is None else [whole(count)])])
+    count = op.Where(op.scalar(condition), fewest, 0)
+    always = op.constant(True)
+    body.insert_before(body[0], op.nodes.pop())
+    body.inputs[1].replace_all_uses_with(always, replace_graph_outputs=True)
+    _add_output(op, body, always)
+    body.outputs[0] = body.outputs.pop()
+    return op.emit("Loop", len(op.node.outputs), count, None, *carried, body=body)
 
 
 def _unrolled(op: Replacement, body: ir.Graph, rounds: int) -> Outputs:
