@@ -47,6 +47,7 @@ gpu-kit: | $(BIN)/pip
 
 # The exporters need gigabytes of packages, and one of them is AGPL, so they stay apart.
 zoo: .venv/installed-dev .cache/zoo/exported
+	$(BIN)/python -m benchmarks.zoo.packages .cache/zoo/models
 	$(BIN)/python -m benchmarks.zoo .cache/zoo/models $(ARGS)
 
 .cache/zoo/exported: benchmarks/zoo/exports.py benchmarks/zoo/requirements.txt

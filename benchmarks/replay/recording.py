@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.zoo.inputs import ACCEPTS
+from benchmarks.zoo.inputs import EXPORTED
 from benchmarks.zoo.site import Site
 
 Records = Iterator[dict[str, object]]  # By model, as they are found.
@@ -31,7 +31,7 @@ _DIGITS = 5
 
 
 def _inspected(site: Site, checkout: Path, match: str) -> Records:
-    for model in filter(re.compile(match).search, ACCEPTS):
+    for model in filter(re.compile(match).search, EXPORTED):
         yield {model: json.loads(site.trtd("inspect", f"models/{model}.onnx", "--json").stdout)}
 
 
@@ -71,7 +71,7 @@ SETS: dict[str, Callable[[Site, Path, str], Records]] = {
     "shapes": _inspected,
     "settings": partial(_built, _SIDECARS),
     "operators": _operators,
-    "exports": partial(_built, dict.fromkeys(ACCEPTS, "")),
+    "exports": partial(_built, dict.fromkeys(EXPORTED, "")),
 }
 
 

@@ -48,7 +48,7 @@ def main(exports, *globs):
         for model in models:
             word, detail = outcome(site, model)
             words.append(word)
-            print(f"{model:34}{word:12}{detail}", flush=True)
+            print(f"{model:38}{word:12}{detail}", flush=True)
     print(", ".join(f"{words.count(word)} {word}" for word in dict.fromkeys(words)))
     return int(not set(words) <= {"ready", "cured"})
 

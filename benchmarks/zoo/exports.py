@@ -221,6 +221,9 @@ EXPORTS = {
     "lraspp": lraspp,
     "unet": unet,
     "lstm": lstm,
+    "kokoro": partial(
+        hub, "onnx-community/Kokoro-82M-v1.0-ONNX", ["config.json", "onnx/model.onnx"]
+    ),
 }
 
 

@@ -55,7 +55,7 @@ def test_samples_give_the_opt_and_widen_what_a_file_says(analyse):
 
 def test_a_kernel_gives_the_least_audio_and_the_rate_the_usual(analyse):
     length = analyse(graphs.audio(400), {PREPROCESSOR: {"sampling_rate": 8000}})["length"]
-    assert length["span"] == [400, 40_000, 1 << 20]
+    assert length["span"] == [400, 40_000, 1 << 21]
     assert "a kernel of 400" in length["reason"]
 
 

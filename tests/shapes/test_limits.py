@@ -46,7 +46,7 @@ LAYOUTS = {
     "one sound": (
         "float[n] waveform",
         "x = Unsqueeze(waveform, front) y = Conv<strides = [160]>(x, kernel)",
-        [[400, 80_000, 1 << 23]],
+        [[400, 80_000, 1 << 24]],
     ),
     "one image": ("float[unk__1, unk__2, 3] image", "y = Relu(image)", [LARGE_SIDE] * 2),
     "two channels last": ("float[s0, s1, s2, 2] flow", "y = Relu(flow)", [BATCH, SIDE, SIDE]),
@@ -67,7 +67,7 @@ LAYOUTS = {
         y = Concat<axis = 1>(p, latent)""",
         [LARGE_SIDE, LARGE_SIDE, [4, 28, 512], [4, 28, 512]],
     ),
-    "stereo": ("float[1, 2, n] audio", "y = Relu(audio)", [[1, 80_000, 1 << 23]]),
+    "stereo": ("float[1, 2, n] audio", "y = Relu(audio)", [[1, 80_000, 1 << 24]]),
     "video": ("float[1, frames, 3, 8, 8] x", "y = Relu(x)", [[1, 16, 1024]]),
     "a cloud": ("float[1, num_points, 3] x", "y = Relu(x)", [[1, 1024, 1 << 19]]),
     "boxes": (

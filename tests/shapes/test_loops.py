@@ -33,6 +33,7 @@ def test_a_length_grows_through_a_loop_as_far_as_the_table_in_it(analyse):
 def test_a_loop_that_counts_builds_and_one_that_skips_is_not_taken_for_it(site):
     site.drop("counts.onnx", counting())
     site.drop("late.onnx", counting(start=3))
+    site.drop("late.toml", "[profiles.default]\nbatch = 2\ndims.length = [4, 9, 99]")
     site.drop("skips.onnx", counting(raised="next = Add(time, two)"))
     site.once(expect=1)
     states = [site.row(name)["state"] for name in ("counts", "late", "skips")]

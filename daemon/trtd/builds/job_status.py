@@ -1,8 +1,15 @@
 """What the queue and status know of a job."""
 
+import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
+
+from trtd.base.logs import log
+
+_LONGEST_SILENCE = 60.0  # Seconds.
 
 
 class Priority(IntEnum):
@@ -44,3 +51,20 @@ class JobStatus:
 
     def report(self, phase: str, fraction: float | None = None) -> None:
         self.phase, self.fraction = phase, fraction
+
+    @contextlib.contextmanager
+    def logged(self, model: str) -> Iterator[None]:
+        """A log has no progress bar, so long work says there that it goes on."""
+
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(_LONGEST_SILENCE)
+                log.info(
+                    "still working", model=model, phase=self.phase, seconds=round(self.elapsed)
+                )
+
+        task = asyncio.create_task(repeat())
+        try:
+            yield
+        finally:
+            task.cancel()

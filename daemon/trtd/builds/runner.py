@@ -356,7 +356,7 @@ class Runner:
         async with self.queue.allocate(job.status, resources) as gpu:
             spec = job.spec
             async with (
-                self._in_time() as deadline,
+                self._in_time(spec.model, job.status) as deadline,
                 self._workspaces.of(spec.model) as workspace,
                 job_folder(self.layout.jobs) as folder,
             ):
@@ -378,14 +378,17 @@ class Runner:
     async def analysis(self, model: SourceModel, status: JobStatus) -> AsyncIterator[Turn]:
         """Outside the queue, since a model's place in that depends on its shapes."""
         limits = TimeLimits.for_analysis(model.size, self.timeout)
-        async with self._in_time(), self._workspaces.of(model) as workspace:
+        async with self._in_time(model, status), self._workspaces.of(model) as workspace:
             yield Turn(model=model, status=status, workspace=workspace, limits=limits)
 
     @contextlib.asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[asyncio.Timeout]:
+    async def _in_time(
+        self, model: SourceModel, status: JobStatus
+    ) -> AsyncIterator[asyncio.Timeout]:
         try:
             async with asyncio.timeout(timeout := self.timeout) as deadline:
-                yield deadline
+                with status.logged(str(model.graph.path)):
+                    yield deadline
         except TimeoutError:
             raise Crashed(
                 f"the worker was stopped after {format_duration(timeout)}. "

@@ -131,10 +131,14 @@ class Prover:
     def _is_too_slow(self, shapes: Shapes) -> bool:
         """A quick run foretells nothing, since most of its time does not grow with its inputs."""
         (elements, seconds), asked = self._largest_run, self._elements(shapes)
-        return seconds > 1 and asked > elements and seconds * asked > _MOST_SECONDS_TO_RUN * elements
+        return (
+            seconds > 1 and asked > elements and seconds * asked > _MOST_SECONDS_TO_RUN * elements
+        )
 
     def _elements(self, shapes: Shapes) -> int:
-        return sum(math.prod(shapes[each.name]) for each in self.inputs if None in (each.dims or ()))
+        return sum(
+            math.prod(shapes[each.name]) for each in self.inputs if None in (each.dims or ())
+        )
 
     def _is_too_large(self, shapes: Shapes) -> bool:
         return any(
