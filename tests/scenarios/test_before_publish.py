@@ -74,6 +74,11 @@ def test_a_hook_that_times_out_holds_until_it_is_given_longer(site):
     site.drop("a.onnx", scale_model(2))
     assert "was stopped after" in site.until("a", held=True)["reason"]
 
+    site.drop("new.onnx", scale_model(1))  # Its first version must not stop the others' server.
+    site.until("new", held=True)
+    site.wait("--usable")
+    site.wait("--usable", "a", "new", expect=1)
+
     verdict.write_text("pass")
     configure(site)
     site.trtd("reload")

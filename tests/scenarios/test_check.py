@@ -52,6 +52,10 @@ def test_drift_is_recorded_and_holds_only_over_the_operators_limit(site, samples
     served = site.entry("a")
     deliver(2)
     assert (site.until("a", held_for=["drift"])["drift"], site.entry("a")) == (1, served)
+    site.drop("a.toml", "")  # That must not get it past the operator's limit.
+    site.until("a", held_for=["drift"], reason=lambda text: "needs verify.data" in (text or ""))
+    site.drop("a.toml", SAMPLES)
+    site.until("a", held_for=["drift"], drift=1)
     site.trtd("accept", "a")
     assert (site.row("a")["drift"], site.entry("a") == served) == (1, False)
 

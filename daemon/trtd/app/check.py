@@ -30,6 +30,7 @@ from trtd.store.entries import Entry, Verdict
 from trtd.store.eviction import remove_leftovers
 from trtd.store.layout import Layout, Slot
 from trtd.store.sources import Sources
+from trtd.store.versions import Engine, VersionRecords, place_of
 
 
 class Baseline(NamedTuple):
@@ -101,10 +102,15 @@ class _Check:
             return [Checked(slot, baseline, findings, interface_changes=changes)]
         trials = Trials(lambda: self.config, self.builds.runner, _Unstored(), baseline.source_of)
         outgoing = baseline.entries.keys() - built.keys()
+        past = None if other else VersionRecords(self.builds.layout).of(self.model.name)
+
+        def record_of(slot: Slot, key: str) -> Engine | None:
+            return past.find(place_of(slot), key) if past else None
+
         checked = []
         for profile, one in built.items():
             slot = Slot(target, self.model.name, profile)
-            review = Review(slot, one.spec, one.entry, baseline.entries, outgoing)
+            review = Review(slot, one.spec, one.entry, baseline.entries, outgoing, record_of)
             findings = Findings() if one.verdict.error else await self._try(trials, review)
             checked.append(Checked(slot, baseline, findings, one, review, review.interface_changes))
         return checked

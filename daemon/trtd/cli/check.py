@@ -1,6 +1,7 @@
 """`check`: whether the daemon would publish a file, and what would change."""
 
 import asyncio
+import logging
 import os
 import signal
 from collections.abc import Iterator
@@ -82,7 +83,7 @@ def check(
     """
     config = without_models(origin_of(named_file(config_file) or find_file(), **flags))
     other = Path(os.path.abspath(against)) if against and os.path.isfile(against) else against
-    logs.configure()
+    logs.configure(logging.WARNING)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     statuses: dict[str, JobStatus] = {}
     work = check_file(config, path := Path(os.path.abspath(file)), other, target, statuses)

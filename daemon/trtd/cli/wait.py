@@ -46,6 +46,14 @@ POLL = 0.05
 class Goal:
     usable: bool = False
     exported: bool = False
+    is_named: bool = True  # Otherwise it is for whatever models there are.
+
+    def rows_of(self, report: Report) -> list[Row]:
+        """A server cannot yet depend on a slot, or an unnamed model, whose first engine is held."""
+        if not self.usable:
+            return report.wanted
+        rows = report.offered
+        return [row for row in rows if self.is_named or row.path or not row.held] or rows
 
     def is_met(self, row: Row, report: Report) -> bool:
         return self.has_engine(row) and not self._lacks_export(row, report)
@@ -108,7 +116,7 @@ def wait(
       trtd wait bert --engines /engines
     """
     deadline, selection = deadline_after(timeout), Selection(selectors, target)
-    goal = Goal(usable, exported)
+    goal = Goal(usable, exported, is_named=bool(selectors))
     if folder := folder_alone(config_file, engines):
         _wait_in_folder(partial(fetch, folder, selection), selectors, goal, deadline)
         return
@@ -223,7 +231,7 @@ def follow(
             for problem in {t.problem for t in report.targets if t.problem} - warned:
                 warned.add(problem)
                 warn(problem)
-            rows = report.offered if goal.usable else report.wanted
+            rows = goal.rows_of(report)
             rows = [
                 row for row in rows if among is None or row.slot in among or row.slot.whole in among
             ]

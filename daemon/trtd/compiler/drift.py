@@ -48,5 +48,4 @@ class MeasureDrift(Step[tuple[float, str]], frozen=True):
                 raise Refused(f"ONNX Runtime cannot run both: {error}") from None
         if found.agreement is None:
             raise Refused("no output can be compared")
-        samples = f"{references.count} sample{'s' * (references.count != 1)}"
-        return round(1 - found.agreement, 6), f"on {samples}: {found.summary or found.fault}"
+        return round(1 - found.agreement, 6), found.summary or found.fault or ""

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trtd.builds.spec import BuildSpec
+from trtd.builds.spec import BuildSpec, ChoosingShapes
 from trtd.controller import interface
 from trtd.controller.decide import Action, Build, Check, Hold, LoadTest, Publish, Trial, Wait, hold
-from trtd.controller.desired import Cause, DesiredState, Held, Idle, Outgoing, Removed
+from trtd.controller.desired import DesiredState, Held, Idle, Outgoing, Removed
 from trtd.controller.ledger import Ledger
-from trtd.controller.review import Review, digest_of, interface_cause, is_rebuild
+from trtd.controller.review import Review, interface_cause, is_rebuild
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.trials import Trials
 from trtd.models.results import SourceModel
@@ -18,7 +18,6 @@ from trtd.store.layout import Slot
 from trtd.store.records import Drift
 
 AWAITS_OTHERS = Wait("waiting until the model's other profiles have passed their tests")
-REJECTED = Cause("rejected", "a rollback rejected this version")
 
 
 class Standing(NamedTuple):
@@ -39,13 +38,11 @@ class Holds:
         others = _on_target(slot, self.table)
         served = {other.slot.profile: other.entry for other in others if other.entry}
         outgoing = [other.slot.profile for other in others if isinstance(other.desired, Outgoing)]
-        review = Review(slot, spec, candidate, served, outgoing)
+        review = Review(slot, spec, candidate, served, outgoing, self.ledger.engine)
         found = self.trials.findings(review)
         if found.due:
             return Standing(Trial(f"try {slot} {candidate.id} {found.due}", review))
-        wanted = self.ledger.wanted(state)
-        rejected = (REJECTED,) if wanted and wanted.is_rejected else ()
-        held = Held(review.version, (*rejected, *found.causes), review.interface_changes)
+        held = Held(review.version, found.causes, review.interface_changes)
         return Standing(self._unless_accepted(held, state), found.drift)
 
     def together(self, actions: Mapping[SlotState, Action]) -> dict[SlotState, Action]:
@@ -63,7 +60,7 @@ class Holds:
         others = [
             (other, theirs)
             for other, theirs in actions.items()
-            if other.slot.target == state.slot.target and other.spec and not other.record.pin
+            if other.slot.target == state.slot.target and not other.record.pin
         ]
         for other, theirs in others:
             if isinstance(theirs, Hold) and (held := self._unless_accepted(theirs.held, state)):
@@ -71,8 +68,8 @@ class Holds:
                 causes = tuple(each._replace(text=where + each.text) for each in held.causes)
                 return hold(replace(held, causes=causes, changes=()), state.slot)
         is_tested = self.trials.config().hooks.before_publish or spec.admission.has_drift_limit
-        is_early = any(isinstance(each, Build | Check | LoadTest | Trial) for _, each in others)
-        return AWAITS_OTHERS if is_tested and is_early and not state.record.accepted else action
+        may_wait = is_tested and state.record.accepted != spec.model.digest
+        return AWAITS_OTHERS if may_wait and any(_is_coming(*each) for each in others) else action
 
     def _unless_accepted(self, held: Held, state: SlotState) -> Held | None:
         """An acceptance covers only the kinds of cause that were shown. A new slot shares any."""
@@ -85,14 +82,12 @@ class Holds:
 
 def hold_on_misfit(state: SlotState, model: SourceModel, table: SlotTable) -> Held | None:
     """For a profile that the new version does not fit, and that would otherwise retire."""
-    external = {location: file.sha256 for location, file in model.external.items()}
-    version = digest_of(model.graph.sha256, external)
     for other in _on_target(state.slot, table):
         serves_it = other.entry and other.entry.manifest.recipe.model == model.graph.sha256
-        if serves_it or other.record.accepted == version:
+        if serves_it or other.record.accepted == model.digest:
             return None
     found = state.entry and interface.declared_changes(state.entry.manifest, model.info.inputs)
-    return Held(version, (interface_cause(found),), found) if found else None
+    return Held(model.digest, (interface_cause(found),), found) if found else None
 
 
 def unless_replaced(
@@ -112,6 +107,14 @@ def unless_replaced(
     if not specs and (state.is_retiring or state.record.removed_at):
         return removal  # The model is being read again, or has gone bad since.
     return Outgoing(f"{removal.reason}, but it stays until another serves the model's new version")
+
+
+def _is_coming(state: SlotState, action: Action) -> bool:
+    """Whether its engine is on its way to a review."""
+    if isinstance(action, Wait) and not action.stuck:
+        is_unproved = bool(state.spec and state.spec.awaits_proof)
+        return is_unproved or isinstance(state.desired, ChoosingShapes)
+    return isinstance(action, Build | Check | LoadTest | Trial)
 
 
 def _on_target(slot: Slot, table: SlotTable) -> list[SlotState]:

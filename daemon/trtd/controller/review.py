@@ -1,7 +1,6 @@
 """A new engine beside what its model serves, for the daemon and for `trtd check`. Pure."""
 
-import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,17 +10,13 @@ from trtd.base.text import listed
 from trtd.builds.spec import BuildSpec
 from trtd.controller import interface
 from trtd.controller.desired import Cause
+from trtd.models.results import digest_of
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.versions import version_key
 from trtd.shapes.axes import written_spans
 from trtd.store.entries import Entry
 from trtd.store.layout import Slot
-
-
-def digest_of(graph: str, external: Mapping[str, str]) -> str:
-    """Names a model's graph and weights together."""
-    digests = " ".join((graph, *(external[location] for location in sorted(external))))
-    return hashlib.sha256(digests.encode()).hexdigest() if external else graph
+from trtd.store.versions import Engine
 
 
 def is_rebuild(old: Recipe, new: Recipe) -> bool:
@@ -35,7 +30,8 @@ class Review:
     spec: BuildSpec
     entry: Entry
     served: Mapping[str, Entry]  # By profile: what the model's slots on this target serve.
-    outgoing: Collection[str] = ()  # Those of them that the model no longer has.
+    outgoing: Collection[str]  # Those of them that the model no longer has.
+    record_of: Callable[[Slot, str], Engine | None]  # By `version_key`.
 
     @property
     def version(self) -> str:
@@ -102,14 +98,29 @@ class Review:
         return min(losses, key=len, default=())
 
     def causes(self) -> Iterator[Cause]:
-        """Why it is held, as far as the manifests show."""
-        if not self.spec.admission.holds_interface:
+        """Why it is held, as far as that takes no trial."""
+        admission = self.spec.admission
+        if (own := self.record_of(self.slot, version_key(self.spec.recipe))) and own.is_rejected:
+            yield Cause("rejected", "a rollback rejected this version")
+        if admission.has_drift_limit and not admission.samples and self._replaces_one_with_samples:
+            said = "verify.max_drift needs verify.data, which only the serving version has"
+            yield Cause("drift", said)
+        if not admission.holds_interface:
             return
         if self.interface_changes:
             yield interface_cause(self.interface_changes)
         if self.lost_ranges:
             said = f"its chosen range no longer covers the served one: {listed(self.lost_ranges)}"
             yield Cause("range", said)
+
+    @property
+    def _replaces_one_with_samples(self) -> bool:
+        if not self.serving or not self.has_new_weights:
+            return False
+        key = version_key(self.serving.manifest.recipe)
+        records = (self.record_of(self.slot._replace(profile=name), key) for name in self.served)
+        checks = (each.source.build.verify for each in records if each and each.source)
+        return any(verify and verify.data for verify in checks)
 
     @property
     def _recipe(self) -> Recipe:
