@@ -93,7 +93,7 @@ class _Check:
             baseline = await self._built_from(present)  # As in CI, where nothing is served.
         else:
             baseline = self._served(target, ids)
-        model, holds, built = await self._build(file, "new", among_served=not other)
+        model, holds, built = await self._build(file, "new", other or present)
         if not built:
             old = (entry.manifest for entry in baseline.entries.values())
             changes = next((interface.declared_changes(m, model.info.inputs) for m in old), ())
@@ -138,7 +138,7 @@ class _Check:
 
     async def _built_from(self, file: Path) -> Baseline:
         try:
-            model, _, built = await self._build(file, "old", among_served=False)
+            model, _, built = await self._build(file, "old", None)
         except TrtdError as error:
             raise ConfigError(f"{file} cannot be compared with, since it fails: {error}") from None
         entries = {profile: one.entry for profile, one in built.items()}
@@ -146,11 +146,11 @@ class _Check:
         return Baseline(str(file), entries, verdicts, lambda _: model)
 
     async def _build(
-        self, file: Path, side: str, among_served: bool
+        self, file: Path, side: str, over: Path | None
     ) -> tuple[SourceModel, bool, dict[str, Built]]:
         """Also says whether its settings hold a change of interface."""
         config, found = await in_thread(
-            placement.placed, self.config, file, self.model, self.folder / side, among_served
+            placement.placed, self.config, file, self.model, self.folder / side, over
         )
         model, layers = await in_thread(read_whole, config, found)
         (build,) = layers.builds.values()

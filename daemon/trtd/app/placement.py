@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Collection
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from msgspec import structs
 
@@ -14,7 +14,6 @@ from trtd.config.layers import alias_for
 from trtd.config.schema import Config
 from trtd.models import checksums
 from trtd.models.discovery import SUFFIX, ModelFile, find_models
-from trtd.models.hints import folders_of
 
 
 def destination(config: Config, file: Path, name: str | None, served: Collection[str]) -> ModelFile:
@@ -41,35 +40,32 @@ def destination(config: Config, file: Path, name: str | None, served: Collection
 
 
 def placed(
-    config: Config, file: Path, model: ModelFile, folder: Path, among_served: bool
+    config: Config, file: Path, model: ModelFile, folder: Path, over: Path | None = None
 ) -> tuple[Config, ModelFile]:
     """Makes `folder` a `models_dir` of links, in which `file` and its neighbours are `model`.
 
-    With `among_served`, it also has what a delivery would leave in place, such as a sidecar.
+    It also has what would stay if they were delivered `over` an earlier file, such as a sidecar.
     """
     if not is_model_file(file.name):
         raise ConfigError(f"{file} does not end in {SUFFIX}. Rename it, or pass an ONNX file.")
-    if file == (home := model.path(config)):
+    if file == model.path(config):
         return config, model
     (own := folder / model.file).parent.mkdir(parents=True)
     own.symlink_to(file)
-    if (sidecar := file.with_suffix(".toml")).exists():
-        own.with_suffix(".toml").symlink_to(sidecar)
-    levels = own.parents[: len(PurePosixPath(model.file).parts)]
-    # A folder above the file's own is taken only as far as the two paths are the same.
-    near = file.parents[: _shared_end(file.parent, Path(model.file).parent) + 1]
-    for level, source in zip(levels, near, strict=False):
-        _link_all(source, level)
-    for level, source in zip(levels, home.parents if among_served else (), strict=False):
-        _link_all(source, level)
-    # The user named the file, so it may be a link to anywhere, as in a Hugging Face cache.
-    roots = (config.models_dir, config.downloads_dir, file.resolve().parent, *folders_of(file))
-    watch = structs.replace(
-        config.watch, allowed_roots=(*config.watch.allowed_roots, *roots, *near)
-    )
-    return structs.replace(config, models_dir=folder, watch=watch), ModelFile(
-        model.name, model.file
-    )
+    roots = [*config.watch.allowed_roots, config.models_dir, config.downloads_dir]
+    for each in filter(None, (file, over)):
+        sidecar = each.with_suffix(".toml")
+        if sidecar.exists() and not own.with_suffix(".toml").exists():
+            own.with_suffix(".toml").symlink_to(sidecar)
+        # The folders above its own count as far as its path and the model's are the same.
+        near = each.parents[: _shared_end(each.parent, Path(model.file).parent) + 1]
+        for source, level in zip(near, own.parents, strict=False):
+            _link_all(source, level)
+        # The user named it, so it may be a link to anywhere, as in a Hugging Face cache.
+        roots += [each.resolve().parent, *near]
+    watch = structs.replace(config.watch, allowed_roots=tuple(roots))
+    config = structs.replace(config, models_dir=folder, watch=watch)
+    return config, ModelFile(model.name, model.file)
 
 
 def _link_all(source: Path, folder: Path) -> None:

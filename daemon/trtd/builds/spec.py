@@ -244,7 +244,9 @@ def _spec(
         gate, gate_data = gate_for(recipe, model, build, target.gpu_name if runs_here else None)
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
-    if build.verify and not (gate or partition):
+    if build.verify and build.verify.max_drift is not None and not build.verify.data:
+        notes.append("verify.max_drift has no effect without verify.data")
+    elif build.verify and not (gate or partition):
         notes.append(
             "verify has no effect: nothing is converted, and the engine cannot run here. "
             "Only a repair is proved with it"

@@ -84,6 +84,8 @@ class Review:
     @cached_property
     def lost_ranges(self) -> tuple[str, ...]:
         """On the axes that trtd chose. A renamed profile must cover one that it replaces."""
+        if self.serving and self.serving.manifest.has_outdated_repairs and not self.has_new_weights:
+            return ()  # Part of the served range may give wrong answers.
         profile, fixed = self.slot.profile, self._recipe.settings.fixed
         inputs = tuple(each for each in self.spec.model.info.inputs if each.name not in fixed)
         spans = written_spans(self.spec.admission.written, inputs)
