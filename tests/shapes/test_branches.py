@@ -56,3 +56,9 @@ def test_a_dead_branch_of_another_rank_is_left_out_even_inside_a_live_if(site):
     site.once(expect=1)
     assert "branches" in [each["name"] for each in site.manifest("dead")["repairs"]]
     assert site.row("live")["state"] == "failed"
+
+
+def test_a_chosen_range_leaves_out_the_size_at_which_an_if_changes_the_rank(analyse):
+    body = f"{SIZES} test = Equal(length, ones) y = {SQUEEZE}"
+    length = analyse(graph("(float[b, n] x) => (float[] y)", body, ones=[1]))["n"]
+    assert (length["span"][0], "gives 1 axes, and not 2" in length["reason"]) == (2, True)

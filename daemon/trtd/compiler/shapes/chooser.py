@@ -10,7 +10,7 @@ from trtd.compiler.shapes.limits import Limits
 from trtd.compiler.shapes.prover import RUNTIME_STEP, Prover
 from trtd.compiler.shapes.roles import SIDES, Role, is_cache, is_latent
 from trtd.compiler.shapes.space import Sizes, Space, Variable
-from trtd.compiler.shapes.usage import uneven_strides
+from trtd.compiler.shapes.usage import change_of_rank, uneven_strides
 
 MOST_MEMORY = 2 << 30  # The same on every host, so that the choice is.
 _FAR = 1 << 17  # Past any table of positions.
@@ -44,6 +44,7 @@ class Chooser:
         self.choices = {variable.name: self._for_one(variable) for variable in self.space.free}
         self._share_positions()
         self._fit_memory()
+        self._keep_ranks()
         if not narrows_by_runs:  # Halving would only guess at a limit that runs can find.
             fault = next(filter(None, map(self._fault_at, (OPT, MIN, MAX))), None)
             if not fault or fault.step == RUNTIME_STEP:
@@ -174,9 +175,8 @@ class Chooser:
         encoded = (v for v in self.space.variables.values() if v.role is Role.ENCODED)
         inputs = {each.name: each for each in self.prover.model.graph.inputs}
         caches = (name for v in encoded for name, _ in v.places if is_cache(name))
-        has_prompt = any(node.op_type == "If" for node in self.prover.model.graph)
         return self.evidence.is_cached_step or (
-            not has_prompt and any(inputs[name].uses() for name in caches)
+            not self._has_branches and any(inputs[name].uses() for name in caches)
         )
 
     def _is_used(self, variable: Variable) -> bool:
@@ -194,6 +194,30 @@ class Chooser:
         while self.prover.memory(self.space.shapes(self.corner(MAX))) > MOST_MEMORY:
             if not self._halve(MAX, f"more would need over {MOST_MEMORY >> 30} GiB to run"):
                 return
+
+    def _keep_ranks(self) -> None:
+        """Leaves out the sizes at which an If gives another number of axes than it does at opt."""
+        usual = self.corner(OPT)
+        if not self._has_branches:
+            return
+        at_opt = self.prover.trace(self.space.shapes(usual))
+        for name, choice in self.choices.items():
+
+            def fault_at(size: int, name: str = name) -> Fault | None:
+                shapes = self.space.shapes(usual | {name: size})
+                return change_of_rank(at_opt, self.prover.trace(shapes))
+
+            limits = Limits(fault_at, usual[name], self.limits[name].step)
+            for bound in () if self.space.variables[name].written else (MIN, MAX):
+                if (found := limits.furthest(choice.span[bound])).beyond:
+                    choice.span[bound] = found.size
+                    choice.is_open &= bound == MIN
+                    side = "below" if bound == MIN else "past"
+                    choice.reasons.append(f"{side} {found.size}, {found.beyond.message}")
+
+    @property
+    def _has_branches(self) -> bool:
+        return any(node.op_type == "If" for node in self.prover.model.graph)
 
     def narrow_until_it_runs(self) -> Fault | None:
         for bound in (OPT, MIN, MAX):

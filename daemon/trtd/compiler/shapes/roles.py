@@ -30,7 +30,7 @@ class Role(Enum):
 # What exporters call an axis that nobody named.
 _MADE_UP = re.compile(r"[su]\d+|unk__\d+|.*(dynamic_axes|_dim)_\d+|DynamicDimension\.\d+|.*__d\d+")
 _IMAGE, _SOUND = "pixel|image|img", "input_values|audio|wav|speech|signal|sample|pcm"
-_SET = "point|node|edge|vert"
+_SET = "(?<![a-z])(point|node|edge|vert[ei][cx])"
 _STATE = r"past|cache|^(h|c|state)_?\d*$"
 _SAME_LAYOUT = frozenset({"Add", "Cast", "Dropout", "Gather", "Identity", "MatMul", "Mul", "Relu"})
 SIDES = (Role.HEIGHT, Role.WIDTH)
@@ -133,11 +133,9 @@ def _role(axis: AxisRequest, shape: list[str | int], is_float: bool, is_appended
         return Role.HEIGHT if "h" in name.rpartition("_")[2][0] else Role.WIDTH
     if rank == 5 and re.search("frame|time|^t$", name):
         return Role.VIDEO
-    counted = name or tensor
+    counted = name or (tensor if rank <= 3 and re.search(_SET, tensor) else "")
     is_cloud = rank <= 3 and any(_is_static(n) and n not in (1, 2) for n in shape[1:])
-    if (is_cloud and "point" in counted) or re.search(
-        "node|edge|vert", counted if rank < 4 else name
-    ):
+    if (is_cloud and "point" in counted) or re.search("node|edge|vert", counted):
         return Role.POINTS
     is_image = rank >= 4 or (rank == 3 and re.search(_IMAGE, tensor))
     if is_image and not re.search("seq|time|token|frame|head", name):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.structure import walk
-from trtd.compiler.graph.tracer import Trace
+from trtd.compiler.graph.tracer import Fault, Trace
 
 _WINDOWED = frozenset({"AveragePool", "Conv", "LpPool", "MaxPool"})
 
@@ -25,6 +26,16 @@ def reader_in_order(graph: ir.Graph, one: Trace, other: Trace) -> ir.Node | None
             is_time |= node.op_type in _WINDOWED and any(moves[2:])
         if is_time:
             return node
+    return None
+
+
+def change_of_rank(usual: Trace, other: Trace) -> Fault | None:
+    """No plan can hold both branches of such an If, which PyTorch writes for `squeeze`."""
+    for node in (each for each in usual.conditions if each in other.conditions):
+        for value in node.outputs:
+            was, now = usual.of(value).shape, other.of(value).shape
+            if was is not None and now is not None and len(was) != len(now):
+                return Fault(f'If node "{label(node)}" gives {len(now)} axes, and not {len(was)}')
     return None
 
 
