@@ -63,8 +63,15 @@ PADDED = {
     ),
     "best_scores": detector(
         FILTER,
-        """n = Shape(p)  c = Min(n,i6)  top, order = TopK(p,c)  g = Gather(b2,order)
+        """n = Shape(p)  both = Concat<axis=0>(n,i6)  c = ReduceMin(both)
+        top, order = TopK(p,c)  g = Gather(b2,order)
         peak = ReduceSum(b2)  d = Add(g,peak)  more = Sub(i6,c)""",
+        PAD,
+    ),
+    "searched_twice": detector(
+        FILTER,
+        """again = NonZero(m)  t = Transpose(again)  q = GatherND(s,t)  u = Unsqueeze(q,i1)
+        moved = Add(b2,u)  d = Slice(moved,i0,i6,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)""",
         PAD,
     ),
     "last_rows": detector(

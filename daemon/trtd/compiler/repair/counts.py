@@ -32,6 +32,7 @@ _ARITHMETIC: dict[str, Callable[..., Count]] = {
     "Equal": sympy.Eq,
     "Where": lambda test, a, b: sympy.Piecewise((a, test), (b, True)),
 }
+_REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 _OPERATORS = {sympy.Add: "Add", sympy.Mul: "Mul", sympy.Min: "Min", sympy.Max: "Max"}
 
 
@@ -119,6 +120,9 @@ def computed(node: ir.Node, inputs: list[Array | None]) -> Array | None:
                     else _each(_ARITHMETIC[name], first, bound)
                 )
         return first
+    if kind in _REDUCTIONS and first is not None and first.ndim == 1 and first.size:
+        result = functools.reduce(_ARITHMETIC[_REDUCTIONS[kind]], first)
+        return np.array([result] if node.attributes.get_int("keepdims", 1) else result, object)
     given_inputs = [each for each, value in zip(inputs, node.inputs, strict=True) if value]
     arrays = [each for each in given_inputs if each is not None]
     if len(arrays) < len(given_inputs) or len(node.outputs) > 1:

@@ -61,6 +61,8 @@ def _non_zero(p: Padding) -> Made:
     _require(bool(x.sizes))
     flags = p.filled(x._replace(value=op.Cast(x.value, to=ir.DataType.BOOL)), op.constant(False))
     places, count = p.selected(flags, product(x.sizes))
+    # Exporters search a mask anew for each tensor that it selects from.
+    count = p.searches.setdefault(operand(op.node), count)
     indices = op.Gather(op.places(flags, len(x.sizes)), places, axis=1)
     return Tensor(indices, (sympy.Integer(len(x.sizes)), count))
 

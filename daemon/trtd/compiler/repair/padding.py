@@ -46,6 +46,7 @@ class Padding:
         self.padded: set[Value | None] = set()
         # The tensors that are computed from counts. None if it is not known how.
         self.counting: dict[Value | None, Array | None] = {}
+        self.searches: dict[Value, Count] = {}  # How many places of each mask are set.
         self._sizes: dict[Value, tuple[Count, ...]] = {}
 
     def record(self, old: Value, new: Tensor) -> None:
