@@ -104,28 +104,22 @@ def test_piece_engines_count_as_published_until_their_model_goes(site, nonzero):
 
 
 def test_a_piece_that_fails_stays_on_onnx_runtime_and_cpu_nodes_are_cut_out(site, client, nonzero):
-    strict = 'precision = "fp16"\nverify = { min_cosine = 1.0 }\ncpu_nodes = ["head", "Tanh"]'
+    strict = """precision = "fp16"
+        precision_search = false
+        verify = { min_cosine = 0.9999999999 }
+        keep_fp32 = ["embed", "split", "pool"]
+        cpu_nodes = ["head", "Tanh"]"""
     site.drop("a.toml", CUT + strict)
     site.once()
     session = client.session("a")
 
     assert_same(session.run(FEW), whole(nonzero, FEW))
-    assert not any(session.ran)
+    assert session.ran[0]
+    assert not any(session.ran[1:])
     assert any("left on ONNX Runtime: piece-" in note for note in site.row("a")["notes"])
-    assert "it has no engine" in site.trtd("explain", "a").stdout
     on_cpu = (p["files"][0] for p in site.manifest("a")["pieces"] if p["runs_on"] != "engine")
     nodes = {node.name for f in on_cpu for node in onnx.load(site.entry("a") / f).graph.node}
     assert {"find", "head", "squash"} <= nodes
-
-
-def test_a_piece_whose_builder_keeps_crashing_stays_on_onnx_runtime(site, valve, nonzero):
-    valve.signal_all("SEGV")
-    site.once()
-    session = Client(site.config).session("a")
-
-    assert_same(session.run(FEW), whole(nonzero, FEW))
-    assert not any(session.ran)
-    assert any("Runtime: piece-" in n and "crashed" in n for n in site.row("a")["notes"])
 
 
 def test_an_operator_that_tensorrt_lacks_suggests_partitioning_which_cures_it(site):

@@ -30,25 +30,25 @@ def test_status_gives_the_share_of_weights_in_engines_and_warns_when_it_is_small
     }.items():
         site.drop(f"{name}.toml", sidecar)
         site.drop(f"{name}.onnx", model)
-    log = site.trtd("run", "--once").stderr
+    log = site.trtd("run", "--once", expect=1).stderr
 
     rows = {row["model"]: row for row in site.status()["engines"]}
     shares = {name: row.get("engine_weight_share") for name, row in rows.items()}
-    assert shares == {"most": 0.8, "little": 0.2, "weightless": 0.0, "whole": None}
+    assert shares == {"most": 0.8, "little": 0.2, "weightless": None, "whole": None}
     warned = {name for name, row in rows.items() if "warning" in str(row["notes"])}
-    assert (warned, log.count("on the CPU")) == ({"little", "weightless"}, 2)
-    shown = site.trtd("status", "--check").stdout
-    for words in ("80.0% of its weights", "warning: only 20.0%", "warning: it has no engine"):
+    assert (warned, log.count("on the CPU, in")) == ({"little"}, 1)
+    shown = site.trtd("status", "--check", expect=1).stdout
+    for words in ("80.0% of its weights", "warning: only 20.0%", "no piece of it gets an engine"):
         assert words in shown
 
 
-def test_a_piece_whose_build_fails_does_not_count(site, valve):
+def test_a_model_whose_only_piece_fails_to_build_is_not_published(site, valve):
     model, sidecar = two_products("first")
     site.drop("a.toml", sidecar)
     site.drop("a.onnx", model)
     valve.signal_all("SEGV")
-    site.once()
+    site.once(expect=1)
 
-    assert site.manifest("a")["pieces"][1]["runs_on"] == "engine"
-    assert site.row("a")["engine_weight_share"] == 0.0
-    assert "it has no engine" in site.row("a")["notes"][0]
+    error = site.row("a")["error"]
+    assert ("no piece of it gets an engine: piece-1" in error, "crashed" in error) == (True, True)
+    assert not site.link("a").exists()

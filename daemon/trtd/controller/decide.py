@@ -109,10 +109,10 @@ def decide(
     desired: DesiredState,
     observed: Observation,
     now: float,
-    pieces: Wait | None = None,
+    pieces: Wait | Fail | None = None,
     obstacle: Held | Trial | None = None,
 ) -> Action:
-    """`pieces` is set while a partitioned entry's engines are still to come.
+    """`pieces` is set while a partitioned entry's engines are still to come, or if it gets none.
 
     `obstacle` is set if the candidate must be accepted, or tried, before it is published.
     """

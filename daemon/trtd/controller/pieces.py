@@ -131,6 +131,20 @@ def wait_for(states: Sequence[SlotState], is_published: bool) -> Wait | None:
     return Wait(f"{reason}; {waits[0].reason}" if waits else reason, stuck=stuck)
 
 
+def lack_of_engines(parent: SlotState, entry: Entry | None) -> Fail | None:
+    """For a partitioned entry whose pieces are all done. On the CPU alone it is no success."""
+    if not entry or not entry.manifest.pieces or any(piece.entry for piece in parent.pieces):
+        return None
+    failed = [piece.action.message for piece in parent.pieces if isinstance(piece.action, Fail)]
+    why = next(iter(failed), "; ".join(dict.fromkeys(p.why for p in entry.manifest.pieces)))
+    label = parent.spec.label if parent.spec else parent.slot.label
+    first, newline, rest = why.partition("\n")
+    return Fail(
+        f"{label}: no piece of it gets an engine: {first.rstrip('.')}. To run all of it on the "
+        f'CPU, remove partition, and use a target with backend = "onnxruntime".{newline}{rest}'
+    )
+
+
 def failure_notes(states: Sequence[SlotState]) -> Iterator[str]:
     for state in states:
         if isinstance(state.action, Fail):

@@ -275,8 +275,10 @@ class Reconciler:
             state.desired = Unread(f"cannot read the store: {error.strerror}", stuck=True)
             wait = Wait(state.desired.reason, now + IDLE_TICK, stuck=True)
             return Assessment(Observation(state.slot)), wait
-        for_pieces = pieces.wait_for(state.pieces, assessment.observed.candidate == state.published)
-        reviewed = None if self.served.is_pinned(state) else assessment.observed.candidate
+        candidate = assessment.observed.candidate
+        awaited = pieces.wait_for(state.pieces, candidate == state.published)
+        for_pieces = awaited or pieces.lack_of_engines(state, candidate)
+        reviewed = None if self.served.is_pinned(state) else candidate
         obstacle, state.drift = self.holds.standing(state, reviewed)
         action = decide(state.desired, assessment.observed, now, for_pieces, obstacle)
         action = self.served.own_step(state, action)
