@@ -52,3 +52,8 @@ def test_a_half_written_or_unusable_sidecar_gives_only_a_note(site, sidecar, cau
         text = site.trtd("inspect", model).stdout
     assert tomllib.loads(text) == CHOSEN
     assert cause in text.partition("a.toml was not used to choose shapes: ")[2]
+
+
+def test_the_ranges_of_one_branch_are_not_written_as_a_profile_for_all(site):
+    text = site.trtd("inspect", site.drop("a.onnx", graphs.rate_switch())).stdout
+    assert (tomllib.loads(text), '"sr" picks a branch' in text) == ({}, True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from trtd.app.inspection import choose_shapes
-from trtd.base.errors import ConfigError, ModelError, TrtdError
+from trtd.base.errors import ConfigError, ModelError, TrtdError, quoted
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option
@@ -49,9 +49,7 @@ def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
         return
     _comment(_facts(file, info))
     if not dynamic_axes(info.inputs):
-        _comment(
-            ["Every shape is fixed, so it needs no profile, unless an input is a shape tensor."]
-        )
+        _comment(["Every shape is fixed, so it needs no profile."])
         return
     answer = asyncio.run(choose_shapes(Path(os.path.abspath(file))))
     if answer.error or not answer.axes:
@@ -60,13 +58,12 @@ def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
     _comment(["Ranges are [min, opt, max]. These are what trtd chooses if there is no profile."])
     _comment(f"  {axis.name} = {axis.span}: {axis.reason}" for axis in answer.axes)
     _comment(answer.notes)
-    for switch in answer.switches:
-        _comment(
-            [f'Input "{switch}" picks a branch. With no profile, each may get its own ranges.']
-        )
-    click.echo(
-        escape_controls("\n".join(suggest_profile("default", Profile(), info.inputs, answer)))
-    )
+    lines = suggest_profile("default", Profile(), info.inputs, answer)
+    if answer.switches:  # As a profile, the ranges of one branch would bind the others too.
+        said = f"{quoted(answer.switches)} picks a branch, and these may suit only one of them."
+        _comment([said, "With no profile, trtd chooses for each.", *lines])
+    else:
+        click.echo(escape_controls("\n".join(lines)))
 
 
 def _as_json(file: Path, info: ModelInfo) -> dict[str, object]:
