@@ -92,6 +92,9 @@ def test_check_needs_no_configuration_and_names_what_is_wrong(site):
     assert (
         "neither a file nor a model" in site.trtd("check", old, "--against", "b", expect=2).stderr
     )
+    old.with_suffix(".toml").write_text("[build]\non_demand = true\n[profiles.default]")
+    assert RENAMED in site.trtd("check", new, "--against", old, expect=1).stdout  # With no engine.
+    old.with_suffix(".toml").unlink()
     write(new, scale_model(np.nan))
     assert "NaN" in json.loads(site.trtd("check", new, "--json", expect=1).stdout)["error"]
 

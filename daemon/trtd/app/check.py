@@ -22,6 +22,7 @@ from trtd.controller.review import Review, interface_cause
 from trtd.controller.trials import Findings, Trials
 from trtd.launcher.errors import JobError
 from trtd.models.discovery import ModelFile
+from trtd.models.info import ModelInfo
 from trtd.models.results import SourceModel
 from trtd.recipes.recipe import Recipe
 from trtd.status.stored import read_report
@@ -40,6 +41,14 @@ class Baseline(NamedTuple):
     entries: dict[str, Entry]  # By profile.
     verdicts: dict[str, Verdict]  # By entry.
     source_of: Callable[[Recipe], SourceModel | None]
+    info: ModelInfo | None = None  # If it is a file.
+
+    def changes_to(self, new: ModelInfo) -> tuple[str, ...]:
+        """For a version that has no engine."""
+        if self.info:
+            return interface.graph_changes(self.info, new)
+        entry = next(iter(self.entries.values()), None)
+        return interface.declared_changes(entry.manifest, new.inputs) if entry else ()
 
 
 class Checked(NamedTuple):
@@ -95,8 +104,7 @@ class _Check:
             baseline = self._served(target, ids)
         model, holds, built = await self._build(file, "new", other or present)
         if not built:
-            old = (entry.manifest for entry in baseline.entries.values())
-            changes = next((interface.declared_changes(m, model.info.inputs) for m in old), ())
+            changes = baseline.changes_to(model.info)
             findings = Findings((interface_cause(changes),) if changes and holds else ())
             slot = Slot(target, self.model.name, "")
             return [Checked(slot, baseline, findings, interface_changes=changes)]
@@ -143,7 +151,7 @@ class _Check:
             raise ConfigError(f"{file} cannot be compared with, since it fails: {error}") from None
         entries = {profile: one.entry for profile, one in built.items()}
         verdicts = {one.entry.id: one.verdict for one in built.values()}
-        return Baseline(str(file), entries, verdicts, lambda _: model)
+        return Baseline(str(file), entries, verdicts, lambda _: model, model.info)
 
     async def _build(
         self, file: Path, side: str, over: Path | None

@@ -1,9 +1,9 @@
 """How a new engine's inputs, outputs and ranges differ from those that consumers use. Pure."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from trtd.base.errors import quoted
-from trtd.models.info import Tensor
+from trtd.models.info import ModelInfo, Tensor
 from trtd.recipes.recipe import Recipe
 from trtd.shapes.axes import DynamicAxis
 from trtd.store.manifest import Binding, Manifest
@@ -21,16 +21,16 @@ def changes(old: Manifest, new: Manifest, ignored: Collection[str] = ()) -> tupl
 def declared_changes(old: Manifest, inputs: Iterable[Tensor]) -> tuple[str, ...]:
     """For a new version that has no engine. A builder may narrow types, so they do not count."""
     dtypes = {binding.name: binding.dtype for binding in old.inputs}
-    declared = [
-        Binding(
-            tensor.name,
-            dtypes.get(tensor.name, tensor.dtype),
-            tuple(axis if isinstance(axis, int) else -1 for axis in tensor.shape or ()),
-        )
-        for tensor in inputs
-        if tensor.name not in old.recipe.settings.fixed
-    ]
-    return tuple(_differences("input", old.inputs, declared))
+    free = (tensor for tensor in inputs if tensor.name not in old.recipe.settings.fixed)
+    return tuple(_differences("input", old.inputs, _declared(free, dtypes)))
+
+
+def graph_changes(old: ModelInfo, new: ModelInfo) -> tuple[str, ...]:
+    """For two versions of which neither has an engine."""
+    return (
+        *_differences("input", _declared(old.inputs, {}), _declared(new.inputs, {})),
+        *_differences("output", _declared(old.outputs, {}), _declared(new.outputs, {})),
+    )
 
 
 def narrowed(old: Recipe, new: Recipe, axes: Iterable[DynamicAxis]) -> tuple[str, ...]:
@@ -45,6 +45,17 @@ def narrowed(old: Recipe, new: Recipe, axes: Iterable[DynamicAxis]) -> tuple[str
             said = f"{axis} now takes {_sizes(now.min, now.max)}, not {_sizes(was.min, was.max)}"
             found.setdefault(axis.name or axis, said)
     return tuple(found.values())
+
+
+def _declared(tensors: Iterable[Tensor], dtypes: Mapping[str, str]) -> list[Binding]:
+    return [
+        Binding(
+            tensor.name,
+            dtypes.get(tensor.name, tensor.dtype),
+            tuple(axis if isinstance(axis, int) else -1 for axis in tensor.shape or ()),
+        )
+        for tensor in tensors
+    ]
 
 
 def _differences(kind: str, old: Sequence[Binding], new: Sequence[Binding]) -> Iterator[str]:
