@@ -182,3 +182,11 @@ def test_the_graph_and_the_number_of_labels_tell_what_an_output_is_for(output, b
     text = f"g (float[b, 8] x) => ({output}) {{ h = MatMul(x, w) {body} }}"
     normalise(model := ir.from_proto(text_model(text, **weights)), ())
     assert list(purposes_of(model.graph, classes=[3]).values()) == [wanted]
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 6), (1, 0, 6), (0, 5, 6)])
+def test_a_list_with_no_detection_is_not_taken_for_a_comparison(shape):
+    nothing = {"y": np.zeros(shape, np.float32)}
+    purposes = {"y": Purpose(may_be_boxes=True, is_ranked=True, is_counted=True)}
+    found = compare([Answers(nothing, nothing)], Limits(0.9, 0.9), purposes)
+    assert (found.fault, found.uncompared) == (None, ("y",))

@@ -165,7 +165,7 @@ def of_boxes(
             measure.count += len(lost)
             measure.same += int(np.count_nonzero(lost < 1))
             measure.total += float(overlaps.sum())
-        measure.record(np.array(losses))
+        measure.record(np.array(losses or [0]))
     # An image with nothing in it must not make up for one whose boxes are lost.
     if (share := np.mean([loss > 0 for loss in measure.losses])) > 0:
         measure.losses = [float(loss / share) for loss in measure.losses]

@@ -237,7 +237,7 @@ def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:
         if expected.shape != actual.shape and not purpose.is_counted:
             shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
             raise _Unlike(f"{output.subject} has shape {shapes}", index)
-        is_listed = purpose.is_ranked and purpose.may_be_boxes
+        is_listed = purpose.may_be_boxes and (purpose.is_ranked or expected.ndim == 3)
         output.has_places |= expected.size > 0
         output.has_values = output.has_values or bool(
             (expected if is_listed else np.isfinite(expected)).any()

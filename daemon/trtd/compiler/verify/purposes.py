@@ -47,7 +47,7 @@ def purposes_of(graph: ir.Graph, classes: Collection[int] = ()) -> dict[str, Pur
     return {
         name_of(output): structs.replace(
             reader.purpose(output, output in ranked),
-            may_be_boxes=_may_be_boxes(output, output in suppressed),
+            may_be_boxes=_may_be_boxes(output, output in ranked, output in suppressed),
             is_ranked=output in ranked,
             is_counted=output in counted,
             is_random=output in random,
@@ -146,13 +146,13 @@ def _maker(value: ir.Value, through: Collection[str]) -> ir.Node | None:
     return list(_sources(value, through))[-1].producer()
 
 
-def _may_be_boxes(output: ir.Value, is_suppressed: bool) -> bool:
+def _may_be_boxes(output: ir.Value, is_ranked: bool, is_suppressed: bool) -> bool:
     """Four coordinates each, which may be joined with their scores."""
     if (kind := element_type(output)) and not kind.is_floating_point():
         return False
     maker = _maker(output, RESHAPING | {"Cast"})
     is_joined = bool(maker and maker.op_type == "Concat")
-    is_table = len(output.shape or ()) in (0, 3) and (is_joined or _width(output) == 4)
+    is_table = len(output.shape or ()) in (0, 3) and (is_joined or is_ranked or _width(output) == 4)
     return is_table or is_suppressed or bool(_BOXES.search(name_of(output)))
 
 
