@@ -173,8 +173,10 @@ def test_rows_of_padding_give_no_nan(conversion, declared, masking, given, halve
     [
         (
             "float[batch, 3, height, width] x",
-            "c = Conv(x, kernel) s = Sigmoid(c) m = Mul(c, s) y = Conv(m, kernel)",
-            ["Conv", "Sigmoid", "Mul", "Conv"],
+            """c = Conv(x, kernel) s = Sigmoid(c) m = Mul(c, s) z = Shape(x)
+            yes = ConstantOfShape<value = bool[1] {1}>(z) w = Where(yes, m, c)
+            y = Conv(w, kernel)""",
+            ["Conv", "Sigmoid", "Mul", "Where", "Conv"],
         ),
         (
             "float[batch, 2, 1, 32] x, float[batch, 2, time, 32] past",

@@ -152,14 +152,14 @@ class Magnitudes:
 
     def _numbers(self, node: ir.Node) -> list[Array]:
         """Its constant operands, but for a table that it looks up."""
-        if node.op_type == "ConstantOfShape" and "value" in node.attributes:
-            return [array(node.attributes["value"].as_tensor())]
         if node.op_type == "Clip" and not node.inputs[1:]:
-            return [np.array(each.value) for each in node.attributes.values()]
-        tensors = (self._constants.get(each) for each in sources(node) if node.op_type != "Gather")
-        return [
-            array(each) for each in tensors if each is not None and each.dtype.is_floating_point()
-        ]
+            return [
+                np.array(node.attributes[x].value) for x in ("min", "max") if x in node.attributes
+            ]
+        tensors = [self._constants.get(each) for each in sources(node) if node.op_type != "Gather"]
+        if node.op_type == "ConstantOfShape" and "value" in node.attributes:
+            tensors = [node.attributes["value"].as_tensor()]
+        return [array(x) for x in tensors if x is not None and x.dtype is ir.DataType.FLOAT]
 
     def _arguments(self, node: ir.Node) -> list[ir.Value]:
         """The operands whose rounding the node would magnify."""
