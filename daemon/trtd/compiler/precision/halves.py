@@ -68,4 +68,4 @@ def original_name(tensor: str) -> str:
 
 def peak(values: Array) -> float:
     """The largest magnitude, without a copy of the values. NaN if there is one."""
-    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    return float(np.maximum(values.max(initial=0), -float(values.min(initial=0))))
