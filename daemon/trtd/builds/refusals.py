@@ -41,7 +41,7 @@ def with_repair_off(refusal: GraphRefusal, info: ModelInfo) -> str:
 
 def operators_of(refusal: GraphRefusal | None) -> set[str]:
     """The builder names no node. These are what it fails on once the parser has taken them."""
-    unnamed = {"Loop", "NonMaxSuppression"}
+    unnamed = {"Loop", "NonMaxSuppression", "Slice"}
     return {fault["operator"] for fault in refusal["faults"]} or unnamed if refusal else set()
 
 
