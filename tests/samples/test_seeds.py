@@ -76,15 +76,29 @@ def test_varied_cases_take_each_branch_and_are_padded():
         ("float[1, 3, 8, 8] x", "Conv(x, w)", (4, 3, 1, 1), 255),
         ("float[1, 1, 512] x", "Conv(x, w)", (4, 1, 64), 32767),
         ("float[1, 16000] x", "Relu(x)", (1,), 32767),
+        ("float[1, 1600] x", "Reshape(x, frames)", (1,), 32767),
         ("float[1, 4] x", "MatMul(x, w)", (4, 64), 1_000_000),
         ("int16[1, 4] x", "Cast<to = 1>(x)", (1,), 32767),
         ("float[1, 9, 64] x", "MatMul(x, w)", (64, 64), None),
         ("float[1, 2, 9, 8] x", "MatMul(x, x)", (1,), None),
     ],
-    ids=["pixels", "filtered sound", "long sound", "amounts", "integers", "states", "a cache"],
+    ids=[
+        "pixels",
+        "filtered sound",
+        "long sound",
+        "frames",
+        "amounts",
+        "integers",
+        "states",
+        "a cache",
+    ],
 )
 def test_the_loudest_case_suits_the_kind_of_input(declared, body, kernel, peak):
-    maker = maker_of(f"({declared}) => (float[1] y) {{ y = {body} }}", w=rand(*kernel))
+    maker = maker_of(
+        f"({declared}) => (float[1, 10, 160] y) {{ y = {body} }}",
+        w=rand(*kernel),
+        frames=np.array([1, 10, 160]),
+    )
     loudest = maker.loudest(next(maker.seeded({}, {})))
     assert max((each.case["x"].max() for each in loudest), default=None) == peak
 

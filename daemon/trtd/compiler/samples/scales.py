@@ -1,5 +1,6 @@
 """How large an input's values may be, as far as its shape and its first layers tell."""
 
+import math
 import re
 from enum import Enum, auto
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from trtd.runtime.arrays import Array
 _SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
+_LEAST_FRAMED = 1025  # Fewer may be one embedding, which is cut into heads.
 _MOST_COLOURS, _MOST_SOUND_CHANNELS = 4, 2
 
 
@@ -68,7 +70,10 @@ def scale_of(value: ir.Value, weights: Constants) -> Scale:
     is_transformed = any(node.op_type in ("DFT", "STFT") for node in nodes)
     if is_series and (is_filtered or is_transformed or _SOUND.search(name)):
         return Scale.SOUND
-    if is_series and not layers and (long[0] or 0) >= _LEAST_SOUND:
+    # One long row that is cut into frames, where no convolution shows it to be an image.
+    is_framed = len(dims) <= 2 and rank < 2 and any(map(_adds_axes, nodes))
+    least = _LEAST_FRAMED if is_framed else _LEAST_SOUND if not layers else math.inf
+    if is_series and (long[0] or 0) >= least:
         return Scale.SOUND
     static = [size for size in dims[1:] or dims if size]
     columns = channels if rank == 1 else static[-1] if static else None
@@ -98,6 +103,10 @@ def standard_of(value: ir.Value, weights: Constants) -> Standard:
             break
         value = node.outputs[0]
     return Standard(centre, np.abs(spread))
+
+
+def _adds_axes(node: ir.Node) -> bool:
+    return node.op_type == "Reshape" and len(node.outputs[0].shape or ()) > 2
 
 
 def _attends(layer: ir.Node, weights: Constants) -> bool:
