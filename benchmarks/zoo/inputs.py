@@ -82,5 +82,12 @@ PACKAGED = {
     "smart_turn/smart-turn-v3.2-cpu": "input_features=1x80x800",
     "swift_f0/model": "audio=1x485376",  # Its window, with the frames on both sides.
 }
+# For a model that has an engine for each mode.
+VALUES = {
+    "silero/silero_vad": "sr=16000",
+    "silero/silero_vad_op18_ifless": "sr=16000",
+    "t5/decoder_model_merged": "use_cache_branch=false",
+    "whisper/decoder_model_merged": "use_cache_branch=false",
+}
 EXPORTED = COMMON | OTHER_FAMILIES
 ACCEPTS = EXPORTED | PACKAGED

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.zoo.inputs import ACCEPTS
+from benchmarks.zoo.inputs import ACCEPTS, VALUES
 
 TRTD = Path(sys.executable).with_name("trtd")
 
@@ -33,4 +33,5 @@ class Site:
 
     def accepts(self, model):
         shapes = (word for shape in ACCEPTS[model].split() for word in ("--shape", shape))
-        return self.trtd("path", model, *shapes).returncode == 0
+        value = ("--value", VALUES[model]) if model in VALUES else ()
+        return self.trtd("path", model, *shapes, *value).returncode == 0

@@ -122,6 +122,8 @@ class Chooser:
             high = high if high.beyond else limits.furthest(16 * low.size)
         if wanted.is_guess and low.size > 1 and high.beyond and not high.beyond.rows:
             usual = self._evenest(variable, low.size, high.size) or usual
+        elif wanted.is_guess and usual < low.size:
+            usual = self._evenest(variable, low.size, 4 * low.size) or usual
         return Choice([low.size, usual, high.size], reasons, is_open and not high.beyond)
 
     def _evenest(self, variable: Variable, least: int, most: int) -> int | None:
