@@ -130,10 +130,27 @@ def test_what_decides_sizes_or_rounds_is_never_made_loud():
     assert [name for name in first if loud[name] is not first[name]] == ["x"]
 
 
-def test_a_float_that_holds_a_size_is_a_whole_number_above_zero():
+@pytest.mark.parametrize(
+    ("sizing", "value"), [("Identity(size)", 64), ("Div(one, size)", 1)], ids=["a size", "a speed"]
+)
+def test_a_float_that_decides_a_size_is_never_near_zero(sizing, value):
     maker = maker_of(
-        "(float[2] size) => (float[H, W] y) { whole = Cast<to = 7>(size)  y = Expand(one, whole) }",
+        f"""(float[2] size) => (float[H, W] y) {{
+        made = {sizing}  whole = Cast<to = 7>(made)  y = Expand(one, whole) }}""",
         one=np.array(1, np.float32),
     )
     made = next(maker.seeded({}, {}))["size"], maker.plain(maker.inputs[0], {"size": (2,)})
-    assert np.array(made).tolist() == [[64, 64]] * 2
+    assert np.array(made).tolist() == [[value, value]] * 2
+
+
+def test_pixels_of_255_are_tried_apart_from_amounts():
+    maker = maker_of(
+        """(float[1, 3, 8, 8] x, float[1] gain) => (float[1, 4, 8, 8] y) {
+        c = Conv(x, w)  y = Mul(c, gain) }""",
+        w=rand(4, 3, 1, 1),
+    )
+    found = {
+        (each.case["x"].max() > 1, abs(each.case["gain"]).max() > 1, each.is_doubtful)
+        for each in maker.loudest(next(maker.seeded({}, {})))
+    }
+    assert found == {(False, True, False), (True, False, True)}

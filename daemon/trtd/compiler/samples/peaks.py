@@ -41,17 +41,20 @@ class Peaks:
     def loudest(self, like: Case, names: Iterable[str]) -> Iterator[Loud]:
         """Cases in which these inputs are at their largest."""
         peaks = {name: peak for name in names if (peak := self._peak(name, like[name]))}
-        has_signs = any(self._scales[name] in (Scale.SOUND, Scale.AMOUNTS) for name in peaks)
-        for index in range(bool(peaks) + has_signs):
+        signed = [name for name in peaks if self._scales[name] in (Scale.SOUND, Scale.AMOUNTS)]
+        sure = [name for name in peaks if name in signed or name in self._centred]
+        # Apart, so that the others count even where the model is not made for such pixels.
+        doubtful = [name for name in peaks if name not in sure]
+        for index, chosen in enumerate((sure, signed, doubtful)):
             random, case = np.random.default_rng(index), dict(like)
-            for name, peak in peaks.items():
+            for name in chosen:
                 given = like[name]
-                made = _loud(self._scales[name], given.shape, random, is_second=index > 0) * peak
-                made = self._restored(name, made).clip(*limits_of(given))
+                made = _loud(self._scales[name], given.shape, random, is_second=index == 1)
+                made = self._restored(name, made * peaks[name]).clip(*limits_of(given))
                 case[name] = np.asarray(made, given.dtype)
-            size, name = max((np.abs(case[n] * 1.0).max(initial=0), n) for n in peaks)
-            is_doubtful = not has_signs and self._centred.isdisjoint(peaks)
-            yield Loud(case, f'input "{name}" reaches {size:,.0f}', is_doubtful)
+            if chosen:
+                size, name = max((np.abs(case[n] * 1.0).max(initial=0), n) for n in chosen)
+                yield Loud(case, f'input "{name}" reaches {size:,.0f}', chosen is doubtful)
 
     def _peak(self, name: str, given: Array) -> int | None:
         """None where the usual cases reach as far as callers do."""

@@ -47,7 +47,7 @@ _HARD_SPREADS = (3, 1, 1)  # Normalised images and features have a spread of abo
 _SIGNED_SPREAD = 3.0
 _INTEGER_RANGES = (4, 100)
 _MOST_MODES = 8
-_USUAL_SIZE = 64  # For a float that holds a size, where one below 1 would come to nothing.
+_USUAL_SIZE = 64
 
 
 class Role(Enum):
@@ -103,8 +103,8 @@ class InputMaker:
         is_ones = self.roles[name] is Role.MASK and not is_picked
         if is_ones or dtype.kind == "b" or name in self._summed:
             return np.ones(shape, dtype)
-        if name in self._whole_sizes:
-            return np.full(shape, _USUAL_SIZE, dtype)
+        if name in self._float_sizes:
+            return np.full(shape, self._float_sizes[name], dtype)
         if dtype.kind == "f":
             return np.random.default_rng(0).random(shape, np.float32).astype(dtype)
         if shape and self._counts_tokens(wanted):
@@ -212,8 +212,8 @@ class InputMaker:
     def _drawn(self, wanted: Input, shapes: Shapes, random: np.random.Generator) -> Array:
         name = wanted.name
         role, shape, rows = self.roles[name], shapes[name], self.tables.get(name)
-        if name in self._whole_sizes:
-            return np.full(shape, _USUAL_SIZE)
+        if name in self._float_sizes:
+            return np.full(shape, self._float_sizes[name])
         if wanted.dtype.kind == "f":
             made = np.asarray(random.random(shape))  # in the domain of Log and Sqrt, and of images
             return self.peaks.placed(name, made * 4 - 2) if self.peaks.is_far(name) else made
@@ -268,8 +268,17 @@ class InputMaker:
         return Peaks(self._graph, self._weights)
 
     @cached_property
-    def _whole_sizes(self) -> Collection[str]:
-        return whole_number_floats(self._graph)
+    def _float_sizes(self) -> dict[str, int]:
+        """For sizes, and speeds that divide one. Near 0 they would give nothing, or too much."""
+        divisors = (
+            wanted.name
+            for wanted, value in zip(self.inputs, self._graph.inputs, strict=True)
+            if wanted.dtype.kind == "f"
+            and any(node.op_type == "Div" and at for node, at in readers(value, _SAME_VALUES))
+            and wanted.name in self._sizing
+        )
+        sizes = dict.fromkeys(whole_number_floats(self._graph), _USUAL_SIZE)
+        return dict.fromkeys(divisors, 1) | sizes
 
     @cached_property
     def _sizing(self) -> set[str]:
