@@ -4,10 +4,8 @@ import contextlib
 import json
 import shutil
 import signal
-import subprocess
 import sys
 import time
-import venv
 from datetime import datetime
 
 import obstore
@@ -18,7 +16,7 @@ from tests.fleet.servers import KEY_ID, SECRET, trickling
 from tests.harness.downloads import MINILM_SIDECAR, minilm
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
-from tests.standins.installed import OLD_RTX, rtx_wheels
+from tests.standins.installed import OLD_RTX, install_rtx
 
 pytestmark = pytest.mark.xdist_group("remote")
 
@@ -30,10 +28,7 @@ def stored(bucket, name):
 def test_a_second_host_gets_minilm_with_no_build_unless_its_library_differs(
     fleet, bucket, tmp_path
 ):
-    venv.create(old := tmp_path / "old", symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", old, "--isolated", "install", "--quiet"]
-    pip += ["--no-index", "--no-compile", "--find-links", rtx_wheels()]
-    subprocess.run([*pip, f"tensorrt-rtx=={OLD_RTX}"], check=True)
+    install_rtx(old := tmp_path / "old", OLD_RTX)
     first, second = fleet.host(), fleet.host()
     other = fleet.host(f'mode = "read-only"\n[targets.default]\npython = "{old}/bin/python"')
     for host in (first, second):

@@ -5,29 +5,20 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import time
-import venv
 
 import pytest
 
 from tests.harness.models import scale_model, split_weights
 from tests.harness.site import sha256
-from tests.standins.installed import NEW_RTX, OLD_RTX, oldest_python, rtx_wheels
+from tests.standins.installed import NEW_RTX, OLD_RTX, header_version, install_rtx, oldest_python
 from trtd.base.disk import RACY_SECONDS
-
-
-def header_version(engine):
-    return ".".join(map(str, engine.read_bytes()[24:28]))
 
 
 @pytest.fixture
 def pip_install(tmp_path):
     """Installs a release of the real tensorrt-rtx in tmp_path/serving."""
-    venv.create(tmp_path / "serving", symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "serving", "--isolated", "install"]
-    pip += ["--quiet", "--no-index", "--no-compile", "--find-links", rtx_wheels()]
-    return lambda version: subprocess.run([*pip, f"tensorrt-rtx=={version}"], check=True)
+    return lambda version: install_rtx(tmp_path / "serving", version)
 
 
 def test_a_pip_upgrade_rebuilds_all_but_what_a_second_target_built_ahead(

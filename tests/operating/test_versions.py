@@ -86,11 +86,13 @@ def test_a_fix_that_comes_while_pinned_is_built_and_kept_back(site):
 def test_history_says_what_became_of_each_version_with_no_daemon(site):
     refused, changed = unsupported_model(), scale_model(3, ("batch", 32))
     site.drop("a.toml", '[build]\nprecision = "fp16"')
-    for model, code in ((labelled(1), 0), (refused, 1), (changed, 1)):
+    for model, code in ((labelled(1), 0), (refused, 1), (changed, 1), (b"junk", 1)):
         site.drop("a.onnx", model)
         site.once(expect=code)
 
-    held, failed, serving = versions = history(site)
+    junk, *versions = history(site)
+    held, failed, serving = versions
+    assert (junk["state"], junk["size"]) == ("failed", None)
     assert [each["version"] for each in versions] == [*map(short, (changed, refused, labelled(1)))]
     assert [each["state"] for each in versions] == ["held", "failed", "serving"]
     assert "interface" in held["reason"]
@@ -117,6 +119,21 @@ def test_a_rollback_builds_an_engine_that_is_gone_with_its_own_settings_and_samp
     assert "its engine is gone" in site.trtd("rollback", "a").stdout
     assert site.manifest("a")["key"] == key
     assert history(site)[-1]["accuracy"]["inputs"] == "samples"
+
+
+def test_a_target_that_came_later_is_rolled_back_too_but_a_profile_is_refused(site):
+    publish(site.start(), 1, 2)
+    site.configure("[targets.default]\n[targets.next]")
+    site.trtd("reload")
+    site.drop(
+        "a.toml", "[profiles.default]\nbatch = [1, 1, 8]\n[profiles.added]\nbatch = [1, 1, 8]"
+    )
+    site.wait()
+
+    assert "`trtd rollback a@default`" in site.trtd("rollback", "a", expect=1).stderr
+    site.trtd("rollback", "a@default")
+    assert site.entry("a", "next") == site.entry("a") != site.entry("a@added")
+    assert [each["state"] for each in history(site)] == ["serving", "serving"]
 
 
 def test_parts_that_are_rolled_back_together_come_from_one_delivery(site):

@@ -25,7 +25,7 @@ MOST_GROWTH, MOST_NEW_FILES = 8 << 20, 2
 @click.option("--seed", default=0, show_default=True)
 @click.option("--inside", type=Path, hidden=True, help="The site's folder, once in the namespace.")
 def main(seconds, seed, inside):
-    """Mix file changes, commands, signals, full disks and clock jumps, and check every engine."""
+    """Mix versions, commands, upgrades, signals, full disks and clock jumps. Check each engine."""
     if not inside:
         with tempfile.TemporaryDirectory(prefix="trtd-soak-") as folder:
             again = [sys.executable, "-m", __package__, *sys.argv[1:], "--inside", folder]
@@ -76,6 +76,9 @@ def soak(world, seconds, dice):
         )
     )
     click.echo(f"{sum(reader.reads for reader in readers)} reads, and no wrong engine")
+    states = ", ".join(f"{count} {state}" for state, count in world.survivals.most_common())
+    changes = done[actions.change_library]
+    click.echo(f"{changes} library changes, and a loadable engine in each slot checked: {states}")
     check_levels([level[1:] for level in levels if level[0] == levels[-1][0]])
 
 

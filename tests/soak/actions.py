@@ -1,5 +1,6 @@
 """What the soak does. Each action takes the world and the dice, and never chooses by timing."""
 
+import json
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ from tests.harness.namespace import fill
 from tests.operating.steps import ended, spawn, stopped
 from tests.soak.versions import model_of
 from tests.soak.world import DISKS, PASSING, PLAIN, SERVED, SPLIT
+from tests.standins.installed import NEW_RTX, OLD_RTX
 
 # For a command to start and to exit, on a loaded machine.
 SLACK = 15
@@ -51,6 +53,15 @@ def drop_junk(world, dice):
     world.latest[name] = None
 
 
+def change_interface(world, dice):
+    """It is held, and never accepted. Nobody vouches for its weights, so no reader may get them."""
+    name = dice.choice(PLAIN)
+    model = model_of(f"{name}, renamed", _version(dice))
+    model.graph.input[0].name = model.graph.node[0].input[0] = "renamed"
+    world.site.drop(f"{name}.onnx", model)
+    world.latest[name] = None
+
+
 def change_sidecar(world, dice):
     text = f"[profiles.default]\nbatch = [1, 1, {dice.choice([2, 4, 8])}]"
     world.site.drop(f"{dice.choice(SERVED)}.toml", text)
@@ -75,8 +86,16 @@ def wait(world, dice):
 def roll_back(world, dice):
     name = dice.choice(SERVED)
     world.pinned.pop(name, None)
-    if world.command("rollback", name).returncode == 0:
-        world.pinned[name] = world.site.entry(name)
+    listed = json.loads(world.command("history", name, "--json").stdout).get("versions")
+    to = ["--to", dice.choice(listed)["version"]] if dice.random() < 0.3 and listed else []
+    if world.command("rollback", name, *to).returncode == 0:
+        world.pinned[name] = world.version_served(name)
+
+
+def change_library(world, dice):
+    world.install(NEW_RTX if world.library == OLD_RTX else OLD_RTX)
+    if dice.random() < 0.5:  # Or else other faults meet the rebuilds.
+        world.check_survival()
 
 
 def unpin(world, dice):
@@ -133,12 +152,14 @@ WEIGHTS = {
     rename_in: 10,
     write_in_place: 3,
     preallocate_weights: 3,
-    drop_junk: 1,
+    drop_junk: 2,
+    change_interface: 3,
+    change_library: 2,
     change_sidecar: 2,
     remove_model: 1,
     run_command: 10,
     wait: 2,
-    roll_back: 2,
+    roll_back: 4,
     unpin: 2,
     build_beside: 2,
     hang_up: 2,

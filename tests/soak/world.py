@@ -5,12 +5,14 @@ import re
 import signal
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 from tests.harness.clock import FakeClock
 from tests.harness.models import split_weights
 from tests.harness.site import Site, sha256
 from tests.soak.versions import model_of, version_in, weights_of
+from tests.standins.installed import OLD_RTX, header_version, install_rtx
 from trtd.base.errors import NoDaemon
 
 PLAIN, SPLIT, PASSING = ("a", "deep/b"), "split", "passing"
@@ -18,7 +20,13 @@ PLAIN, SPLIT, PASSING = ("a", "deep/b"), "split", "passing"
 SERVED = (*PLAIN, SPLIT)
 DISKS = ("engines", "state", "log")
 LONGEST_COMMAND = 60
-SETTINGS = '[store]\nmax_size = "400KiB"\ngrace = "3s"\n[audit]\nschedule = "* * * * *"\n'
+SETTINGS = """[store]
+max_size = "400KiB"
+grace = "3s"
+[audit]
+schedule = "* * * * *"
+[targets.default]
+"""
 
 
 class World:
@@ -30,18 +38,33 @@ class World:
             (root / disk).mkdir()
             subprocess.run(["mount", "-t", "tmpfs", "-osize=32m", "tmpfs", root / disk], check=True)
         (root / "daemon.log").symlink_to("log/daemon.log")
-        site.configure(SETTINGS, settle="100ms", rescan="2s", retire_after="2s")
+        self.install(OLD_RTX)
+        site.configure(
+            f'{SETTINGS}python = "{root}/serving/bin/python"',
+            settle="100ms",
+            rescan="2s",
+            retire_after="2s",
+        )
         self.clock = FakeClock(root / "offset")
         self.commands = 0
         self.whole = {name: {} for name in (*SERVED, PASSING)}  # Weights, by version.
-        self.latest = {}  # The version in each model's files, or None while they are bad.
-        self.pinned = {}  # The entry that each rolled-back slot must hold.
+        self.latest = {}  # The version in each model's files, or None while they are bad or held.
+        self.pinned = {}  # The version that each rolled-back slot must hold.
+        self.survivals = Counter()  # By what the slot's state then was.
         for name in SERVED:
             self.deliver(name, 0)
         self.start()
+        site.wait()
 
     def start(self):
         self.site.start(prefix=self.clock.prefix)
+
+    def install(self, library):
+        install_rtx(self.site.root / "serving", library)
+        self.library = library
+
+    def version_served(self, name):
+        return version_in(self.site.entry(name), name, self.whole[name])
 
     def restart(self, how, loses_records):
         code = self.site.stop(how)
@@ -81,8 +104,25 @@ class World:
     def check(self):
         """What holds at every moment."""
         assert self.site.process.poll() is None, "the daemon exited"
-        for name, entry in self.pinned.items():
-            assert self.site.entry(name) == entry, f"{name} did not keep its pin"
+        for name, version in self.pinned.items():
+            assert self.version_served(name) == version, f"{name} did not keep its pin"
+
+    def check_survival(self):
+        """With every pin, hold and bad file left as it is, each slot gets an engine that loads."""
+
+        def rows():
+            found = [row for row in self._rows() if row["model"] in SERVED and row["loadable"]]
+            libraries = {header_version(self.site.engine(name)) for name in SERVED}
+            return len(found) == len(SERVED) and libraries == {self.library} and found
+
+        self.free_disks()
+        self.command("resume", expect=[0])
+        self.command("audit")
+        self.command("rebuild", "--failed")  # What was cancelled.
+        for row in self.site.eventually(rows):
+            self.survivals["held" if row.get("held") else row["state"]] += 1
+        self.command("wait", "--usable", *SERVED, expect=[0])
+        self.check()
 
     def free_disks(self):
         for disk in DISKS:
@@ -91,12 +131,11 @@ class World:
     def settle(self):
         """Undo every fault. Each slot must then come to hold its model's latest weights."""
         site = self.site
-        self.free_disks()
         self.clock.shift(0)
+        self.check_survival()
         self.pinned.clear()
         for name in [name for name, version in self.latest.items() if version is None]:
             self.deliver(name, 0)
-        self.command("resume", expect=[0])
         self.command("unpin", "*", expect=[0])
         self.command("rebuild", "--failed")  # What was cancelled.
         site.eventually(self._is_current)
@@ -114,14 +153,16 @@ class World:
         resident = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
         return pid, int(resident[1]) << 10, min(samples)
 
-    def _is_current(self):
+    def _rows(self):
         try:
-            rows = [row for row in self.site.status()["engines"] if not row["retiring"]]
+            return [row for row in self.site.status()["engines"] if not row["retiring"]]
         except NoDaemon:  # Its socket was deleted a moment ago.
-            return False
+            return []
+
+    def _is_current(self):
+        for row in (rows := self._rows()):
+            if row.get("held_for") == ["rejected"]:
+                self.command("accept", row["model"])
         if {(row["model"], row["state"]) for row in rows} != {(n, "ready") for n in self.latest}:
             return False
-        return all(
-            version_in(self.site.entry(name), name, self.whole[name]) == version
-            for name, version in self.latest.items()
-        )
+        return all(self.version_served(name) == version for name, version in self.latest.items())

@@ -1,6 +1,9 @@
 """The real packages that .ci/install-gpu-standins provides. A test that lacks one is skipped."""
 
+import subprocess
+import sys
 import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -34,6 +37,20 @@ def stubs_folder(major: int) -> Path:
 def rtx_wheels() -> Path:
     """For pip's --find-links."""
     return _require("rtx-wheels", f"the wheels of tensorrt-rtx {OLD_RTX} and {NEW_RTX}")
+
+
+def install_rtx(environment: Path, version: str) -> None:
+    """Installs a release of the real tensorrt-rtx with pip, in place of any other."""
+    if not environment.exists():
+        venv.create(environment, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", str(environment), "--isolated", "install"]
+    pip += ["--quiet", "--no-index", "--no-compile", "--find-links", str(rtx_wheels())]
+    subprocess.run([*pip, f"tensorrt-rtx=={version}"], check=True)
+
+
+def header_version(engine: Path) -> str:
+    """Of the library that built it."""
+    return ".".join(map(str, engine.read_bytes()[24:28]))
 
 
 def oldest_python() -> Path:

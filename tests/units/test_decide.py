@@ -30,6 +30,7 @@ from trtd.store.layout import Slot
 NOW = 100.0
 OLD, NEW = (Entry(name, Path(name), None) for name in ("old", "new"))
 GATE = Gate(1, "fp16")
+SERVED = {"candidate": NEW, "has_served": True}
 
 
 def spec(backend="tensorrt-rtx", gate=None, partition=None, **problems):
@@ -57,6 +58,9 @@ def spec(backend="tensorrt-rtx", gate=None, partition=None, **problems):
         (spec(gate=GATE), {"candidate": NEW}, Check),
         (spec(gate=GATE), {"candidate": NEW, "verdict": Verdict()}, Publish),
         (spec(gate=GATE), {"candidate": NEW, "verdict": Verdict("wrong")}, Fail),
+        (spec(gate=GATE), {**SERVED, "verdict": Verdict("too far"), "published": OLD}, Publish),
+        (spec(gate=GATE), {**SERVED, "verdict": Verdict("too far"), "published": NEW}, Fail),
+        (spec(gate=GATE), {**SERVED, "verdict": Verdict("wrong", fails_here=True)}, Fail),
         (spec(gpu_problem="lost"), {}, Wait),
         (spec(gpu_problem="lost"), {"candidate": NEW}, Wait),
         (spec(gpu=L4, incompatibility="old"), {"candidate": NEW, "published": NEW}, Wait),

@@ -161,6 +161,7 @@ class Commands:
             for state in self.select(request.selection)
             if state.row and not state.row.retiring
             if request.only in (None, state.row.state, state.row.serving)
+            or (request.only == "failed" and _is_doing(state, Fail))
         ]
         # What a slot must go on serving is built again only if it has no engine that works.
         owed = [s.served for s in chosen if s.served and isinstance(s.served.action, Fail)]

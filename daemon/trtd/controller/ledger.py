@@ -16,7 +16,7 @@ from trtd.config.schema import CurrentConfig
 from trtd.controller.decide import Fail, Hold, KeptBack, NoOp, Observation, Publish
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.models.copies import Copy
-from trtd.models.results import ReadResult, SourceModel, digest_of
+from trtd.models.results import Invalid, ReadResult, SourceModel, digest_of
 from trtd.recipes.gates import lowest_precision
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.versions import version_key
@@ -40,6 +40,7 @@ class _Arrival(NamedTuple):
     at: float
     metadata: Mapping[str, str]
     revision: Callable[[], str | None] = lambda: None
+    number: int = 0  # ONNX's own `model_version`, which some exporters always set to 1.
 
 
 @dataclass
@@ -106,18 +107,17 @@ class Ledger:
 
     def note_wanted(self, seen: Mapping[SlotState, Observation], reading: ReadResult) -> None:
         """For a model that has settled, once each slot's next step is known."""
-        if not isinstance(model := reading.outcome, SourceModel):
+        if not (digest := _digest(reading)):
             return
-        keys = {state: key for state in seen if (key := _wanted_key(state, model))}
-        if not keys:
+        if not (keys := {state: key for state in seen if (key := _wanted_key(state, digest))}):
             return
-        name = reading.found.name
+        name, model = reading.found.name, reading.outcome
         versions = self.by_model.setdefault(name, Versions(name))
         by_place = {place_of(state.slot): key for state, key in keys.items()}
-        arrival = _Arrival(
-            model.digest, by_place, _came_at(versions, model), model.info.metadata,
-            lambda: self._revision(reading),
-        )  # fmt: skip
+        arrival = _Arrival(digest, by_place, time.time(), {}, lambda: self._revision(reading))
+        if isinstance(model, SourceModel):
+            at, info = _came_at(versions, model), model.info
+            arrival = arrival._replace(at=at, metadata=info.metadata, number=info.model_version)
         version = _note_arrival(versions, arrival)
         version.audience = reading.audience or version.audience
         for state, key in keys.items():
@@ -167,9 +167,16 @@ def _short(facts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).hexdigest()[:SHORT]
 
 
-def _wanted_key(state: SlotState, model: SourceModel) -> str | None:
+def _digest(reading: ReadResult) -> str | None:
+    """Files that are no model were not hashed, so they go by their stamps."""
+    if isinstance(reading.outcome, Invalid):
+        return _short([(stamp.size, stamp.mtime_ns) for stamp in reading.seen.values() if stamp])
+    return reading.outcome.digest if isinstance(reading.outcome, SourceModel) else None
+
+
+def _wanted_key(state: SlotState, digest: str) -> str | None:
     if isinstance(state.desired, Unbuildable):
-        return f"{_UNBUILDABLE}{model.digest}"
+        return f"{_UNBUILDABLE}{digest}"
     return version_key(state.spec.recipe) if state.spec and not state.spec.awaits_proof else None
 
 
@@ -188,7 +195,8 @@ def _note_arrival(versions: Versions, arrival: _Arrival) -> Version:
         id = arrival.digest[:SHORT]
         if any(each.id == id for each in versions.arrivals):
             id = _short((arrival.digest, arrival.keys))
-        label, revision = _label(arrival.metadata), arrival.revision()
+        revision = arrival.revision()
+        label = _label(arrival.metadata) or revision or (str(arrival.number or "") or None)
         latest = Version(next(known, id), arrival.digest, arrival.at, label, revision)
         versions.arrivals.append(latest)
         _forget_oldest(versions)
@@ -217,7 +225,7 @@ def _forget_oldest(versions: Versions) -> None:
         *[each for each in versions.arrivals if not each.served][-MOST_VERSIONS:],
         *(versions.version_at(place, versions.serving) for place in versions.serving),
     ]
-    versions.arrivals = [each for each in versions.arrivals if any(each is one for one in kept)]
+    versions.arrivals = [each for each in versions.arrivals if each in kept]
     named = {pair for each in versions.arrivals for pair in each.keys.items()}
     versions.engines = {
         place: own

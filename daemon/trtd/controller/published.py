@@ -67,13 +67,14 @@ class PublishedSlots:
             self._table.keep_for_export(slot)
 
     def _view(self, state: SlotState) -> SlotView:
+        actions = [lane.action for lane in state.lanes]
         return SlotView(
             state.slot,
             state.entry,
             self._publication(state),
             state.record.pin,
-            failure=state.action.message if isinstance(state.action, Fail) else None,
-            is_up_to_date=isinstance(state.action, NoOp),
+            failure=next((each.message for each in actions if isinstance(each, Fail)), None),
+            is_up_to_date=all(isinstance(each, NoOp) for each in actions),
             is_retiring=state.is_retiring or isinstance(state.desired, Outgoing),
             is_unread=isinstance(state.desired, Unread),
             desired=state.served.desired if state.served and state.served.source else state.desired,

@@ -184,7 +184,8 @@ class Reconciler:
             self.publisher.start(state, action, None, self._audiences)
         else:
             self._act(served, None)
-        if isinstance(action, Fail) and action != before and self._is_in_scope(state.slot):
+        is_news = action not in (before, state.action) and self._is_in_scope(state.slot)
+        if isinstance(action, Fail) and is_news:
             self.recorder.failed(served, action.message)
         if isinstance(action, Wait) and not action.until and self.observer.window:
             return now + WINDOW_POLL

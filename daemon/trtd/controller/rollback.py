@@ -1,5 +1,7 @@
 """Finds the version that each slot goes back to, and pins it there."""
 
+import copy
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,9 +17,10 @@ from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.store.entries import Entries, Entry
 from trtd.store.history import History
+from trtd.store.layout import Slot
 from trtd.store.records import LearnedProfiles
 from trtd.store.sources import Sources
-from trtd.store.versions import Version, place_of
+from trtd.store.versions import Engine, Version, place_of, slot_at
 
 SHORTEST_PREFIX = 4
 _PUT_BACK = "Put the earlier model back"
@@ -34,13 +37,13 @@ class Destination(NamedTuple):
     leaves: Version | None
     takes: Version
     key: str | None = None  # None for a profile that was learned since, and so goes altogether.
-    entry: str | None = None
+    engine: Engine | None = None
     rebuild: str | None = None  # Why its engine must be built again.
 
     def as_move(self) -> Move:
         left, taken = self.leaves, self.takes
-        leaves = (left.id, left.label or left.revision) if left else None
-        takes = taken.id, taken.label or taken.revision
+        leaves = (left.id, left.label) if left else None
+        takes = taken.id, taken.label
         return Move(tuple(self.state.slot), leaves, takes, self.rebuild, is_forgotten=not self.key)
 
 
@@ -68,18 +71,19 @@ class Rollback:
         return sorted((each for family in found for each in family), key=lambda d: d.state.slot)
 
     def carry_out(self, destinations: Sequence[Destination]) -> None:
-        for state, leaves, takes, key, entry, _ in destinations:
-            if not key:
+        for state, leaves, takes, key, engine, _ in destinations:
+            if not key or not engine:
                 self.learned.forget(*state.slot.whole)
                 continue
-            left = self.ledger.engine(state.slot, self.ledger.owed_key(state))
-            self.set_pin(state, entry, key)
+            versions, place = self.ledger.by_model[state.slot.model], place_of(state.slot)
+            left = versions.find(place, self.ledger.owed_key(state))
+            self.set_pin(state, engine.entry, key)
             state.forced = None
-            arrivals = [id(each) for each in self.ledger.by_model[state.slot.model].arrivals]
-            if left and leaves and arrivals.index(id(takes)) < arrivals.index(id(leaves)):
+            if left and leaves and versions.arrivals.index(takes) < versions.arrivals.index(leaves):
                 left.is_rejected = True
-            if taken := self.ledger.engine(state.slot, key):
-                taken.is_rejected = False
+            takes.keys.setdefault(place, key)
+            taken = versions.engines.setdefault(place, {}).setdefault(key, copy.copy(engine))
+            taken.is_rejected = False
 
     def set_pin(self, state: SlotState, entry: str | None, key: str | None = None) -> None:
         self.table.record(state, pin=entry, pinned_key=key, was_lost=False)
@@ -130,7 +134,7 @@ class Rollback:
         for delivery in reversed(past[: max(firsts)]):
             try:
                 if self._is_worth_taking(family, delivery):
-                    return [self._destination(state, delivery, force) for state in family]
+                    return self._destinations(family, delivery, force)
             except _Unreachable as obstacle:
                 obstacles.append(obstacle)
         if obstacles:
@@ -147,14 +151,16 @@ class Rollback:
         )
 
     def _is_worth_taking(self, family: list[SlotState], delivery: Mapping[str, Version]) -> bool:
-        keys = {state: self._key_in(delivery.get(state.slot.model), state) for state in family}
-        changed = {s: key for s, key in keys.items() if key and key != self.ledger.owed_key(s)}
-        for state, key in changed.items():
-            engine, version = self.ledger.engine(state.slot, key), delivery[state.slot.model]
-            has_served = place_of(state.slot) in version.served or key not in version.keys.values()
-            if not engine or engine.is_rejected or not (has_served and engine.graph):
-                return False
-        return bool(changed)
+        is_another = False
+        for state in family:
+            slot, key = self._place_in(delivery, state.slot) or (state.slot, None)
+            if key and key != self.ledger.owed_key(state):
+                engine, version = self.ledger.engine(slot, key), delivery[slot.model]
+                has_served = place_of(slot) in version.served or place_of(slot) not in version.keys
+                if not engine or engine.is_rejected or not (has_served and engine.graph):
+                    return False
+                is_another = True
+        return is_another
 
     def _named(self, family: list[SlotState], name: str, force: bool) -> list[Destination]:
         """The other parts take what they had when that version was last in use."""
@@ -176,14 +182,33 @@ class Rollback:
         # The delivery that last brought it, and not a later one that left it as it was.
         latest = [version for _, model, version in found if model == found[-1][1]][-1]
         delivery = next(each for each, _, version in found if version is latest)
-        return [self._destination(state, delivery, force) for state in family]
+        return self._destinations(family, delivery, force)
 
-    def _key_in(self, version: Version | None, state: SlotState) -> str | None:
-        """A profile that came later may have joined another version of the same files."""
-        arrivals = self.ledger.by_model[state.slot.model].arrivals if version else []
-        alike = [version, *reversed(arrivals)] if version else []
-        keys = (v.keys.get(place_of(state.slot)) for v in alike if v.digest == alike[0].digest)
-        return next(filter(None, keys), None)
+    def _key_in(self, delivery: Mapping[str, Version], state: SlotState) -> str | None:
+        found = self._place_in(delivery, state.slot)
+        return found and found[1]
+
+    def _place_in(self, delivery: Mapping[str, Version], slot: Slot) -> tuple[Slot, str] | None:
+        """The slot whose engine stands for this one's, and its key.
+
+        A slot that came later may have joined another version of the same files. A target that
+        came later takes what another target had.
+        """
+        if not (version := delivery.get(slot.model)):
+            return None
+        arrivals = self.ledger.by_model[slot.model].arrivals
+        for each in (version, *reversed(arrivals)):
+            if each.digest == version.digest and (key := each.keys.get(place_of(slot))):
+                return slot, key
+        others = ((slot_at(slot.model, at), version.keys[at]) for at in sorted(version.served))
+        return next((each for each in others if each[0].profile == slot.profile), None)
+
+    def _destinations(
+        self, family: list[SlotState], delivery: Mapping[str, Version], force: bool
+    ) -> list[Destination]:
+        """A slot that is about to retire holds no rollback up."""
+        taking = [s for s in family if not s.is_retiring or self._key_in(delivery, s)] or family
+        return [self._destination(state, delivery, force) for state in taking]
 
     def _destination(
         self, state: SlotState, delivery: Mapping[str, Version], force: bool
@@ -191,15 +216,17 @@ class Rollback:
         slot, leaves = state.slot, self.ledger.owed_version(state)
         if not (takes := delivery.get(slot.model)):
             raise _Unreachable(f"{slot.model} came with the latest delivery. Leave it out.")
-        key = self._key_in(takes, state)
-        engine = self.ledger.engine(slot, key)
+        other, key = self._place_in(delivery, slot) or (slot, None)
+        engine = self.ledger.engine(other, key)
         if slot.is_learned and not (engine and engine.graph):
             return Destination(state, leaves, takes)
         if not engine:
+            had = (slot_at(slot.model, place) for place in takes.served)
+            labels = sorted({s.label for s in had if s in self.table.of_model(slot.model)})
+            cure = f"Roll back the others with `trtd rollback {shlex.join(labels)}`"
             raise _Unreachable(
-                f"{slot}: version {takes.id} did not have this slot. Name only the slots that it "
-                f"had, as MODEL@PROFILE or with --target. `trtd history {slot.model} --json` "
-                "lists them."
+                f"{slot}: version {takes.id} did not have this profile. "
+                f"{cure if labels else _PUT_BACK}."
             )
         if not engine.graph or not engine.entry:
             raise _Unreachable(
@@ -228,10 +255,10 @@ class Rollback:
                     f"its model is kept. {_PUT_BACK}, or pass --force."
                 )
             rebuild = f"its engine was {made}" if can_build else None
-        return Destination(state, leaves, takes, key, engine.entry, rebuild)
+        return Destination(state, leaves, takes, key, engine, rebuild)
 
 
 def _begins(version: Version, prefix: str) -> bool:
-    return any(each.startswith(prefix) for each in (version.id, version.revision or "")) or (
-        version.digest.startswith(prefix) and prefix.startswith(version.id)
-    )
+    """A model's whole digest names the version that is called after it."""
+    id = version.digest if version.digest.startswith(version.id) else version.id
+    return id.startswith(prefix) or (version.revision or "").startswith(prefix)

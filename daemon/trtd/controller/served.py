@@ -14,7 +14,7 @@ from trtd.config.layers import layer
 from trtd.config.schema import CurrentConfig, Sidecar
 from trtd.controller import pieces, staleness
 from trtd.controller.decide import Action, Fail, KeptBack, NoOp, Publish, Step, Trial, Wait, decide
-from trtd.controller.desired import Idle, Outgoing, Removed
+from trtd.controller.desired import DesiredState, Idle, Outgoing, Removed
 from trtd.controller.ledger import Ledger, graph_of
 from trtd.controller.observer import Assessment, Observer
 from trtd.controller.slot_table import SlotState, SlotTable
@@ -22,10 +22,12 @@ from trtd.host.prober import HostProber
 from trtd.models.discovery import SUFFIX
 from trtd.models.results import BeingWritten
 from trtd.recipes.versions import version_key
-from trtd.store.entries import Entries, Entry
+from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.sources import Sources
 
 AWAITS_SERVED = Wait("waiting until the version that it replaces has been built again")
+_NOT_KEPT = Unbuildable("no copy of its model is kept. Put that model back in models_dir")
+_LEFT_AS_IT_IS = Idle("its engine loads, and cannot be checked")
 
 
 @dataclass
@@ -79,15 +81,18 @@ class ServedVersions:
             served.pin = pin
             served.want(spec if isinstance(spec, BuildSpec) else state.desired)
         else:
-            served.want(Idle("") if is_fit else Unbuildable(_NOT_KEPT))
+            served.want(_LEFT_AS_IT_IS if is_fit else _NOT_KEPT)
 
     def decide(self, state: SlotState, now: float, is_building: bool) -> tuple[Assessment, Action]:
         served = state.served
         assert served
         assessment = self.observer.look(served, 0.0, is_building)
-        if isinstance(served.desired, Idle) and not served.pin:
+        if served.desired is _LEFT_AS_IT_IS:
             return assessment, NoOp()
-        observed, engine = assessment.observed, self.ledger.engine(state.slot, self._key(state))
+        observed, engine = (
+            assessment.observed,
+            self.ledger.engine(state.slot, self.ledger.owed_key(state)),
+        )
         if (entry := observed.candidate) and engine and engine.graph == graph_of(entry.manifest):
             observed = replace(observed, has_served=True)
         for_pieces = pieces.wait_for(served.pieces, entry == served.published)
@@ -99,7 +104,9 @@ class ServedVersions:
         """Whether the published engine is of the version that the slot must serve."""
         if state.served and state.served.pin:
             return _shows(state, state.served.pin)
-        return bool(state.entry and version_key(state.entry.manifest.recipe) == self._key(state))
+        return bool(
+            state.entry and version_key(state.entry.manifest.recipe) == self.ledger.owed_key(state)
+        )
 
     def is_pinned(self, state: SlotState) -> bool:
         """A new slot of a pinned model counts, or it would serve what the others do not."""
@@ -120,7 +127,7 @@ class ServedVersions:
             is_early = state.publishing or (not state.entry and isinstance(served, Step))
             return AWAITS_SERVED if is_early and isinstance(action, Publish | Trial) else action
         wanted, spec = self.ledger.wanted(state), state.spec
-        if spec and version_key(spec.recipe) == self._key(state):
+        if spec and version_key(spec.recipe) == self.ledger.owed_key(state):
             return NoOp()
         is_stuck = isinstance(action, Wait) and action.stuck
         has_no_version = isinstance(state.desired, Idle | Outgoing) or (not spec and is_stuck)
@@ -133,11 +140,8 @@ class ServedVersions:
             )
         return action
 
-    def _key(self, state: SlotState) -> str | None:
-        return self.ledger.owed_key(state)
-
     def _spec(self, served: SlotState) -> BuildSpec | Unbuildable | HostNotReady | None:
-        engine = self.ledger.engine(served.slot, self._key(served))
+        engine = self.ledger.engine(served.slot, self.ledger.owed_key(served))
         target = self.prober.targets.get(served.slot.target)
         if not target or not engine or not (source := engine.source):
             return None
@@ -148,19 +152,18 @@ class ServedVersions:
         today = layer(config, source.file[: -len(SUFFIX)], Sidecar()).builds.get(target.name)
         return spec_again(source, model, today or config.build, target, self.prober.tools)
 
-    def _is_fit(self, entry: object, state: SlotState) -> bool:
+    def _is_fit(self, entry: Entry | Damaged | None, state: SlotState) -> bool:
         target = self.prober.targets.get(state.slot.target)
         return isinstance(entry, Entry) and staleness.is_loadable(entry, target) is not False
 
-    def _can_check(self, state: SlotState, spec: object, entry: object) -> bool:
+    def _can_check(
+        self, state: SlotState, spec: DesiredState, entry: Entry | Damaged | None
+    ) -> bool:
         """An engine that loads is never built again for a new converter, repair or plugin."""
         if not isinstance(spec, BuildSpec) or not isinstance(entry, Entry):
             return False
         must_wait = spec.target.problem or (self.queue.paused and entry != state.entry)
         return not must_wait and not staleness.why_stale(entry, spec, None)
-
-
-_NOT_KEPT = "no copy of its model is kept. Put that model back in models_dir"
 
 
 def _shows(state: SlotState, id: str) -> bool:

@@ -15,13 +15,12 @@ def with_served(row: Row, state: SlotState, own: Row, version: str, is_in_place:
     if state.record.pin:
         return _pinned(row, state, own, version, is_in_place)
     if isinstance(action, Fail) and action.message != row.error:
-        lead = "serves" if row.loadable else "served"
-        verb = "fails a check" if row.loadable else "cannot be built again for this host"
-        note = f"{WARNING}{version}, which it {lead}, {verb}: {action.message}"
+        fault = "fails a check" if row.loadable else "cannot be built again for this host"
+        note = f"{WARNING}the served {version} {fault}: {action.message}"
         return structs.replace(row, notes=(note, *row.notes))
     if not _is_busy(action):
         return row
-    doing = f"{version}, which it serves, is being {'checked' if row.loadable else 'built'} again"
+    doing = f"the served {version} is being {'checked' if row.loadable else 'built'} again"
     reason = _joined(row.reason, f"{doing} ({own.reason})" if own.reason else doing)
     return structs.replace(row, reason=reason, detail=structs.replace(row.detail, busy=True))
 
@@ -49,12 +48,15 @@ def _pinned(row: Row, state: SlotState, own: Row, version: str, is_in_place: boo
         idle=False,
         sources={} if isinstance(state.desired, Removed) else row.detail.sources,
     )
+    if serves:
+        reason = _joined(row.reason, waits_for)
+    else:
+        reason = _joined(f"it is pinned to {version}", own.reason) if not error else None
     return structs.replace(
         row,
         state="pinned" if serves else own.state,
-        reason=_joined(row.reason, waits_for)
-        if serves
-        else _joined(f"it is pinned to {version}", own.reason if not error else None),
+        reason=reason,
+        key=own.key if error else row.key,  # For `logs`.
         error="\n".join(filter(None, (error, row.error))) or None,
         detail=detail,
     )

@@ -39,11 +39,12 @@ class ModelInfo(Struct, frozen=True):
     broadcast_rank: int | None = None  # As in `GraphContents`.
     revision: int = 0
     has_float64: bool = False
+    model_version: int = 0
 
 
 # Field numbers, from onnx.proto.
 class _Model(IntEnum):
-    GRAPH, OPSET, METADATA, FUNCTION = 7, 8, 14, 25
+    VERSION, GRAPH, OPSET, METADATA, FUNCTION = 5, 7, 8, 14, 25
 
 
 class _Opset(IntEnum):
@@ -101,8 +102,10 @@ def _model(fd: int, message: Region, node_patterns: frozenset[str]) -> ModelInfo
     metadata: dict[str, str] = {}
     graphs: list[Region] = []
     functions: list[Region] = []
+    version = 0
     for number, value in wire.fields(message):
         if not isinstance(value, Region):
+            version = integer(value) if number == _Model.VERSION else version
             continue
         if number == _Model.GRAPH:
             graphs.append(value)
@@ -138,6 +141,7 @@ def _model(fd: int, message: Region, node_patterns: frozenset[str]) -> ModelInfo
         contents.broadcast_rank,
         REVISION,
         contents.has_float64 or any(each.dtype == "float64" for each in inputs),
+        version,
     )
 
 

@@ -62,7 +62,7 @@ def _summary(version: Version, slots: list[SlotSummary]) -> VersionSummary:
     first = next((slot for slot in slots if slot.size), slots[0])
     return VersionSummary(
         version.id,
-        version.label or version.revision,
+        version.label,
         version.revision,
         timestamp(version.came_at),
         by_state[0].state,

@@ -34,7 +34,7 @@ def read_record(path: Path, schema: type[T]) -> T | None:
             raise TrtdError(
                 f"{path} has format {found}, and this trtd knows only {FORMAT}. Upgrade trtd."
             )
-        return msgspec.json.decode(content, type=schema)
+        return msgspec.json.decode(content, type=schema, dec_hook=lambda _, text: Path(text))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -8,6 +8,7 @@ do: ONNX refuses weights that have two names. Whatever reads a kept copy checks 
 """
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trtd.base import disk, sample_index
+from trtd.base import audience, disk, sample_index
 from trtd.base.errors import ModelError
 from trtd.base.scratch import claimed_folder, fresh_name
 from trtd.models import snapshots
@@ -59,8 +60,7 @@ class Sources:
             graph = _file(copy / snapshots.graph_name(recipe.model), recipe.model)
             external = {at: _file(copy / at, sha256) for at, sha256 in recipe.external.items()}
             if not info or info.revision != REVISION:
-                with open(graph.path, "rb") as file:
-                    info = read_info(file, frozenset(info.node_patterns if info else ()))
+                info = _info(graph.path, frozenset(info.node_patterns if info else ()))
         except (OSError, ModelError):
             return None
         return SourceModel(graph, info, external, {}, AllowedPaths((self.folder,)))
@@ -186,9 +186,18 @@ class Sources:
 
     def sweep(self) -> None:
         """Remove what a crash left. Only for whoever holds the store's lock."""
+        with contextlib.suppress(FileNotFoundError):  # It may have been restored, or remounted.
+            audience.give(self.folder, audience.PRIVATE)
         for name in self.names():
             if not self.has(name):
                 self.remove(name)
+
+
+@functools.lru_cache(maxsize=64)
+def _info(graph: str, patterns: frozenset[str]) -> ModelInfo:
+    """Safe to cache: a kept file is named by its digest."""
+    with open(graph, "rb") as file:
+        return read_info(file, patterns)
 
 
 def _file(path: Path, sha256: str) -> SourceFile:

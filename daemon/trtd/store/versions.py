@@ -19,6 +19,7 @@ from trtd.models.results import digest_of
 from trtd.recipes.recipe import Recipe
 from trtd.store.layout import Layout, Slot
 from trtd.store.manifest import Latency, Memory
+from trtd.store.records import FORMAT, read_record
 from trtd.store.sources import Sources, model_name, samples_name
 
 
@@ -63,7 +64,7 @@ class Engine(Struct, omit_defaults=True):
     is_rejected: bool = False  # A rollback left it.
 
 
-class Version(Struct):
+class Version(Struct, eq=False):
     """One arrival of a model's files, or of its settings. An earlier one may arrive again."""
 
     id: str
@@ -83,7 +84,7 @@ class Versions(Struct):
     arrivals: list[Version] = []  # Oldest first.
     engines: dict[str, dict[str, Engine]] = {}  # By place, then `version_key`.
     serving: dict[str, str] = {}  # By place.
-    format: int = 1
+    format: int = FORMAT
 
     def engine(self, place: str, key: str) -> Engine:
         return self.engines.setdefault(place, {}).setdefault(key, Engine())
@@ -129,11 +130,17 @@ class VersionRecords:
         self._scratch = layout.scratch
 
     def all(self) -> dict[str, Versions]:
-        found = map(_read, self._folder.glob("*.json"))
-        return {each.model: each for each in found if each}
+        found = {}
+        for path in self._folder.glob("*.json"):
+            try:
+                if versions := read_record(path, Versions):
+                    found[versions.model] = versions
+            except OSError as error:
+                log.error("cannot read a model's versions", path=str(path), error=error.strerror)
+        return found
 
     def of(self, model: str) -> Versions | None:
-        return _read(self._path(model))
+        return read_record(self._path(model), Versions)
 
     def has(self, model: str) -> bool:
         return self._path(model).exists()
@@ -147,17 +154,3 @@ class VersionRecords:
 
     def _path(self, model: str) -> Path:
         return self._folder / f"{hashlib.sha256(model.encode()).hexdigest()[:32]}.json"
-
-
-def _read(path: Path) -> Versions | None:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=Versions, dec_hook=_path)
-    except FileNotFoundError:
-        return None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        log.error("ignoring a damaged record", path=str(path), error=str(error))
-        return None
-
-
-def _path(_: type, text: str) -> Path:
-    return Path(text)
