@@ -79,7 +79,7 @@ def test_one_certain_answer_does_not_vouch_for_a_quantised_graph(conversion):
     body = "h = MatMul(x, w1) r = Relu(h) z = MatMul(r, w2) logits = Add(z, bias)"
     text = f"{SIGNATURE.replace(' y)', ' logits)')} {{ {body} }}"
     conversion.put(
-        text_model(text, bias=np.float32([12, *[0] * 15]), w1=WEIGHTS["w1"], w2=WEIGHTS["w2"] / 2)
+        text_model(text, bias=np.float32([8, *[0] * 15]), w1=WEIGHTS["w1"], w2=WEIGHTS["w2"] / 2)
     )
     conversion.convert("int4")
     assert "too few different answers" in conversion.check(**X).error

@@ -64,12 +64,21 @@ class Detector(NamedTuple):
             boxes = np.concatenate([boxes[..., :2] + s * boxes[..., 2:] for s in (-0.5, 0.5)], -1)
         return [_Found(*x).best() for x in zip(boxes, scores.max(axis=-1), labels, strict=True)]
 
-    def confident_rows(self, expected: Array, actual: Array) -> Pair:
-        """Of an output that holds the scores too, without them. It may hold points or masks."""
-        one, other = (_rows(each, self.is_transposed) for each in (expected, actual))
+    def columns(self, pairs: Mapping[int, Pair]) -> dict[int, Pair]:
+        """The output with the boxes, as values whose channels are its columns.
+
+        Of one that holds the scores too, and maybe points or masks, only the confident rows count,
+        if there are any. The scores of absent classes are tiny, and vary by little but noise.
+        """
+        tables = {n: [_rows(x, self.is_transposed) for x in pair] for n, pair in pairs.items()}
         scores = np.s_[4 : 4 + self.score_columns]
-        rows = one[..., scores].max(axis=-1) >= _CONFIDENT
-        return np.delete(one[rows], scores, -1)[None], np.delete(other[rows], scores, -1)[None]
+        sure = {n: x[..., scores].max(-1, initial=0) >= _CONFIDENT for n, (x, _) in tables.items()}
+        confident = {
+            n: [np.delete(each[sure[n]], scores, -1)[None] for each in pair]
+            for n, pair in tables.items()
+            if sure[n].any()
+        }
+        return {n: (x[:, None], y[:, None]) for n, (x, y) in (confident or tables).items()}
 
     def _probabilities(self, scores: Array) -> Array:
         scores = scores.astype(np.float64)
@@ -156,6 +165,7 @@ def of_boxes(
 ) -> Measure:
     """Each confident box of either side is paired with the one most like it on the other."""
     measure = Measure("{same} of {count} confident boxes kept, with a mean IoU of {mean:.3f}")
+    measure.if_none = "no confident box"
     for one, other in zip(expected, actual, strict=True):
         losses = []
         for own, given in zip(detector.read(one), detector.read(other), strict=True):

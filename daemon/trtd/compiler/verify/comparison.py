@@ -24,6 +24,7 @@ from trtd.runtime.arrays import Array
 _PART_FACTOR = 6
 # Made-up inputs may hardly move an output, and then a kernel's own rounding would look large.
 LEAST_VARIATION = 0.03
+_LEAST_BOX_VARIATION = 0.2  # In an empty image, a detector puts all its boxes in one place.
 NO_SCORES: Outputs = MappingProxyType({})
 _GROUP_BYTES = 64 << 20
 _WORST_CASES = 4
@@ -194,37 +195,45 @@ def _add_group(
     least_variation: float,
 ) -> None:
     pairs = {name: _pairs(output, group) for name, output in outputs.items()}
-    listed: list[str] = []  # These hold one list of detections, which is judged as a whole.
-    if detector:
-        purpose = outputs[detector.boxes].purpose
-        sides = [x.expected for x in group.values()], [x.actual for x in group.values()]
-        boxes = of_boxes(detector, *sides, is_cut=purpose.is_ranked or purpose.is_counted)
-        outputs[detector.boxes].add([boxes], list(group))
-        outputs[detector.boxes].has_boxes = True
-        listed = detector.outputs if purpose.is_ranked or purpose.is_counted else []
+    judged = _add_boxes(outputs[detector.boxes], group, pairs, detector) if detector else []
     for name, output in outputs.items():
-        if name not in listed and output.purpose.is_counted:
+        purpose, cases, same = output.purpose, list(pairs[name]), list(pairs[name].values())
+        if name not in judged and purpose.is_counted:
             output.add([_of_counts(name, group.values())], list(group))
-        if not (cases := list(pairs[name])):
+        if not cases:
             continue
-        same, purpose = list(pairs[name].values()), output.purpose
         if not (are_labels := _are_labels(purpose, same[0][0])):
             same = _add_cosine(output, same)
-        if name in listed:
+        if output.has_boxes and not (detector and detector.score_columns):
+            output.channel = None  # Its channels are boxes, most of which nobody reads.
+        if name in judged:
             continue
-        if detector and detector.score_columns and name == detector.boxes:
-            # The scores of absent classes are tiny, and vary by little but noise.
-            rows = (detector.confident_rows(*pair) for pair in same)
-            confident = {n: pair for n, pair in zip(cases, rows, strict=True) if pair[0].size}
-            cases, same = (
-                (list(confident), list(confident.values())) if confident else (cases, same)
-            )
         if are_labels:
             known = (group[case].scores for case in cases)
             scores = [each[purpose.chosen_by] for each in known if purpose.chosen_by in each]
             output.add([measures.of_labels(same, purpose, scores)], cases)
         else:
             output.add(measures.of_reals(same, purpose, least_variation), cases)
+
+
+def _add_boxes(
+    output: _Output,
+    group: Mapping[int, Answers],
+    pairs: Mapping[str, Mapping[int, Pair]],
+    detector: Detector,
+) -> list[str]:
+    """Returns the outputs that this has judged. A list of detections is judged as a whole."""
+    is_list = output.purpose.is_ranked or output.purpose.is_counted
+    sides = [x.expected for x in group.values()], [x.actual for x in group.values()]
+    output.add([boxes := of_boxes(detector, *sides, is_cut=is_list)], list(group))
+    output.has_boxes = True
+    if is_list:
+        return detector.outputs
+    columns = detector.columns(pairs[output.name])
+    if columns and (detector.score_columns or not boxes.is_telling):
+        found = measures.of_reals(list(columns.values()), Purpose(), _LEAST_BOX_VARIATION)
+        output.add(found, list(columns))
+    return [output.name]
 
 
 def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:

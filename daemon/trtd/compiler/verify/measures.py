@@ -62,6 +62,7 @@ class Measure:
     count: int = 0
     same: int = 0
     total: float = 0.0
+    if_none: str = ""  # The phrase for a count of 0.
     is_telling: bool = True  # The inputs drew answers that would show a fault.
 
     def add(self, other: "Measure") -> None:
@@ -87,7 +88,9 @@ class Measure:
 
     @property
     def phrase(self) -> str:
-        mean = self.total / max(self.count, 1)
+        if not self.count:
+            return self.if_none
+        mean = self.total / self.count
         return self.wording.format(same=self.same, count=self.count, mean=mean, root=mean**0.5)
 
 
