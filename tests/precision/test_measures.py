@@ -190,3 +190,16 @@ def test_a_list_with_no_detection_is_not_taken_for_a_comparison(shape):
     purposes = {"y": Purpose(may_be_boxes=True, is_ranked=True, is_counted=True)}
     found = compare([Answers(nothing, nothing)], Limits(0.9, 0.9), purposes)
     assert (found.fault, found.uncompared) == (None, ("y",))
+
+
+def test_with_no_confident_box_most_boxes_must_still_overlap():
+    boxes, logits = (each[:, 10:] for each in detections())
+
+    def fault(rows):
+        other = boxes.copy()
+        other[:, rows, :2] += 0.01
+        sides = ({"y": each, "logits": logits} for each in (boxes, other))
+        return compare([Answers(*sides)], Limits(0.99, 0.998), {"y": BOXES, "logits": SCORES}).fault
+
+    assert fault(np.s_[:3]) is None
+    assert "a median IoU of 0.2" in fault(np.s_[:])

@@ -1,6 +1,6 @@
 """Whether a detector still finds its confident boxes, and no others. Needs only NumPy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,16 +59,20 @@ class Detector(NamedTuple):
         labels = rows[..., 5] if self.has_label_column else scores.argmax(axis=-1)
         if self.labels:
             labels = outputs[self.labels].reshape(rows.shape[:2])
-        boxes = rows[..., :4]
-        if not self.are_corners:
-            boxes = np.concatenate([boxes[..., :2] + s * boxes[..., 2:] for s in (-0.5, 0.5)], -1)
-        return [_Found(*x).best() for x in zip(boxes, scores.max(axis=-1), labels, strict=True)]
+        found = zip(self.corners(outputs[self.boxes]), scores.max(axis=-1), labels, strict=True)
+        return [_Found(*each).best() for each in found]
+
+    def corners(self, values: Array) -> Array:
+        boxes = _rows(values, self.is_transposed)[..., :4]
+        if self.are_corners:
+            return boxes
+        return np.concatenate([boxes[..., :2] + s * boxes[..., 2:] for s in (-0.5, 0.5)], -1)
 
     def columns(self, pairs: Mapping[int, Pair]) -> dict[int, Pair]:
-        """The output with the boxes, as values whose channels are its columns.
+        """As channels, of an output that holds the scores too, and maybe points or masks.
 
-        Of one that holds the scores too, and maybe points or masks, only the confident rows count,
-        if there are any. The scores of absent classes are tiny, and vary by little but noise.
+        Only the confident rows count, if there are any, and without their scores. Those of absent
+        classes are tiny, and vary by little but noise.
         """
         tables = {n: [_rows(x, self.is_transposed) for x in pair] for n, pair in pairs.items()}
         scores = np.s_[4 : 4 + self.score_columns]
@@ -180,6 +184,19 @@ def of_boxes(
     if (share := np.mean([loss > 0 for loss in measure.losses])) > 0:
         measure.losses = [float(loss / share) for loss in measure.losses]
     measure.is_telling = measure.count >= _FEWEST_TELLING
+    return measure
+
+
+def of_every_box(detector: Detector, pairs: Iterable[Pair]) -> Measure:
+    """For images with too few confident boxes. The median, since a few others move at a touch."""
+    measure = Measure("a median IoU of {mean:.3f} over all its boxes")
+    for pair in pairs:
+        with np.errstate(invalid="ignore"):  # Two boxes with no area.
+            overlaps = np.nan_to_num(_overlaps(*map(detector.corners, pair)), nan=1)
+        medians = np.median(overlaps, axis=1)
+        measure.record(np.minimum((1 - medians) / _LOST_OVERLAP, 1) ** 2)
+        measure.count += len(medians)
+        measure.total += float(medians.sum())
     return measure
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from trtd.base.accuracy import Limits
 from trtd.base.precisions import MASK_BELOW
 from trtd.compiler.verify import measures
-from trtd.compiler.verify.boxes import Detector, find_detector, of_boxes
+from trtd.compiler.verify.boxes import Detector, find_detector, of_boxes, of_every_box
 from trtd.compiler.verify.cosine import Channel, Pair, cosine, worst_channel
 from trtd.compiler.verify.measures import Measure, Purpose
 from trtd.compiler.verify.measures import Outputs as Outputs
@@ -24,7 +24,6 @@ from trtd.runtime.arrays import Array
 _PART_FACTOR = 6
 # Made-up inputs may hardly move an output, and then a kernel's own rounding would look large.
 LEAST_VARIATION = 0.03
-_LEAST_BOX_VARIATION = 0.2  # In an empty image, a detector puts all its boxes in one place.
 NO_SCORES: Outputs = MappingProxyType({})
 _GROUP_BYTES = 64 << 20
 _WORST_CASES = 4
@@ -229,10 +228,14 @@ def _add_boxes(
     output.has_boxes = True
     if is_list:
         return detector.outputs
-    columns = detector.columns(pairs[output.name])
-    if columns and (detector.score_columns or not boxes.is_telling):
-        found = measures.of_reals(list(columns.values()), Purpose(), _LEAST_BOX_VARIATION)
-        output.add(found, list(columns))
+    own = pairs[output.name]
+    if own and detector.score_columns:
+        columns = detector.columns(own)
+        output.add(
+            measures.of_reals(list(columns.values()), Purpose(), LEAST_VARIATION), list(columns)
+        )
+    elif own and not boxes.is_telling:
+        output.add([of_every_box(detector, own.values())], list(own))
     return [output.name]
 
 
