@@ -120,9 +120,15 @@ def profiles_of(recipe: Recipe) -> list[protocol.ProfileRanges]:
 
 
 async def repaired(
-    turn: BuildTurn, refused: Collection[str] = (), suspected: Collection[str] = ()
+    turn: BuildTurn,
+    refused: Collection[str] = (),
+    suspected: Collection[str] = (),
+    last: Rewriting | None = None,
 ) -> Source:
-    """It has `repairs` only if they are proved. A close and fast one is tried first."""
+    """It has `repairs` only if they are proved, and differ from the `last` that was refused.
+
+    A close and fast one is tried first.
+    """
     settings, partition = turn.spec.recipe.settings, turn.spec.recipe.partition
     profiles = profiles_of(turn.spec.recipe)
     settles_branches = "If" in turn.spec.model.info.operators and not partition
@@ -137,8 +143,10 @@ async def repaired(
         ranges=tuple(each["shapes"] for each in profiles if settles_branches),
         ones=() if partition else _axes_of_one(turn.spec.model.info, profiles),
     )
-    source = await _proved(turn, step)
+    source = await _proved(turn, step, last)
     assert source.rewriting
+    if last and source.rewriting.origins == last.origins:
+        return source
     if not source.repairs and not all(each["exact"] for each in source.rewriting.repairs):
         exact = await _proved(turn, structs.replace(step, may_approximate=False))
         return exact if exact.repairs else source
@@ -251,7 +259,8 @@ class Repairs:
 
     async def _next(self, refused: Collection[str]) -> Source:
         try:
-            source = await repaired(self._turn, refused, self._suspected)
+            last = self._tried[-1] if self._tried else None
+            source = await repaired(self._turn, refused, self._suspected, last)
         except Crashed as crash:
             if not self._refusal:
                 raise
@@ -283,11 +292,11 @@ def _convert(turn: BuildTurn, model: str, names: list[str], settings: Settings) 
     )
 
 
-async def _proved(turn: BuildTurn, step: Rewrite) -> Source:
+async def _proved(turn: BuildTurn, step: Rewrite, last: Rewriting | None = None) -> Source:
     spec = turn.spec
     rewriting = await turn.run(step, _StoredRepair.of(turn, step))
     source = Source(turn.graph_of(step), tuple(rewriting.keep_fp32), rewriting)
-    if not rewriting.repairs:
+    if not rewriting.repairs or (last and rewriting.origins == last.origins):
         return source
     if rewriting.lossy and not spec.proof_data:  # Made-up inputs cannot say how large they get.
         error = refusals.needing_float64(rewriting, spec.recipe.settings)
