@@ -107,7 +107,7 @@ def digest_of_ends(path: Path) -> str:
     with path.open("rb") as file:
         head, size = file.read(CHUNK), file.seek(0, os.SEEK_END)
         file.seek(max(size - CHUNK, 0))
-        return hashlib.sha256(head + file.read() + b"%d" % size).hexdigest()
+        return hashlib.sha256(head + file.read(CHUNK) + b"%d" % size).hexdigest()
 
 
 def sync_folder(folder: Path) -> None:
