@@ -22,20 +22,23 @@ SETTINGS = {
     "int8_fp16": INT8 % "minmax" + '\nfallback_precision = "fp16"',
     "int8_weights": 'precision = "int8"\nweights_only = true',
 }
-DENSE = """g (float[batch, 32] x) => (float[batch, 16] y) {
+# The input is not plain rows, on which the first layer would stay in fp32.
+DENSE = """g (float[batch, 1, 32] x) => (float[batch, 16] y) {
     [first] h = MatMul(x, w1)
     r = Relu(h)
-    y = Gemm<transB = 1>(r, w2)
+    f = Flatten(r)
+    y = Gemm<transB = 1>(f, w2)
 }"""
-NESTED = """g (float[batch, 32] x) => (float[batch, 16] y) {
+NESTED = """g (float[batch, 1, 32] x) => (float[batch, 16] y) {
     [first] h = MatMul(x, w1)
     a = local.twice(h)
     yes = Constant<value = bool {1}>()
     r = If(yes) <
-        then_branch = t () => (float[batch, 64] o) { o = Relu(a) },
-        else_branch = e () => (float[batch, 64] o) { o = Neg(a) }
+        then_branch = t () => (float[batch, 1, 64] o) { o = Relu(a) },
+        else_branch = e () => (float[batch, 1, 64] o) { o = Neg(a) }
     >
-    z = Gemm<transB = 1>(r, w2)
+    f = Flatten(r)
+    z = Gemm<transB = 1>(f, w2)
     mask = Constant<value = float {-3.4e38}>()
     y = Max(z, mask)
 }
@@ -51,7 +54,8 @@ STRUCTURES = {
         x@fp16 = Cast(x)
         h@fp16 = MatMul(x@fp16, float16:1436.5)
         r@fp16 = Relu(h@fp16)
-        y@fp16 = Gemm(r@fp16, float16:718.25)
+        f@fp16 = Flatten(r@fp16)
+        y@fp16 = Gemm(f@fp16, float16:718.25)
         y = Cast(y@fp16)
         """,
     ),
@@ -64,7 +68,8 @@ STRUCTURES = {
         w1@int8_axis1@fp16 = DequantizeLinear(int8:132826, float16:0.693359, int8:0)
         h@fp16 = MatMul(x@int8@fp16, w1@int8_axis1@fp16)
         r@fp16 = Relu(h@fp16)
-        y@fp16 = Gemm(r@fp16, float16:718.25)
+        f@fp16 = Flatten(r@fp16)
+        y@fp16 = Gemm(f@fp16, float16:718.25)
         y = Cast(y@fp16)
         """,
     ),
@@ -74,7 +79,8 @@ STRUCTURES = {
         h = MatMul(x, float32:1436.5)
         h@fp16 = Cast(h)
         r@fp16 = Relu(h@fp16)
-        y@fp16 = Gemm(r@fp16, float16:718.25)
+        f@fp16 = Flatten(r@fp16)
+        y@fp16 = Gemm(f@fp16, float16:718.25)
         y = Cast(y@fp16)
         """,
     ),
@@ -86,7 +92,8 @@ STRUCTURES = {
         w1@int8_axis1 = DequantizeLinear(int8:132826, float32:0.692913, int8:0)
         h = MatMul(x@int8, w1@int8_axis1)
         r = Relu(h)
-        y = Gemm(r, float32:718.25)
+        f = Flatten(r)
+        y = Gemm(f, float32:718.25)
         """,
     ),
     ("opset21", "int8_weights"): (
@@ -95,7 +102,8 @@ STRUCTURES = {
         w1@int8_axis1 = DequantizeLinear(int8:132826, float32:0.692913, int8:0)
         h = MatMul(x, w1@int8_axis1)
         r = Relu(h)
-        y = Gemm(r, float32:718.25)
+        f = Flatten(r)
+        y = Gemm(f, float32:718.25)
         """,
     ),
     ("nested", "fp16"): (
@@ -105,13 +113,14 @@ STRUCTURES = {
         h@fp16 = MatMul(x@fp16, float16:1436.5)
         a@fp16 = Add(h@fp16, h@fp16)
         yes = Constant()
-        o@11@fp16 = Neg(a@fp16)
-        o@11 = Cast(o@11@fp16)
+        o@12@fp16 = Neg(a@fp16)
+        o@12 = Cast(o@12@fp16)
         o@fp16 = Relu(a@fp16)
         o = Cast(o@fp16)
         r = If(yes)
         r@fp16 = Cast(r)
-        z@fp16 = Gemm(r@fp16, float16:718.25)
+        f@fp16 = Flatten(r@fp16)
+        z@fp16 = Gemm(f@fp16, float16:718.25)
         y@fp16 = Max(z@fp16, float16:32768)
         y = Cast(y@fp16)
         """,
@@ -125,10 +134,11 @@ STRUCTURES = {
         h = MatMul(x@int8, w1@int8_axis1)
         a = Add(h, h)
         yes = Constant()
-        o@11 = Neg(a)
+        o@12 = Neg(a)
         o = Relu(a)
         r = If(yes)
-        z = Gemm(r, float32:718.25)
+        f = Flatten(r)
+        z = Gemm(f, float32:718.25)
         mask = Constant()
         y = Max(z, mask)
         """,
@@ -145,7 +155,7 @@ def eighths(*shape):
 def converted(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("conversions") / "site")
     site.configure('[targets.default]\nbackend = "onnxruntime"')
-    np.savez(site.models / "samples.npz", x=eighths(16, 32))
+    np.savez(site.models / "samples.npz", x=eighths(16, 1, 32))
     yield site
     site.close()
 

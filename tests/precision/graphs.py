@@ -24,14 +24,22 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
+def normalised_rows(columns: int = 32) -> str:
+    """Nodes that give `rows`: x as it is, but through a norm, since raw rows stay in fp32."""
+    ones, zeros = (f"float[{columns}] {{{', '.join(digit * columns)}}}" for digit in "10")
+    return f"""unit = Constant<value = {ones}>() origin = Constant<value = {zeros}>()
+        rows = BatchNormalization<epsilon = 0.0, momentum = 1.0>(x, unit, origin, origin, unit)"""
+
+
 def dense_model(opset: int = 17) -> onnx.ModelProto:
     """Two layers, "first" and "second", from x[batch, 32] to y[batch, 16]."""
     return text_model(
-        """dense (float[batch, 32] x) => (float[batch, 16] y) {
-            [first] h = MatMul(x, w1)
+        f"""dense (float[batch, 32] x) => (float[batch, 16] y) {{
+            {normalised_rows()}
+            [first] h = MatMul(rows, w1)
             [relu] r = Relu(h)
             [second] y = Gemm<transB = 1>(r, w2)
-        }""",
+        }}""",
         opset,
         w1=normal(32, 64),
         w2=normal(16, 64, seed=1),

@@ -88,7 +88,7 @@ def test_keep_fp32_matches_names_operators_and_outputs(
     conversion, data, precision, name, pattern, exempt
 ):
     model = dense_model()
-    model.graph.node[0].name = name
+    next(node for node in model.graph.node if node.name == "first").name = name
     conversion.put(model).convert(precision, [pattern], data)
     kept = [each.shape for each in conversion.weights().values() if each.dtype == np.float32]
     assert ((32, 64) in kept) == exempt

@@ -93,7 +93,7 @@ def test_tiny_weights_get_fp16_scales_that_cover_them(conversion):
 
 
 def test_int4_says_so_when_no_layer_suits_it(conversion):
-    text = "g (float[batch, 40] x) => (float[batch, 8] y) { y = MatMul(x, w) }"
+    text = "g (float[batch, 2, 40] x) => (float[batch, 2, 8] y) { y = MatMul(x, w) }"
     (note,) = conversion.put(text_model(text, w=normal(40, 8))).convert("int4", **FP16)
     assert note.startswith("int4 has no effect, and the graph is in fp16")
 
@@ -133,14 +133,15 @@ def test_int4_is_not_fitted_to_the_samples_that_judge_it(conversion):
 
 @pytest.mark.parametrize(("precision", "casts"), [("fp32", 2), ("fp16", 0), ("bf16", 2)])
 def test_io_precision_narrows_the_interface_and_the_engines_cases(conversion, precision, casts):
-    conversion.put(dense_model()).convert(precision, io_precision="fp16")
+    text = "g (float[batch, 2, 32] x) => (float[batch, 2, 16] y) { h = MatMul(x, w) y = Relu(h) }"
+    conversion.put(text_model(text, w=normal(32, 16))).convert(precision, io_precision="fp16")
 
     graph = onnx.load(conversion.converted).graph
     declared = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.output)}
     assert declared == {"x": TensorProto.FLOAT16, "y": TensorProto.FLOAT16}
     to_fp32 = [n for n in graph.node if n.op_type == "Cast" and n.attribute[0].i == 1]
     assert len(to_fp32) <= casts
-    assert 0.9999 < conversion.check(x=batches(32)).cosine < 1
+    assert 0.9999 < conversion.check(x=batches(2, 32)).cosine < 1
     assert load_arrays(conversion.samples / "0.inputs.npz")["x"].dtype == np.float16
 
 

@@ -22,6 +22,7 @@ CONSTANTS = {
     "scores": np.arange(32, dtype=f32),
     "narrow": normal(4, 32) / 2,
     "layer": LAYER,
+    "wide": np.tile(LAYER, (128, 1)) / 128,
     "positive": abs(LAYER),
     "tiny": LAYER * f32([1e-5, *[1] * 31])[:, None],
     "offset": -1013 * LAYER.sum(0),
@@ -47,15 +48,19 @@ HAZARDS = {
         "f = Cast<to = 1>(x) h = MatMul(f, layer) n = Softmax(h)",
         np.tile(AMOUNTS, 8).astype(np.int64),
     ),
-    "a scaler": (ROWS, "c = Sub(x, centre) n = Mul(c, two)", PRESSURES),
+    "a scaler": (STEPS, "c = Sub(x, centre) n = Mul(c, two)", PRESSURES[None]),
     "a batch norm": (ROWS, "n = BatchNormalization(x, gain, gain, centre, gain)", PRESSURES),
-    "a centre in the bias": (ROWS, "n = Gemm(x, layer, offset)", PRESSURES),
-    "a centre after the layer": (ROWS, "h = MatMul(x, layer) n = Add(offset, h)", PRESSURES),
-    "a scale in the weights": (ROWS, "n = MatMul(x, tiny)", f32([[85000, *[1] * 31]])),
+    "a centre in the bias": (
+        "float[batch, 4096] x",  # Too wide for a table, whose first layer would stay anyway.
+        "n = Gemm(x, wide, offset)",
+        np.tile(PRESSURES, 128),
+    ),
+    "a centre after the layer": (STEPS, "h = MatMul(x, layer) n = Add(offset, h)", PRESSURES[None]),
+    "a scale in the weights": (STEPS, "n = MatMul(x, tiny)", f32([[[85000, *[1] * 31]]])),
     "a norm after the layer": (
-        ROWS,
+        STEPS,
         "h = MatMul(x, layer) n = LayerNormalization(h, gain)",
-        np.tile(AMOUNTS, 8),
+        np.tile(AMOUNTS, 8)[None],
     ),
     "a timestep": (
         "float[batch, 1] x",

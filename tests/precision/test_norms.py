@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.precision.conversion import run
-from tests.precision.graphs import normal, text_model
+from tests.precision.graphs import normal, normalised_rows, text_model
 from trtd.compiler.graph.storage import read_model, to_proto
 from trtd.compiler.verify.emulation import round_every_node
 
@@ -61,7 +61,7 @@ CONSTANTS = "float two = {2}, float root = {-0.5}, float eps = {1e-12}, int64 wh
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
 def test_a_norm_stays_in_fp32_and_the_layers_around_it_do_not(conversion, norm):
     text = f"""g (float[1, 64] x) => (float[1, 128] y) <{CONSTANTS}, int64[1] last = {{-1}}> {{
-        first = Gemm(x, same) h = Relu(first) {norm} y = Gemm(n, w) }}"""
+        {normalised_rows(64)} first = Gemm(rows, same) h = Relu(first) {norm} y = Gemm(n, w) }}"""
     ones = np.ones((64, 1), np.float32)
     weights = {"w": normal(64, 128), "ones": ones, "gain": ones[:, 0], "bank": abs(normal(64, 80))}
     weights["same"] = np.eye(64, dtype=np.float32)
@@ -83,7 +83,7 @@ def test_a_norm_stays_in_fp32_and_the_layers_around_it_do_not(conversion, norm):
     [
         "a = Relu(x) k = Size(x) s = Cast<to = 1>(k) b = Tanh(x) q = Div(a, s) r = Div(b, s)"
         " t = Transpose(r) p = MatMul(q, t) y = MatMul(p, x)",
-        "a = Relu(x) p = Mul(a, a) y = MatMul(p, w)",
+        "t = Tanh(x) a = Relu(t) p = Mul(a, a) y = MatMul(p, w)",
     ],
     ids=["attention with one scale on both sides", "a layer after a squared Relu"],
 )

@@ -40,7 +40,8 @@ OVERFLOWS = {
     ),
 }
 
-LAYER = "g (float[batch, 32] x) => (float[batch, 32] y) { [layer] y = MatMul(x, w) }"
+# It reads a sequence, since a first layer on plain rows would stay in fp32 too.
+LAYER = "g (float[batch, 2, 32] x) => (float[batch, 2, 32] y) { [layer] y = MatMul(x, w) }"
 
 
 def test_an_overflow_is_reported_with_its_node_its_size_and_the_cure(conversion):
@@ -71,17 +72,17 @@ def test_the_cure_leaves_out_what_was_already_exempt(conversion):
 
 def test_an_input_too_large_for_fp16_is_blamed_on_its_reader(conversion):
     conversion.put(text_model(LAYER, w=normal(32, 32) / 100)).convert("fp16")
-    finding = conversion.check(conversion.data(x=np.full((2, 32), 1e5)), x=batches(32))
+    finding = conversion.check(conversion.data(x=np.full((2, 2, 32), 1e5)), x=batches(2, 32))
     assert finding.error.startswith('fp16 overflows at node "layer"')
     assert finding.cure == ["layer"]
 
 
 def test_a_value_near_the_limit_matters_only_before_a_build(conversion):
     conversion.put(text_model(LAYER, w=normal(32, 32) / 100)).convert("fp16")
-    data = conversion.data(x=5e3 * normal(2, 32))
-    before = conversion.check(data, x=batches(32), headroom=True)
+    data = conversion.data(x=5e3 * normal(2, 2, 32))
+    before = conversion.check(data, x=batches(2, 32), headroom=True)
     assert (before.error.startswith("fp16 nearly overflows"), before.cure) == (True, ["layer"])
-    assert conversion.check(data, x=batches(32)).error is None
+    assert conversion.check(data, x=batches(2, 32)).error is None
 
 
 def test_seeded_inputs_reach_past_zero_to_one(conversion):
@@ -143,13 +144,13 @@ def test_a_large_model_that_would_stay_in_fp32_is_refused_for_want_of_samples(co
     ids=["by an input", "by the data"],
 )
 def test_a_branch_is_reached_or_stays_in_fp32(conversion, precision, condition, cure):
-    text = f"""g (float[1, 32] x, int64 sr) => (float[1, 32] y)
+    text = f"""g (float[1, 2, 32] x, int64 sr) => (float[1, 2, 32] y)
         <int64 rate = {{16000}}, float limit = {{300}}> {{ {condition}
-        y = If(c) <then_branch = a () => (float[1, 32] t) {{ [rare] t = MatMul(x, w) }},
-                   else_branch = b () => (float[1, 32] u) {{ u = MatMul(x, w) }}> }}"""
+        y = If(c) <then_branch = a () => (float[1, 2, 32] t) {{ [rare] t = MatMul(x, w) }},
+                   else_branch = b () => (float[1, 2, 32] u) {{ u = MatMul(x, w) }}> }}"""
     conversion.put(text_model(text, w=normal(32, 32))).convert(precision)
     assert conversion.check(headroom=True).cure == cure
-    samples = conversion.data(x=normal(4, 32), sr=np.full(4, 8000))
+    samples = conversion.data(x=normal(4, 2, 32), sr=np.full(4, 8000))
     assert conversion.check(samples, headroom=True).cure == cure
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.precision.conversion import batches
-from tests.precision.graphs import normal, outlier_model, text_model
+from tests.precision.graphs import normal, normalised_rows, outlier_model, text_model
 from trtd.compiler.verify.search import Ranking, fewest
 
 X = {"x": batches(32)}
@@ -48,15 +48,16 @@ def test_the_sensitive_layers_are_kept_and_the_gate_then_passes(conversion, fall
 
 
 def test_a_run_of_nodes_that_bf16_cannot_hold_is_kept_whole(conversion):
-    text = """g (float[batch, 32] x) => (float[batch, 32] y) {
-        [first] a = MatMul(x, w)
+    text = f"""g (float[batch, 32] x) => (float[batch, 32] y) {{
+        {normalised_rows()}
+        [first] a = MatMul(rows, w)
         [relu] r = Relu(a)
         [Add] b = Add(r, offset)
         [between] c = Relu(b)
         [down] d = Sub(c, offset)
         [second] e = MatMul(d, w)
         [last] y = Add(e, a)
-    }"""
+    }}"""
     conversion.put(text_model(text, w=normal(32, 32), offset=np.array(4000, np.float32)))
     conversion.convert("bf16")
     assert conversion.check(**X).is_inaccurate

@@ -13,10 +13,18 @@ import onnx_ir as ir
 from trtd.compiler.graph.flow import LAYERS, MOVING, SCALING, reached, sources
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.storage import array, element_count
-from trtd.compiler.graph.structure import Constants, bodies, element_type, operands, results
+from trtd.compiler.graph.structure import (
+    Constants,
+    bodies,
+    element_type,
+    operand,
+    operands,
+    results,
+)
 from trtd.compiler.precision.halves import Half, peak
 from trtd.compiler.precision.norms import Norms
 from trtd.compiler.precision.sums import Sums
+from trtd.compiler.precision.tables import Tables
 from trtd.compiler.samples.scales import Scale, scale_of
 from trtd.runtime.arrays import Array
 
@@ -55,6 +63,8 @@ _MASK_BELOW = -1e4
 _LARGE_OFFSET = 64.0
 _BOUND = 256.0  # What is clipped to this has been compressed.
 _SMALL_LAYER = 1 << 16  # Weights. To keep it in fp32 costs little.
+_LEAST_EMBEDDING = 256  # Fewer columns are more likely a table's, and worth a larger layer.
+_SMALL_TABLE_LAYER = 1 << 18
 _FOR_LARGE_VALUES = (1e-9, 1e-4)  # A column's largest weight. Below this range it is unused.
 
 
@@ -63,7 +73,7 @@ class Magnitudes:
         self.unsafe: set[ir.Node] = set()
         self.after_sums: set[ir.Node] = set()  # The layers among them that read a growing tensor.
         self._constants, self._norms, self._half = constants, norms, half
-        self._sums = Sums(graph, constants)
+        self._sums, self._tables = Sums(graph, constants), Tables(constants, half)
         self._of = {value: _OF_INPUTS[scale_of(value, constants)] for value in graph.inputs}
         self._data = set(graph.inputs)  # They depend on the inputs' values, and not only on sizes.
         self._inverses: set[ir.Value] = set()  # Of a count or a sum.
@@ -93,6 +103,8 @@ class Magnitudes:
         else:
             made = self._result(node, given, read)
             is_unsafe = max(read, made) > Magnitude.ORDINARY or self._sums.is_long(node)
+        if self._tables.overflows(node):
+            made, is_unsafe = max(made, Magnitude.LARGE), True
         for value in self._arguments(node):
             is_unsafe = True
             self._keep_exact(value)
@@ -104,6 +116,9 @@ class Magnitudes:
 
     def _layer(self, node: ir.Node, read: Magnitude) -> tuple[Magnitude, bool]:
         """The magnitude of its result, and whether it stays in fp32."""
+        if read is Magnitude.RAW and self._reads_table(node):
+            self._tables.start(node)
+            return Magnitude.EXACT, True
         if read < Magnitude.RAW or (read is Magnitude.RAW and self._is_plain(node)):
             return Magnitude.ORDINARY, False
         if read is Magnitude.GROWING:
@@ -184,6 +199,16 @@ class Magnitudes:
                 self.unsafe.add(node)
                 given = [each for each in sources(node) if each in self._data]
                 values += given if len(given) == 1 or node.op_type not in ("Add", "Sum") else []
+
+    def _reads_table(self, layer: ir.Node) -> bool:
+        """Whether this first layer is cheap, and reads plain rows, which may hold an amount."""
+        rows = list(operand(layer).shape or ())
+        if layer.op_type not in ("Gemm", "MatMul") or len(rows) != 2:
+            return False
+        is_narrow = isinstance(columns := rows[1], int) and columns < _LEAST_EMBEDDING
+        most = _SMALL_TABLE_LAYER if is_narrow else _SMALL_LAYER
+        weights = self._constants.get(operand(layer, 1))
+        return weights is not None and element_count(weights) <= most
 
     def _is_plain(self, layer: ir.Node) -> bool:
         """Whether nothing shows that this first layer is made for large or exact values."""
