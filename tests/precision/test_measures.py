@@ -56,7 +56,9 @@ def test_one_ruined_sample_fails_though_the_mean_is_good(monkeypatch):
     assert found.worst_cases[0] == 101
 
 
-@pytest.mark.parametrize("table", [(), tuple(range(1000, 500, -1))])
+@pytest.mark.parametrize(
+    "table", [(), tuple(range(1000, 500, -1)), tuple(n // 2 for n in range(500))]
+)
 def test_a_label_may_change_only_in_a_near_tie(table):
     scores = normal(40, 500)
     first, second = np.argsort(-scores, axis=1)[:, :2].T[..., None]
@@ -144,6 +146,13 @@ def test_confident_boxes_must_overlap(layout):
     assert (found.cosine > 0.999, "with a mean IoU of 0.2" in found.fault) == (True, True)
 
 
+def test_a_box_that_stays_in_place_must_keep_its_score():
+    expected = listed(*detections(10))
+    weaker = {"y": expected["y"] * np.float32([1, 1, 1, 1, 0.8, 1])}
+    purposes = {"y": Purpose(may_be_boxes=True, is_ranked=True)}
+    assert "has agreement" in compare([Answers(expected, weaker)], Limits(0, 0.9), purposes).fault
+
+
 def test_a_list_of_detections_may_change_its_order_but_not_its_labels_or_length():
     expected = listed(*detections(10))
     purposes = {"y": Purpose(may_be_boxes=True, is_ranked=True, is_counted=True)}
@@ -172,6 +181,11 @@ def test_a_list_of_detections_may_change_its_order_but_not_its_labels_or_length(
             Purpose("labels", 1, chosen_by="h"),
         ),
         ("int64[b, 2] y", "v, y = TopK(h, k)", Purpose("labels", chosen_by="h", is_ranked=True)),
+        (
+            "float[b, 1] y",
+            "h3 = MatMul(h, three) i = ArgMin<axis = 1>(h3) j = Mod(i, k) y = Gather(ids, j)",
+            Purpose("labels", 1, chosen_by="h3", prefers_low=True, table=(2051, 301, 2051)),
+        ),
         ("bool[b, 40] y", "y = Greater(h, half)", Purpose("labels", chosen_by="h", threshold=0.5)),
         ("uint8[b, 40] y", "y = Cast<to = 2>(h)", Purpose()),
     ],
@@ -179,6 +193,7 @@ def test_a_list_of_detections_may_change_its_order_but_not_its_labels_or_length(
 def test_the_graph_and_the_number_of_labels_tell_what_an_output_is_for(output, body, wanted):
     weights = {"w": normal(8, 40), "three": normal(40, 3), "two": normal(40, 2)}
     weights |= {"tall": np.array([-1, 10, 4]), "k": np.array([2]), "half": np.array(0.5, "f")}
+    weights["ids"] = np.float32([2051, 301])
     text = f"g (float[b, 8] x) => ({output}) {{ h = MatMul(x, w) {body} }}"
     normalise(model := ir.from_proto(text_model(text, **weights)), ())
     assert list(purposes_of(model.graph, classes=[3]).values()) == [wanted]

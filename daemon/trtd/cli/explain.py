@@ -80,7 +80,8 @@ def _published(entry: Entry, row: Row) -> Iterator[str]:
     yield f"  on        {place}"
     yield f"  precision {row.precision}"
     yield f"  verified  {manifest.verified}{cosine}"
-    yield f"  accuracy  {row.accuracy or 'nothing was compared'}"
+    unmeasured = "only its repair was compared" if manifest.repairs else "nothing was compared"
+    yield f"  accuracy  {row.accuracy or unmeasured}"
     yield from _figures(manifest, row.profile)
 
 

@@ -4,7 +4,6 @@ Each measure gives a loss from 0, for the same answers, to 1. All grow with the 
 error, so that one limit suits them all. Needs only NumPy.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,6 +23,7 @@ _CHANGE_COST = 3  # Of a decision: a limit of 0.9 lets one clear decision in thi
 _LEAST_PROBABILITY = 1e-6  # fp16 has few digits below it, and no decision turns on it.
 _CERTAIN = 0.7
 _TIE = 0.1  # Of the spread of the scores: a label that scored this much less is simply wrong.
+_AT_ONCE = 1 << 22  # Scores, while those of changed labels are looked up.
 _CONSTANT = 1e-5  # Of a channel's size: it varies only by fp32's rounding.
 _USUAL_SHARE, _OUTLIER = 0.8, 4  # Of the samples, and times their variance.
 _MANY_CHANNELS = 16  # They are features of one kind. Fewer may each have a unit of their own.
@@ -39,8 +39,9 @@ class Purpose(Struct, frozen=True, omit_defaults=True):
     axis: int = -1  # Of the classes, in scores or in what chose the labels.
     noun: str = "class"
     chosen_by: str = ""  # Of labels: the tensor of scores that they were chosen from.
+    prefers_low: bool = False
     threshold: float | None = None  # Of labels that say which side of it a score is.
-    table: tuple[int, ...] = ()  # Of labels that are looked up: the label of each index.
+    table: tuple[int, ...] = ()  # Of labels that are not indices: the label of each index.
     may_be_scores: bool = False  # Of values, whose rows may each have an offset.
     may_be_boxes: bool = False
     has_neighbours: bool = True  # Of embeddings. Made-up inputs are all about equally far apart.
@@ -247,23 +248,22 @@ def _regret(expected: Array, actual: Array, scores: Array, purpose: Purpose) -> 
     """How far the score of each label is from that of the label that the original gave."""
     if purpose.threshold is not None:
         return np.abs(scores - purpose.threshold) if scores.size == expected.size else None
-    places = scores.shape[purpose.axis]
+    rows = np.moveaxis(-scores if purpose.prefers_low else scores, purpose.axis, -1)
+    if expected.size % (rows.size // rows.shape[-1]):
+        return None
     shape = list(scores.shape)
     shape[purpose.axis] = -1
-    if expected.size % (scores.size // places):
-        return None
-    own, other = (_indices(x, purpose.table).reshape(shape) for x in (expected, actual))
-    exists = (other >= 0) & (other < places)
-    taken = (np.take_along_axis(scores, x.clip(0, places - 1), purpose.axis) for x in (own, other))
-    with np.errstate(invalid="ignore"):  # Two scores that are both infinite are tied.
-        return np.where(exists, np.nan_to_num(np.abs(np.subtract(*taken))), np.inf)
-
-
-def _indices(labels: Array, table: Sequence[int]) -> Array:
-    if not table:
-        return labels.astype(np.int64)
-    places = defaultdict(lambda: -1, {label: index for index, label in enumerate(table)})
-    return np.array([places[label] for label in labels.ravel().tolist()])
+    own, other = (np.moveaxis(x.reshape(shape), purpose.axis, -1) for x in (expected, actual))
+    regret, changed = np.zeros(own.shape), np.nonzero(own != other)
+    table = np.array(purpose.table or range(rows.shape[-1]))
+    for start in range(0, len(changed[0]), step := max(_AT_ONCE // len(table), 1)):
+        *row, rank = place = tuple(each[start : start + step] for each in changed)
+        given = np.broadcast_to(rows[tuple(row)], (len(rank), len(table)))
+        chosen = np.take_along_axis(np.sort(given), -1 - rank[:, None], axis=1)
+        with np.errstate(invalid="ignore"):  # Two scores that are both infinite are tied.
+            gaps = np.nan_to_num(np.abs(given - chosen))
+        regret[place] = gaps.min(axis=1, where=table == other[place][:, None], initial=np.inf)
+    return np.moveaxis(regret, -1, purpose.axis)
 
 
 def _share_replaced(expected: Array, actual: Array) -> float:

@@ -1,8 +1,10 @@
 """Tells from a graph what each of its outputs is for."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 from msgspec import structs
 
@@ -17,6 +19,7 @@ from trtd.compiler.graph.structure import (
     walk,
 )
 from trtd.compiler.verify.measures import MANY_CLASSES, Purpose
+from trtd.runtime.arrays import Array
 
 _SCORES = re.compile(r"logit|score|prob|class|softmax", re.I)
 _BOXES = re.compile(r"box|(^|[^a-z])(dets?|detections?|rois?)([^a-z]|$)", re.I)
@@ -25,6 +28,8 @@ _EMBEDDING = re.compile(r"embed|hidden|pool|feat|vector", re.I)
 # These keep each value in its place, in row order.
 _IN_ORDER = (RESHAPING - {"Transpose"}) | {"Cast"}
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_ARITHMETIC: dict[str, np.ufunc] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+_ARITHMETIC |= {"Div": np.floor_divide, "Mod": np.mod}
 _NORMS = ("BatchNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization")
 _LEAST_VOCABULARY = 1000
 _LEAST_EMBEDDING = 32
@@ -67,7 +72,7 @@ class _Reader:
     def purpose(self, output: ir.Value, is_ranked: bool) -> Purpose:
         name, kind = name_of(output), element_type(output)
         maker = _maker(output, _IN_ORDER)
-        if labels := maker and self._labels(output, maker):
+        if labels := self._labels(output):
             return labels
         if kind and not kind.is_floating_point():
             # Pixels and sound are rounded values.
@@ -95,34 +100,52 @@ class _Reader:
             return Purpose(may_be_scores=width >= MANY_CLASSES)
         return Purpose()
 
-    def _labels(self, output: ir.Value, maker: ir.Node) -> Purpose | None:
-        """Of an output that is the choice of one node, maybe looked up in a table."""
-        table: tuple[int, ...] = ()
-        if maker.op_type == "Gather" and (labels := self._weights.get(maker.inputs[0])) is not None:
-            if (
-                not labels.dtype.is_integer()
-                or len(labels.shape) != 1
-                or labels.size > _LARGEST_TABLE
-            ):
-                return None
-            table, output = tuple(array(labels).tolist()), operand(maker, 1)
-            maker = _maker(output, _IN_ORDER) or maker
-        if maker.op_type in _COMPARING and not table:
+    def _labels(self, output: ir.Value) -> Purpose | None:
+        """Of an output that is the choice of one node, or what constants alone make of it."""
+        steps: list[Callable[[Array], Array]] = []
+        while (maker := _maker(output, _IN_ORDER)) and (step := self._relabelling(maker)):
+            output = step[0]
+            steps.insert(0, step[1])
+        if not maker:
+            return None
+        if maker.op_type in _COMPARING and not steps:
             limit = self._weights.get(maker.inputs[1])
             if limit is None or limit.size != 1 or not limit.dtype.is_floating_point():
                 return None
-            return Purpose(
-                "labels", chosen_by=name_of(maker.inputs[0]), threshold=array(limit).item()
-            )
+            scores = operand(maker)
+            return Purpose("labels", chosen_by=name_of(scores), threshold=array(limit).item())
         is_top = maker.op_type == "TopK" and maker.outputs[1] in _sources(output, _IN_ORDER)
         if not is_top and maker.op_type not in ("ArgMax", "ArgMin"):
             return None
-        scores = operand(maker)
+        scores, axis = operand(maker), maker.attributes.get_int("axis", -1 if is_top else 0)
         # Probabilities are far from evenly spread, and their logits have the same order.
         if (before := scores.producer()) and before.op_type == "Softmax":
             scores = operand(before)
-        axis = maker.attributes.get_int("axis", -1 if is_top else 0)
-        return Purpose("labels", axis, chosen_by=name_of(scores), table=table)
+        prefers_low = maker.op_type == "ArgMin" or not maker.attributes.get_int("largest", 1)
+        purpose = Purpose("labels", axis, chosen_by=name_of(scores), prefers_low=prefers_low)
+        if not steps:
+            return purpose
+        classes = scores.shape[axis] if scores.shape else None
+        if not isinstance(classes, int) or classes > _LARGEST_TABLE:
+            return None
+        table = reduce(lambda labels, step: step(labels), steps, np.arange(classes))
+        is_whole = np.array_equal(table, np.rint(table))
+        return structs.replace(purpose, table=tuple(map(int, table))) if is_whole else None
+
+    def _relabelling(self, node: ir.Node) -> tuple[ir.Value, Callable[[Array], Array]] | None:
+        """The labels that a node reads, and what it makes of each."""
+        known = [self._weights.get(each) for each in node.inputs]
+        if node.op_type == "Gather" and known[0] is not None and len(known[0].shape) == 1:
+            table = known[0]
+            if table.dtype is not ir.DataType.STRING and 0 < table.size <= _LARGEST_TABLE:
+                return operand(node, 1), lambda x: array(table).take(x.astype(int), mode="wrap")
+        if node.op_type not in _ARITHMETIC or known[0] is not None:
+            return None
+        if known[1] is None or known[1].size != 1 or not (number := array(known[1]).item()):
+            return None
+        is_real = node.op_type == "Div" and isinstance(number, float)
+        function = np.divide if is_real else _ARITHMETIC[node.op_type]
+        return operand(node), lambda labels: function(labels, number)
 
     def _layer_width(self, node: ir.Node | None) -> int | None:
         """How many outputs it has, if it is a linear layer or adds a bias to one."""
