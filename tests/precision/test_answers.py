@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from tests.precision.conversion import batches
-from tests.precision.graphs import dense_model, normal, outlier_model, text_model
+from tests.precision.graphs import dense_model, normal, normalised_rows, outlier_model, text_model
 
 X = {"x": batches(32)}
 SIGNATURE = "g (float[batch, 32] x) => (float[batch, 16] y)"
 WEIGHTS = {"w1": normal(32, 64), "w2": normal(64, 16, seed=1) / 8}
+HIDDEN = f"{normalised_rows()} h = MatMul(rows, w1) r = Relu(h)"
 
 
 def classifier(gain=1):
-    body = "h = MatMul(x, w1) r = Relu(h) z = MatMul(r, w2) y = Softmax(z)"
+    body = f"{HIDDEN} z = MatMul(r, w2) y = Softmax(z)"
     return text_model(f"{SIGNATURE} {{ {body} }}", w1=WEIGHTS["w1"], w2=gain * WEIGHTS["w2"])
 
 
@@ -59,7 +60,7 @@ def test_other_inputs_are_tried_where_the_first_stop_the_original(conversion):
     ids=["it never runs", "it is always NaN"],
 )
 def test_with_nothing_to_compare_it_asks_for_samples(conversion, body):
-    text = f"{SIGNATURE} {{ h = MatMul(x, w1) r = Relu(h) z = MatMul(r, w2) {body} }}"
+    text = f"{SIGNATURE} {{ {HIDDEN} z = MatMul(r, w2) {body} }}"
     conversion.put(text_model(text, **WEIGHTS)).convert("fp16")
     found = conversion.check(**X)
     assert "cannot be checked" in found.error
@@ -67,7 +68,7 @@ def test_with_nothing_to_compare_it_asks_for_samples(conversion, body):
 
 
 def test_an_output_after_a_random_operator_is_compared(conversion):
-    text = f"""{SIGNATURE} {{ h = MatMul(x, w1) r = Relu(h) z = MatMul(r, w2)
+    text = f"""{SIGNATURE} {{ {HIDDEN} z = MatMul(r, w2)
         noise = RandomNormalLike(z) y = Add(z, noise) }}"""
     conversion.put(text_model(text, **WEIGHTS)).convert("fp16")
     assert 0.9999 < conversion.check(**X).accuracy.agreement < 1
@@ -76,7 +77,7 @@ def test_an_output_after_a_random_operator_is_compared(conversion):
 
 
 def test_one_certain_answer_does_not_vouch_for_a_quantised_graph(conversion):
-    body = "h = MatMul(x, w1) r = Relu(h) z = MatMul(r, w2) logits = Add(z, bias)"
+    body = f"{HIDDEN} z = MatMul(r, w2) logits = Add(z, bias)"
     text = f"{SIGNATURE.replace(' y)', ' logits)')} {{ {body} }}"
     conversion.put(
         text_model(text, bias=np.float32([8, *[0] * 15]), w1=WEIGHTS["w1"], w2=WEIGHTS["w2"] / 2)
