@@ -240,8 +240,8 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
         await fleet.share_now(entry, job.status)
     job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
-    notes += interface_notes(spec, entry.manifest)
-    return Built(entry, entry not in built_here, (*notes, *verdict.notes), verdict, spec)
+    notes += (*interface_notes(spec, entry.manifest), *verdict.notes)
+    return Built(entry, entry not in built_here, tuple(dict.fromkeys(notes)), verdict, spec)
 
 
 async def _if_still_fit(entry: Entry, job: Job, load_tests: LoadTests) -> Entry | None:
