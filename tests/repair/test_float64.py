@@ -20,7 +20,7 @@ def doubles(**values):
 
 
 def of_times(text, result="float", **weights):
-    to = {"float": 1, "int64": 7, "bool": 9}[result]
+    to = {"float": 1, "int64": 7, "bool": 9, "double": 11}[result]
     return graph(
         f"""(int64[N,1] time, int64[N,1] before) => ({result}[A,B] y) {{
         a = Cast<to=11>(time)  b = Cast<to=11>(before)  {text}  y = Cast<to={to}>(c) }}""",
@@ -56,9 +56,48 @@ EXACT = {
     "cycles": of_times("p = Mul(a,w)  c = Sin(p)", **doubles(w=[2 * np.pi / 86400, 0.01, 5])),
     "later": of_times("c = Greater(a,b)", "bool"),
     "deadline": of_times("c = GreaterOrEqual(a,t)", "bool", **doubles(t=1.7e9 + 5.5)),
+    "summed": of_times("n = Neg(b)  c = Sum(a,n)"),
+    "least": of_times("m = Min(a,b)  c = Sub(a,m)"),
+    "same": of_times("c = Equal(a,b)", "bool"),
     "since_the_last": of_times("j = Concat<axis=1>(a,b)  m = ReduceMax<axes=[1]>(j)  c = Sub(j,m)"),
 }
+PAIR = {"zero": i64(0), "one": i64(1), "two": i64(2)}
 LOSSY = {
+    "summed": of_doubles("n = Neg(b)  c = Sum(a,n)"),
+    "mean": of_doubles("n = Neg(b)  t = Identity(n)  c = Mean(a,t)"),
+    "joined": of_doubles("n = Neg(b)  j = Concat<axis=1>(a,n)  c = ReduceSum(j,one)", **PAIR),
+    "signs": of_doubles("p = Mul(a,w)  c = ReduceSum(p,one)", **PAIR, **doubles(w=[1, -1, 0, 0])),
+    "slices": of_doubles(
+        "p = Slice(a,zero,one,one)  q = Slice(a,one,two,one) c = Sub(p,q)", **PAIR
+    ),
+    "bucket": of_times("q = Div(a,b)  f = Floor(q)  c = Sub(q,f)"),
+    "since_a_float": graph(
+        """(double[N] a, float[N] x) => (float[N] y) {
+        b = Cast<to=11>(x)  c = Sub(a,b)  y = Cast<to=1>(c) }"""
+    ),
+    "end": of_doubles("c = Add(a,b)"),
+    "end_of_integers": of_times("c = Add(a,s)", "double", **doubles(s=30)),
+    "an_hour_later": of_times("c = Add(a,s)", "double", **doubles(s=3600)),
+    "seconds": of_times("c = Div(a,s)", "double", **doubles(s=1000)),
+    "event_times": of_doubles("c = CumSum(a,one)", one=np.int64(1)),
+    "recency": of_times("j = Concat<axis=1>(a,b)  c = Softmax(j)"),
+    "newer": of_doubles("g = Greater(a,b)  c = Where(g,a,b)"),
+    "same": of_doubles("e = Equal(a,b)  c = Cast<to=11>(e)"),
+    "id": of_doubles("i = Cast<to=7>(a)  f = Cast<to=1>(i)  c = Cast<to=11>(f)"),
+    "after_a_root": of_doubles("p = Sqrt(a)  q = Sqrt(b)  c = Sub(p,q)"),
+    "after_lags": of_doubles("p = Sub(a,k)  c = Sub(p,b)", **doubles(k=[1, 5, 30, 60])),
+    "picked": of_doubles("p = MatMul(a,w)  c = Sub(p,b)", **doubles(w=np.eye(4))),
+    "with_a_pause": of_doubles("c = MatMul(a,w)", **doubles(w=[[1], [-1], [1], [0]])),
+    "weights_first": of_doubles("c = Gemm<transB=1>(w,a)", **doubles(w=[[1, -1, 0, 0]])),
+    "einsum": of_doubles('c = Einsum<equation="ij,kj->ik">(a,w)', **doubles(w=[[1, -1, 0, 0]])),
+    "trend": of_doubles("h = Gemm(a,w,k)  c = Tanh(h)", **doubles(w=rand(4, 1), k=[-1.7e7])),
+    "unlisted": of_doubles("c = Shrink<bias=1700000000.0>(a)"),
+    "carried": of_doubles(
+        """z = Tanh(a)  c = Loop(n,f,z) <body = l (int64 i, bool go, double[N,4] last) =>
+        (bool on, double[N,4] next) { on = Identity(go)  d = Sub(a,last)  next = Max(d,b) }>""",
+        n=np.int64(1000),
+        f=np.array(True),
+    ),
     "gap_of_doubles": of_doubles("c = Sub(a,b)"),
     "gap_by_weights": of_doubles("c = MatMul(a,w)", **doubles(w=[[1], [-1], [0], [0]])),
     "coordinates": of_doubles("d = Sub(a,m)  c = Div(d,s)", **doubles(m=[-73.97] * 4, s=0.004)),
@@ -86,7 +125,33 @@ HARMLESS = {
     "centred": of_floats("m = ReduceMean<axes=[1]>(a)  d = Sub(a,m)  c = Tanh(d)"),
     "price": of_floats("p = Mul(a,s)  c = Add(p,m)", **doubles(s=3e4, m=2e5)),
     "counts": of_times("p = Div(a,k)  c = Sub(p,h)", **doubles(k=255, h=0.5)),
-    "ratio": of_times("c = Div(a,b)"),
+    "ratio": of_times("c = Div(a,b)", "double"),
+    "log_of_counts": of_times("p = Add(a,k)  c = Log(p)", "double", **doubles(k=1)),
+    "end_as_float": of_times("c = Add(a,b)"),
+    "scaled": of_doubles("p = Mul(a,s)  c = Add(p,k)", **doubles(s=-2, k=1)),
+    "largest": of_doubles("m = Max(a,b)  c = ReduceMean<axes=[1]>(m)"),
+    "threshold": of_doubles("g = Greater(a,k)  c = Where(g,a,b)", **doubles(k=0.5)),
+    "cosine": of_doubles(
+        "p = Mul(a,b)  s = ReduceSum(p,one) n = ReduceL2(a)  c = Div(s,n)", **PAIR
+    ),
+    "regression": of_doubles("c = Gemm(a,w,k)", **doubles(w=rand(4, 1) * 4e4, k=[-3.6e6])),
+    "by_hand": of_doubles("p = Mul(a,w)  c = ReduceSum(p,one)", **PAIR, **doubles(w=rand(4))),
+    "residual": of_doubles("h = MatMul(a,w)  t = Tanh(h)  c = Add(a,t)", **WEIGHTS),
+    "own_softmax": of_doubles(
+        """h = MatMul(a,w)  t = ReduceMax<axes=[1]>(h)  d = Sub(h,t)  e = Exp(d)
+        z = ReduceSum(e,one)  c = Div(e,z)""",
+        **WEIGHTS,
+        **PAIR,
+    ),
+    "rating": of_doubles("h = MatMul(a,w)  c = Round(h)", **WEIGHTS),
+    "normalised": of_floats(
+        "s = Mul(a,a)  v = ReduceMean<axes=[1]>(s)  r = Sqrt(v)  n = Div(a,r)  c = Sub(n,r)"
+    ),
+    "size": of_floats(
+        "s = Shape(x)  d = Cast<to=11>(s)  h = Mul(d,k)  f = Floor(h)  i = Cast<to=7>(f)"
+        "  c = Reshape(a,i)",
+        **doubles(k=[2, 0.5]),
+    ),
 }
 
 
@@ -102,6 +167,16 @@ def test_arithmetic_on_integers_stays_exact_with_no_float64(name):
     model = ir.to_proto(rewriter.model)
     assert (rewriter.lossy, "double" in onnx.printer.to_text(model)) == ({}, False)
     assert_close(run(model, case.feed), run(case.model, case.feed), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "text", ["c = Sub(a,b)", "c = Mod<fmod=1>(a,day)", "d = Sub(a,date)  c = Div(d,day)"]
+)
+def test_a_span_of_integers_may_be_a_float64_output(text):
+    case = of_times(text, "double", **doubles(day=86400, date=1.7e9))
+    rewriter = rewritten(case)
+    assert not rewriter.lossy
+    assert_close(run(ir.to_proto(rewriter.model), case.feed), run(case.model, case.feed), 1e-6)
 
 
 @pytest.mark.parametrize("name", LOSSY)

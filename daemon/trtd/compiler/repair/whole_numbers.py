@@ -52,17 +52,18 @@ class _Arithmetic:
     def result(self) -> Outputs:
         op, kind = self._op, self._op.node.op_type
         inputs = operands(op.node)
-        if kind in ("Add", "Sub"):
+        if _is_sum(op.node):
             return self._sum()
         if kind in COMPARING:
             whole, scale, offset = self._added(*inputs, sign=-1, depth=0)
             return self._compared(whole, scale, offset)
+        _require(inputs[0].dtype == DOUBLE)
         x = self._linear(inputs[0], 0)
         if kind in ("Cos", "Sin", "Tan"):
             return op.Cast(op.emit(kind, 1, self._angle(x))[0], to=DOUBLE)
         if kind == "Mod" and (period := known(inputs[1])) is not None:
             return self._remainder(x, period)
-        if kind == "Cast":
+        if kind == "Cast" and op.attribute("to") != DOUBLE:
             return op.Cast(op.Div(*self._quotient(x)), to=op.attribute("to"))
         if kind in ("Ceil", "Floor", "Round"):
             return op.Cast(self._rounded(x, kind), to=DOUBLE)
@@ -151,8 +152,8 @@ class _Arithmetic:
         if kind == "Cast" and inputs[0].dtype != DOUBLE:
             _require(inputs[0].dtype is not None and not inputs[0].dtype.is_floating_point())
             return _Linear(op.cast(inputs[0], INT64), np.ones(()), np.zeros(()))
-        if kind in ("Add", "Sub"):
-            return self._added(*inputs, sign=1 if kind == "Add" else -1, depth=depth)
+        if _is_sum(node):
+            return self._added(*inputs, sign=-1 if kind == "Sub" else 1, depth=depth)
         if kind == "Mul" and known(inputs[0]) is not None:
             inputs.reverse()
         x = self._linear(inputs[0], depth)
@@ -198,6 +199,10 @@ class _Arithmetic:
         )
         whole = op.Add(a.whole, op.Mul(b.whole, _integers(ratio)))
         return _Linear(whole, a.scale, a.offset + b.offset)
+
+
+def _is_sum(node: ir.Node) -> bool:
+    return node.op_type in ("Add", "Sub", "Sum") and len(node.inputs) == 2
 
 
 def _is_uniform(x: _Linear) -> bool:
