@@ -224,6 +224,7 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
         "refused": (mixed, ""),
         "small": (mixed, '[build]\nverify = { data = "samples.npz" }'),
         "large": (mixed, '[build]\nverify = { data = "times.npz" }'),
+        "blurred": (LOSSY["end"], '[build]\nverify = { data = "times.npz" }'),
     }
     small = doubles(a=rand(4, 4), b=rand(4, 4, seed=1))
     files = {"times.npz": {name: x + 1.7e9 for name, x in small.items()}}
@@ -241,3 +242,4 @@ def test_a_build_is_exact_or_refused_with_cures_that_work(tmp_path):
     assert "TensorRT has no float64" in outcomes["cast_like"].error
     assert outcomes["small"].state == "repaired"
     assert "differs from the original" in outcomes["large"].error
+    assert "too few digits" in outcomes["blurred"].error

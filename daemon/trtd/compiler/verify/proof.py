@@ -37,6 +37,8 @@ _GIVE_SAMPLES = 'Give it real ones, with verify = { data = "samples.npz" } under
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
 _MOST_MEMORY_AT_MAX = 4 << 30
+_SEVEN_DIGITS = 2**24
+_STEPS = 1000  # Large numbers must spread over this many times their error.
 
 
 class CannotProve(Exception):
@@ -102,6 +104,9 @@ def prove(
         if advice := acceptance(worst, limits):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
+    if data and (name := _blurred(joined, actual)):
+        cause = f'float32 has too few digits to tell the samples apart in output "{name}"'
+        raise CannotProve(f"Its repair differs from the original: {cause}.")
     # An output that is empty, or infinite, has nothing more to show.
     for name in comparison.uncompared:
         if not all(np.isinf(each[name]).all() for each in joined):
@@ -202,6 +207,17 @@ def _with_progress(cases: list[Case], start: float) -> Iterator[Case]:
 
 def _has_nan(outputs: Outputs) -> bool:
     return any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
+
+
+def _blurred(expected: list[dict[str, Array]], actual: list[dict[str, Array]]) -> str | None:
+    """A float64 output of close times. The measures take so little variation for a constant."""
+    for name in (name for name, x in expected[0].items() if x.dtype == np.float64):
+        right, given = (np.concatenate([x[name].ravel() for x in xs]) for xs in (expected, actual))
+        is_long = np.isfinite(right) & (np.abs(right) > _SEVEN_DIGITS)
+        right, given = right[is_long], given[is_long]
+        if right.size and 0 < np.ptp(right) < _STEPS * np.abs(given - right).max():
+            return name
+    return None
 
 
 def _restore_squeezed(
