@@ -1,12 +1,14 @@
 """Signals at awkward moments, and what commands say afterwards."""
 
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD
+from tests.harness.valve import Valve
 from tests.operating.steps import serves
 
 # Runs a program, which signals itself at the first audit event of a kind that mentions a word.
@@ -70,3 +72,17 @@ def test_with_the_report_missing_a_published_engine_is_not_denied(site):
     assert site.row("a")["path"] == str(site.engine("a"))
     assert site.once() == 0
     site.trtd("path", "a")
+
+
+def test_a_build_in_the_background_of_a_script_ends_on_sigterm(site):
+    (valve := Valve(site.root / "valve")).hold()
+    site.configure(valve.target)
+    command = [TRTD, "--config", site.config, "build", site.drop("a.onnx", scale_model(2))]
+    deaf = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    with subprocess.Popen([*deaf, *command], cwd=site.root, env=site.env) as build:
+        try:
+            site.eventually((site.root / "valve/started").exists)
+            build.terminate()
+            assert build.wait(30) == 1
+        finally:
+            build.kill()

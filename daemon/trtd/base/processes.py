@@ -74,3 +74,14 @@ def cause_in(output: bytes) -> str:
     while len(" ".join(kept)) > _LONGEST:
         del kept[1]  # Either end may be the cause.
     return " ".join(kept)
+
+
+def end_on_sigterm() -> None:
+    """As on Ctrl-C, so that a command stops its workers and removes its files."""
+
+    def interrupt(*_: object) -> None:
+        signal.raise_signal(signal.SIGINT)
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As for a script's background job.
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shlex
-import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from trtd.base.errors import ConfigError
 from trtd.base.modes import whole_profile
 from trtd.base.names import is_model_file, without_suffix
 from trtd.base.precisions import PRECISIONS, Precision
+from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
 from trtd.builds.job_status import JobStatus, Phase
 from trtd.cli import display, options
@@ -181,7 +181,7 @@ def build(
     config, found = for_one_file(config.with_one_target(target), file, settings)
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    end_on_sigterm()
     delivery = Delivery(file, output, format)
     work = with_progress(config, found, shapes, profile, save_onnx, check=delivery.check)
     built = asyncio.run(work)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from trtd.base import logs
 from trtd.base.accuracy import Accuracy
 from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
 from trtd.base.precisions import PRECISIONS, Precision
+from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
 from trtd.cli import options
 from trtd.cli.build import (
@@ -126,7 +126,7 @@ def compare(
         return await with_progress(own, found, shapes, profile, to_compare=True)
 
     logs.configure()
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    end_on_sigterm()
     wanted = dict.fromkeys(precision for given in precisions for precision in given)
     rows = asyncio.run(_measure(wanted, build))
     was_built = any(row.key for row in rows)

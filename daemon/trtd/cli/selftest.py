@@ -1,7 +1,6 @@
 """`selftest`: builds, loads and runs a sample model on each target."""
 
 import asyncio
-import signal
 import sys
 
 import click
@@ -9,6 +8,7 @@ import click
 from trtd.app.selftest.report import Report, Step
 from trtd.app.selftest.run import self_test
 from trtd.base import logs
+from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import print_document
 from trtd.cli.options import config_option, target_option
@@ -39,7 +39,7 @@ def selftest(as_json: bool, strict: bool, target: str | None, config_file: str |
     config = without_models(located(config_file))
     config = config.with_one_target(target) if target else config
     logs.configure()
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    end_on_sigterm()
     width = max(map(len, config.targets))
     report = asyncio.run(self_test(config, lambda step: _print(step, width, err=as_json)))
     click.echo(_summary(report), err=as_json)
