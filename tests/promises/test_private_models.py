@@ -207,3 +207,21 @@ def test_build_writes_no_more_openly_than_the_models_external_data(site):
     (site.root / "a.data").chmod(0o644)
     site.trtd("build", "a.onnx", "-o", output)
     assert readable([output])
+
+
+def test_an_engine_that_no_slot_holds_stays_closed_once_its_version_was_made_private(site):
+    a = drop(site, "a.onnx", scale_model(2), 0o644)
+    site.start().wait()
+    earlier = site.entry("a")
+    drop(site, "a.toml", b"[profiles.default]\nbatch = 2", 0o644)
+    site.wait()
+    a.chmod(0o600)
+    site.trtd("audit")
+    site.eventually(lambda: is_open(site, "a") is False)
+
+    drop(site, "a.onnx", scale_model(2, ("batch", 32)), 0o644)
+    site.until("a", held=True)
+    assert earlier != site.entry("a")
+    assert not readable(earlier.iterdir())
+    site.trtd("rollback", "a")
+    assert (site.entry("a"), is_open(site, "a")) == (earlier, False)

@@ -3,12 +3,12 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
 from trtd.base import audience
-from trtd.base.audience import PRIVATE, Audience
+from trtd.base.audience import EVERYONE, PRIVATE, Audience
 from trtd.base.logs import log
 from trtd.controller.ledger import Ledger
 from trtd.controller.slot_table import SlotState, SlotTable
@@ -72,7 +72,8 @@ class Audiences:
         for state in (states := self._states(name)):
             if state.published and not state.publishing:
                 with _logged(state.published.id):
-                    self._note_grant(state, state.published.id, state.entry)
+                    self._note_grant(name, state.published.id, state.entry, self._served(name))
+        self._note_stored(name)
         for id in list(self._granted.get(name, ())):
             with _logged(id):
                 self._apply(id)
@@ -86,11 +87,11 @@ class Audiences:
         earlier = self._ledger.audience_of(name, entry.manifest.recipe) if state.source else None
         if earlier and name not in (grants := self._grants_on(entry.id)):
             grants[_AT_FIRST] = earlier
-        self._note_grant(state, entry.id, entry)
+        self._note_grant(name, entry.id, entry, self._served(name))
         self._apply(entry.id, name)
         for piece in state.pieces:
             if piece.entry:
-                self._note_grant(piece, piece.entry.id, piece.entry, entry)
+                self._note_grant(name, piece.entry.id, piece.entry, [entry, *self._served(name)])
                 self._apply(piece.entry.id)
         if earlier and not self._present(name):
             for id in (entry.id, *(piece.entry.id for piece in state.pieces if piece.entry)):
@@ -114,25 +115,41 @@ class Audiences:
                 audience.create(path, allowed).close()
             audience.give(path, allowed)
 
-    def _note_grant(
-        self, state: SlotState, id: str, entry: Entry | None, cut: Entry | None = None
-    ) -> None:
-        name, grants = state.slot.owner, self._grants_on(id)
-        seen = self._grant_now(state, entry, cut) if entry else None
-        if grants.get(name) != (grant := seen or grants.get(name) or grants[_AT_FIRST]):
+    def _note_stored(self, name: str) -> None:
+        """An entry that no slot holds may be of the present version too, for another library."""
+        ids, present = self._granted.get(name, set()), self._present(name)
+        behind = {id for id in ids if self._grants[id][name] != present}
+        if not present or all(self._holds(name, id) for id in behind):
+            return
+        stored: list[Entry] = []
+        for id in ids:
+            with _logged(id):
+                stored += filter(None, [self._entries.described(id)])
+        cuts = [each for each in stored if each.manifest.pieces]
+        for entry in sorted(stored, key=lambda each: each not in cuts):
+            if entry.id in behind and not self._holds(name, entry.id):
+                self._note_grant(name, entry.id, entry, cuts)
+
+    def _note_grant(self, name: str, id: str, entry: Entry | None, cuts: Iterable[Entry]) -> None:
+        """`cuts` are the entries that it may be a piece of."""
+        grants = self._grants_on(id)
+        grant = self._grant_now(name, entry, cuts) if entry else None
+        if not grant:
+            last = self._ledger.audience_of(name, entry.manifest.recipe) if entry else None
+            grant = (grants.get(name) or grants[_AT_FIRST]) & (last or EVERYONE)
+        if grants.get(name) != grant:
             grants[name] = grant
             self._granted[name].add(id)
             self._save(id)
 
-    def _grant_now(self, state: SlotState, entry: Entry, cut: Entry | None) -> Audience | None:
+    def _grant_now(self, name: str, entry: Entry, cuts: Iterable[Entry]) -> Audience | None:
         """None if the entry's version of the model is not to be seen."""
-        name, recipe = state.slot.owner, entry.manifest.recipe
+        recipe = entry.manifest.recipe
         if (reading := self._reading(name)) and reading.is_version(recipe.model, recipe.external):
             return reading.audience
-        cuts = (cut, *(state.entry for state in self._table.of_model(name).values()))
         grants = [
             self._grants.get(each.id, {}).get(name, PRIVATE)
-            for each in filter(None, cuts)
+            for each in cuts
             if any(file.sha256 == recipe.model for file in each.manifest.files.values())
         ]
         return audience.widest(grants) if grants else None
@@ -166,6 +183,9 @@ class Audiences:
             or (state.publishing and any(lane.candidate == id for lane in state.lanes))
             for state in self._states(name)
         )
+
+    def _served(self, name: str) -> list[Entry]:
+        return [state.entry for state in self._table.of_model(name).values() if state.entry]
 
     def _states(self, name: str) -> tuple[SlotState, ...]:
         """Pieces come last, since they take their grants from their model's entries."""

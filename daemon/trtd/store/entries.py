@@ -104,13 +104,21 @@ class Entries:
         if reason := self._damaged.get(id) or (self.verdict(id, _DAMAGE) or Verdict()).error:
             return Damaged(id, reason)
         try:
-            manifest = msgspec.json.decode(_read(f"{folder}/{manifests.NAME}"), type=Manifest)
+            manifest = _manifest_in(folder)
             fault = _fault(id, folder, manifest)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             fault = f"{Path(error.filename).name if folder.is_dir() else 'its entry'} is missing"
         except msgspec.DecodeError:
             fault = "its manifest cannot be read"
         return Damaged(id, f"damaged: {fault}") if fault else Entry(id, folder, manifest)
+
+    def described(self, id: str) -> Entry | None:
+        """As its manifest has it, though its files may be damaged."""
+        folder = self._layout.entries / id
+        try:
+            return Entry(id, folder, _manifest_in(folder))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, msgspec.DecodeError):
+            return None
 
     def verify_digests(self, entry: Entry, *, afresh: bool = False) -> Entry | Damaged:
         """Unless `afresh`, a file that has not changed since we last hashed it is trusted."""
@@ -256,6 +264,10 @@ def _number(name: str) -> int:
 def _read(path: str | Path, most: int = -1) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.read(most)
+
+
+def _manifest_in(folder: Path) -> Manifest:
+    return msgspec.json.decode(_read(f"{folder}/{manifests.NAME}"), type=Manifest)
 
 
 def _fault(id: str, folder: Path, manifest: Manifest) -> str | None:
