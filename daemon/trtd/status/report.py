@@ -167,13 +167,15 @@ class Report(Struct, frozen=True):
 
     @property
     def offered(self) -> list[Row]:
-        """Without the slots that a held version adds: clients go on using the model's others."""
+        """Without the slots that an unpublished version adds: clients go on using the others."""
         served = {(row.target, row.model) for row in self.wanted if row.path}
-        return [
-            row
-            for row in self.wanted
-            if row.path or not (row.held or row.kept_back) or (row.target, row.model) not in served
-        ]
+        current = {(row.target, row.model) for row in self.wanted if row.serving == "current"}
+
+        def is_added(row: Row) -> bool:
+            place = row.target, row.model
+            return place in served and (row.held or row.kept_back or place not in current)
+
+        return [row for row in self.wanted if row.path or not is_added(row)]
 
     @property
     def unfetched(self) -> list[str]:
