@@ -10,6 +10,7 @@ from trtd.config.layers import layer
 from trtd.config.schema import Config, Sidecar
 
 FOLDERS = 'models_dir = "m"\nengines_dir = "e"\nstate_dir = "s"\ntargets.default = {}\n'
+LIMIT_FOR = '[[overrides]]\nmatch = "{}"\nbuild.verify.max_drift = 0'
 
 
 def layered(operator, sidecar):
@@ -61,3 +62,21 @@ def test_a_sidecar_cannot_waive_the_comparison_that_the_operators_cosine_needs()
     assert layered("", waiver).builds["default"].verify.min_agreement == 0
     verify = layered("build.verify.min_cosine = 0.9", waiver).builds["default"].verify
     assert verify.min_agreement is None
+
+
+@pytest.mark.parametrize(
+    ("operator", "samples"),
+    [
+        ('build.verify = { data = "ours", max_drift = 0 }', "/ours"),
+        ('build.verify = { data = "ours", min_cosine = 0.9 }', "/ours"),
+        ('build.verify = { data = "ours", min_agreement = 0.9 }', "/ours"),
+        ('build.verify.data = "ours"\n' + LIMIT_FOR.format("a"), "/ours"),
+        ('build.verify.data = "ours"\n' + LIMIT_FOR.format("b"), "/own"),
+        ('build.verify.data = "ours"', "/own"),
+        ("build.verify.max_drift = 0.1", "/own"),
+    ],
+)
+def test_a_sidecar_cannot_replace_the_samples_that_the_operator_set_a_limit_on(operator, samples):
+    layers = layered(operator, 'build.verify.data = "own"')
+    assert layers.builds["default"].verify.data == Path(samples)
+    assert layers.overruled["default"] == (["verify.data"] if samples == "/ours" else [])

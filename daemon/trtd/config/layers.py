@@ -9,7 +9,7 @@ from msgspec import structs
 
 from trtd.base.names import composed
 from trtd.base.patterns import matches
-from trtd.config.build import BuildConfig
+from trtd.config.build import BuildConfig, Verify
 from trtd.config.profiles import Profile, Span
 from trtd.config.schema import Config, Images, Override, Sidecar
 
@@ -57,7 +57,8 @@ def layer(config: Config, name: str, sidecar: Sidecar) -> Layers:
     builds, overruled = {}, {}
     for target in chosen:
         of_host = config.build.under(config.targets[target].build)
-        allowed, overruled[target] = _no_looser(sidecar.build, of_host)
+        of_operator = reduce(BuildConfig.under, (o.build for o in overrides), of_host)
+        allowed, overruled[target] = _no_looser(sidecar.build, of_host, of_operator.verify)
         build = reduce(BuildConfig.under, [allowed, *(o.build for o in overrides)], of_host)
         has_samples = build.calibration and build.calibration.data  # A method alone does nothing.
         builds[target] = build if has_samples else structs.replace(build, calibration=None)
@@ -79,8 +80,13 @@ def layer(config: Config, name: str, sidecar: Sidecar) -> Layers:
     return Layers(builds, profiles, source, sidecar, images, overruled)
 
 
-def _no_looser(own: BuildConfig, of_host: BuildConfig) -> tuple[BuildConfig, list[str]]:
-    """A sidecar's table without what would loosen the host's, and the keys that were left out."""
+def _no_looser(
+    own: BuildConfig, of_host: BuildConfig, test: Verify | None
+) -> tuple[BuildConfig, list[str]]:
+    """A sidecar's table without what would loosen the host's, and the keys that were left out.
+
+    `test` is the operator's for this model, with overrides. Other samples could pass any limit.
+    """
     keys = []
     if (own.on_interface_change, of_host.on_interface_change) == ("publish", "hold"):
         own, keys = structs.replace(own, on_interface_change=None), ["on_interface_change"]
@@ -92,4 +98,9 @@ def _no_looser(own: BuildConfig, of_host: BuildConfig) -> tuple[BuildConfig, lis
         if own.verify and is_looser:
             own = structs.replace(own, verify=structs.replace(own.verify, **{key: None}))
             keys.append(f"verify.{key}")
+    if own.verify and test and test.data and own.verify.data not in (None, test.data):
+        limits = (test.max_drift, test.min_cosine, test.min_agreement or None)
+        if any(limit is not None for limit in limits):
+            own = structs.replace(own, verify=structs.replace(own.verify, data=None))
+            keys.append("verify.data")
     return own, keys
