@@ -96,7 +96,8 @@ def test_check_needs_no_configuration_and_names_what_is_wrong(site):
     assert RENAMED in site.trtd("check", new, "--against", old, expect=1).stdout  # With no engine.
     old.with_suffix(".toml").unlink()
     write(new, scale_model(np.nan))
-    assert "NaN" in json.loads(site.trtd("check", new, "--json", expect=1).stdout)["error"]
+    refused = json.loads(site.trtd("check", new, "--json", expect=1).stdout)
+    assert ("NaN" in refused["error"], refused["ok"], refused["engines"]) == (True, False, [])
 
     site.configure()
     assert "trtd.toml is ignored" in site.trtd("build", old).stderr

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,9 @@ from msgspec import Struct
 from trtd.app.check import Checked, check_file
 from trtd.base import logs
 from trtd.base.accuracy import Accuracy
+from trtd.base.console import print_error
+from trtd.base.errors import TrtdError
+from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
 from trtd.builds.job_status import JobStatus
 from trtd.cli import options
@@ -84,10 +86,17 @@ def check(
     config = without_models(origin_of(named_file(config_file) or find_file(), **flags))
     other = Path(os.path.abspath(against)) if against and os.path.isfile(against) else against
     logs.configure(logging.WARNING)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    end_on_sigterm()
     statuses: dict[str, JobStatus] = {}
     work = check_file(config, path := Path(os.path.abspath(file)), other, target, statuses)
-    checked = asyncio.run(following(work, path.stem, statuses))
+    try:
+        checked = asyncio.run(following(work, path.stem, statuses))
+    except TrtdError as error:
+        if not as_json:
+            raise
+        print_error(str(error))
+        print_json({"error": str(error), "ok": False, "file": path, "engines": []})
+        raise SystemExit(error.exit_code) from None
     results = list(map(_result, checked))
     is_ok = not any(result.error or result.reason for result in results)
     if as_json:
