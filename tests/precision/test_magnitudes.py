@@ -222,3 +222,70 @@ def test_layers_that_a_dynamic_sum_keeps_in_fp32_get_a_note(conversion):
     (note,) = conversion.put(text_model(text, layer=LAYER)).convert("fp16")
     assert note.endswith('read a sum over a dynamic axis, which may outgrow fp16: "head"')
     assert conversion.put(text_model(text.replace("time", "9"), layer=LAYER)).convert("fp16") == []
+
+
+@pytest.mark.parametrize(
+    ("body", "grows"),
+    [
+        ("p = Softmax(t) s = ReduceSum(p, first)", True),
+        ("p = Softmax(t) q = Transpose<perm = [0, 2, 1]>(p) s = MatMul(q, t)", True),
+        ("SCORES p = Softmax(a) q = Transpose<perm = [0, 2, 1]>(p) s = MatMul(q, t)", True),
+        ("SCORES p = Softmax(a) s = MatMul(p, t)", False),
+        ("p = Softmax<axis = 1>(t) m = Mul(p, t) s = ReduceSum(m, first)", False),
+        ("p = Softmax<axis = 1>(t) q = Transpose<perm = [0, 2, 1]>(p) s = MatMul(q, t)", False),
+    ],
+    ids=["areas", "clusters", "over queries", "attention", "pooling", "pooling by a product"],
+)
+def test_a_softmax_bounds_only_a_sum_over_its_own_axis(conversion, body, grows):
+    body = body.replace("SCORES", "k = Transpose<perm = [0, 2, 1]>(t) a = MatMul(t, k)")
+    conversion.put(model_of(STEPS, f"t = Tanh(x) {body} n = Neg(s)", 3)).convert("fp16")
+    assert ("head" in conversion.weights()) == grows
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("table", "last"),
+    [
+        (f32([19.99, 0.1, 7.77]), "y = Identity(v)"),
+        (f32([301, 2051, 4001]), "y = Add(v, v)"),
+        (np.arange(100_000, dtype=f32)[::-1], "y = Identity(v)"),
+    ],
+    ids=["prices", "ids", "many ids"],
+)
+def test_numbers_that_are_looked_up_for_an_output_stay_exact(conversion, table, last, precision):
+    text = f"g (int64[3] i) => (float[3] y) {{ v = Gather(table, i) {last} }}"
+    conversion.put(text_model(text, table=table)).convert(precision)
+    i = np.arange(3)
+    np.testing.assert_array_equal(rounded(conversion, i=i), run(conversion.original, i=i)[0])
+
+
+def test_embeddings_that_are_looked_up_for_an_output_are_halved(conversion):
+    text = "g (int64[3] i) => (float[3, 64] y) { y = Gather(table, i) }"
+    conversion.put(text_model(text, table=normal(2000, 64))).convert("fp16")
+    assert conversion.fp16_operators() == ["Gather"]
+
+
+@pytest.mark.parametrize(("name", "first"), [("masked_amounts", "Neg"), ("mask_sales", "Identity")])
+def test_amounts_are_no_mask_whatever_their_name(conversion, name, first):
+    body = f"a = {first}({name}) h = MatMul(a, narrow) n = Tanh(h)"
+    conversion.put(model_of(f"float[batch, 4] {name}", body, 2)).convert("fp16")
+    (expected,) = run(conversion.original, **{name: AMOUNTS})
+    np.testing.assert_allclose(rounded(conversion, **{name: AMOUNTS}), expected, atol=0.02)
+    assert "narrow" in conversion.weights()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("columns", "unit", "activation", "is_spared"),
+    [(16, 1, "Relu", True), (64, 500, "Relu", True), (64, 1, "Sin", True), (64, 1, "Relu", False)],
+    ids=["amounts", "a folded scaler", "times", "plain features"],
+)
+def test_without_data_the_weights_of_a_layer_on_raw_values_are_not_quantised(
+    conversion, precision, columns, unit, activation, is_spared
+):
+    first = normal(columns, 64) / f32([unit, *[1] * (columns - 1)])[:, None]
+    text = f"""g (float[batch, {columns}] x) => (float[batch, 8] y) {{ h = MatMul(x, first)
+        a = {activation}(h) k = MatMul(a, second) r = Relu(k) y = MatMul(r, last) }}"""
+    model = text_model(text, first=first, second=normal(64, 64), last=normal(64, 8))
+    conversion.put(model).convert(precision, weights_only=True)
+    assert ("first" in conversion.weights(), "second" in conversion.weights()) == (is_spared, False)

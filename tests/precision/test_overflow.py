@@ -191,3 +191,13 @@ def test_every_node_rounds_as_it_would_on_a_gpu(conversion):
     text = f"{SIGNATURE} <float big = {{4096}}> {{ z = Tanh(x) up = Add(z, big) y = Sub(up, big) }}"
     conversion.put(text_model(text)).convert("fp16")
     assert 'output "y" has cosine 0.000000, below 0.99' in conversion.check(x=batches(16)).error
+
+
+@pytest.mark.parametrize(("kind", "name"), [("float", "depth"), ("uint16", "image")])
+def test_an_image_of_16_bits_is_tried_to_its_end(conversion, kind, name):
+    text = f"""g ({kind}[1, 1, 8, 8] {name}) => (float[1, 4, 6, 6] y) {{
+        x = Cast<to = 1>({name}) h = Conv(x, w) r = Relu(h) [second] y = Conv(r, v) }}"""
+    model = text_model(text, w=abs(normal(8, 1, 3, 3)) / 3, v=normal(4, 8, 1, 1) / 2)
+    conversion.put(model).convert("fp16")
+    finding = conversion.check(headroom=True)
+    assert (f'"{name}" reaches 65,535' in finding.error, finding.cure) == (True, ["second"])

@@ -63,3 +63,13 @@ def test_layers_that_an_amount_fits_are_converted_at_once_and_with_no_note(conve
 def test_a_large_first_layer_on_embeddings_is_converted(conversion):
     conversion.put(network((384, 256, 4), "Gemm", True, "Identity", 1)).convert("fp16")
     assert conversion.fp16_operators().count("Gemm") == 2
+
+
+def test_small_changes_in_large_readings_survive_bf16(conversion):
+    text = "g (float[8, 48] x) => (float[8, 2] y) { h = MatMul(x, w) r = Relu(h) y = MatMul(r, v) }"
+    changes = normal(48, 8) - normal(48, 8).mean(0)
+    conversion.put(text_model(text, w=changes, v=normal(8, 2))).convert("bf16")
+    x = 1013 + normal(8, 48)
+    (expected,) = run(conversion.original, x=x)
+    (actual,) = ReferenceEvaluator(onnx.load(conversion.converted)).run(None, {"x": x})
+    assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)

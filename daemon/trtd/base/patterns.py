@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 # In the name of a first axis that counts something other than samples.
 NOT_A_BATCH = re.compile(r"seq|time|len|token|node|edge|point|frame|sample|patch|height|width")
 AXIS_PLACEHOLDERS = ("?", "-1")  # What exporters call any dynamic axis.
-# `masked_positions` holds places. `mask_index` is ONNX Runtime's name for a mask.
-_MASK = re.compile(r"mask(?!.*(ind(?!ow)|idx|pos))|^mask_index$")
+# `mask_positions` holds places, and `masked_image` an image.
+# `mask_index` is ONNX Runtime's name for a mask.
+_MASK = re.compile(r"mask(?!ed|.*(ind(?!ow)|idx|pos))|^mask_index$")
 
 
 def is_mask(input_name: str) -> bool:

@@ -13,12 +13,17 @@ from trtd.base.precisions import PRECISIONS, Precision
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.structure import Constants, name_of, reads
+from trtd.compiler.precision.halves import BF16
+from trtd.compiler.precision.magnitudes import Magnitudes
+from trtd.compiler.precision.norms import find_norms
 from trtd.runtime.arrays import Array
 
+_Weights = dict[ir.Node, ir.TensorProtocol]
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOST_COLOURS = 4
 _MOST_SPARED = 0.75  # Of all layers' weights. Past this, the model is little else.
+_MOST_ON_LARGE_VALUES = 0.25  # Likewise. Nothing shows that these need their exact weights.
 
 
 @dataclass(frozen=True)
@@ -123,11 +128,7 @@ def spared_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
 
     Those have a few weights each, which must cancel exactly on a flat area.
     """
-    layers = {
-        node: weights[node.inputs[1]]
-        for node in graph
-        if node.op_type in _WEIGHTED and node.inputs[1] in weights and node.inputs[0] not in weights
-    }
+    layers = _weighted(graph, weights)
     followed: set[ir.Value] = set()
     for node in reversed(graph):
         is_followed = node.op_type not in MEASURING and not followed.isdisjoint(node.outputs)
@@ -140,8 +141,30 @@ def spared_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
         if node.op_type == "Conv"
         and weight.shape.numpy()[1] * node.attributes.get_int("group", 1) <= _MOST_COLOURS
     )
+    return _if_few(spared, layers, _MOST_SPARED)
+
+
+def raw_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
+    """Those that read amounts, times or sound. Only samples show what rounded weights do there."""
+    # bf16 has fp32's range, so that only the inputs make a value large.
+    found = Magnitudes(graph, weights, find_norms(graph), BF16)
+    layers = _weighted(graph, weights)
+    on_large_values = (found.on_large_values - found.exacting) & layers.keys()
+    return found.exacting | _if_few(on_large_values, layers, _MOST_ON_LARGE_VALUES)
+
+
+def _weighted(graph: ir.Graph, weights: Constants) -> _Weights:
+    return {
+        node: weights[node.inputs[1]]
+        for node in graph
+        if node.op_type in _WEIGHTED and node.inputs[1] in weights and node.inputs[0] not in weights
+    }
+
+
+def _if_few(chosen: set[ir.Node], layers: _Weights, share: float) -> set[ir.Node]:
+    """None of them, if they have more than this share of the layers' weights."""
     total = sum(weight.size for weight in layers.values())
-    return spared if sum(layers[node].size for node in spared) <= _MOST_SPARED * total else set()
+    return chosen if sum(layers[node].size for node in chosen) <= share * total else set()
 
 
 def _channel_axis(node: ir.Node, rank: int) -> int | None:

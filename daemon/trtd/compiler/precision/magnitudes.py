@@ -10,17 +10,17 @@ from enum import IntEnum, auto
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.flow import LAYERS, MOVING, SCALING, reached, sources
+from trtd.compiler.graph.flow import LAYERS, MOVING, reached, sources
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     Constants,
     bodies,
     element_type,
-    operand,
     operands,
     results,
 )
+from trtd.compiler.precision.first_layers import EXPONENTIALS, SENSITIVE, SQUASHING, FirstLayers
 from trtd.compiler.precision.halves import Half, peak
 from trtd.compiler.precision.norms import Norms
 from trtd.compiler.precision.sums import Sums
@@ -44,34 +44,28 @@ _OF_INPUTS = {
     Scale.CACHE: Magnitude.ORDINARY,
     Scale.FEATURES: Magnitude.RAW,
     Scale.PIXELS: Magnitude.RAW,
+    Scale.DEEP_PIXELS: Magnitude.LARGE,
     Scale.SOUND: Magnitude.LARGE,
     Scale.AMOUNTS: Magnitude.LARGE,
 }
-_SQUASHING = frozenset({"Atan", "Erf", "HardSigmoid", "Sigmoid", "Softmax", "Softsign", "Tanh"})
-_BOUNDED = _SQUASHING | {"Cos", "GRU", "Hardmax", "LSTM", "RNN", "Sign", "Sin"}
+_BOUNDED = SQUASHING | {"Cos", "GRU", "Hardmax", "LSTM", "RNN", "Sign", "Sin"}
 _LOGARITHMS = frozenset({"Asinh", "Log", "LogSoftmax", "ReduceLogSum"})
-_EXPONENTIALS = frozenset({"Cosh", "Exp", "Sinh", "Tan"})
-# A small error in the argument of these is a large one in the result.
-_SENSITIVE = _EXPONENTIALS | {"Acos", "Asin", "Atanh", "Cos", "Log", "Mod", "Reciprocal", "Sin"}
 _STEPS = frozenset({"Ceil", "Floor", "Round"})
-_AFTER_A_LAYER = MOVING | SCALING | {"Abs", "Clip", "Max", "Pow", "ReduceMean", "ReduceSum", "Sqrt"}
 _ADDING = ("Add", "Identity", "Sub")
-# The positions of the inputs that an operator adds or subtracts.
-_OFFSETS = {"Add": (0, 1), "Sub": (0, 1), "Conv": (2,), "Gemm": (2,), "BatchNormalization": (3,)}
 _FEW_ROUNDS = 256
 _MASK_BELOW = -1e4
-_LARGE_OFFSET = 64.0
 _BOUND = 256.0  # What is clipped to this has been compressed.
-_SMALL_LAYER = 1 << 16  # Weights. To keep it in fp32 costs little.
-_LEAST_EMBEDDING = 256  # Fewer columns are more likely a table's, and worth a larger layer.
-_SMALL_TABLE_LAYER = 1 << 18
-_FOR_LARGE_VALUES = (1e-9, 1e-4)  # A column's largest weight. Below this range it is unused.
+_MOST_WHOLE = 256  # bf16 skips whole numbers above this.
+_SMALL_TABLE, _LEAST_WIDTH = 1 << 16, 32  # One that is larger and wider holds embeddings.
 
 
 class Magnitudes:
     def __init__(self, graph: ir.Graph, constants: Constants, norms: Norms, half: Half) -> None:
         self.unsafe: set[ir.Node] = set()
         self.after_sums: set[ir.Node] = set()  # The layers among them that read a growing tensor.
+        self.on_large_values: set[ir.Node] = set()  # The layers among them that may read such.
+        self.exacting: set[ir.Node] = set()  # The first layers that rounded weights would spoil.
+        self._first = FirstLayers(constants, norms)
         self._constants, self._norms, self._half = constants, norms, half
         self._sums, self._tables = Sums(graph, constants), Tables(constants, half)
         self._of = {value: _OF_INPUTS[scale_of(value, constants)] for value in graph.inputs}
@@ -116,13 +110,20 @@ class Magnitudes:
 
     def _layer(self, node: ir.Node, read: Magnitude) -> tuple[Magnitude, bool]:
         """The magnitude of its result, and whether it stays in fp32."""
-        if read is Magnitude.RAW and self._reads_table(node):
-            self._tables.start(node)
-            return Magnitude.EXACT, True
-        if read < Magnitude.RAW or (read is Magnitude.RAW and self._is_plain(node)):
+        if read < Magnitude.RAW:
             return Magnitude.ORDINARY, False
         if read is Magnitude.GROWING:
             self.after_sums.add(node)
+        elif self._first.is_exacting(node):
+            self.exacting.add(node)
+        if read is Magnitude.LARGE:
+            self.on_large_values.add(node)
+        elif read is Magnitude.RAW and self._first.reads_table(node):
+            self._tables.start(node)
+        elif read is Magnitude.RAW and not (
+            node in self.exacting or self._first.is_cheap_and_compressed(node)
+        ):
+            return Magnitude.ORDINARY, False
         if node.op_type in _BOUNDED:
             return Magnitude.ORDINARY, True
         return read if read is Magnitude.GROWING else Magnitude.EXACT, True
@@ -130,7 +131,7 @@ class Magnitudes:
     def _result(self, node: ir.Node, given: list[ir.Value], read: Magnitude) -> Magnitude:
         operator, result = node.op_type, node.outputs[0]
         numbers = self._numbers(node)
-        if operator in MEASURING or operator in _EXPONENTIALS:
+        if operator in MEASURING or operator in EXPONENTIALS:
             return max(read, Magnitude.LARGE)
         if operator == "Softmax" and self._sums.is_long(node):
             return Magnitude.EXACT  # Each share may be too small for fp16.
@@ -147,10 +148,25 @@ class Magnitudes:
             return max(read, Magnitude.LARGE)
         if operator == "Mul" and any(each.size and each.max() <= _MASK_BELOW for each in numbers):
             return Magnitude.ORDINARY  # A mask, whatever the input is called.
+        if operator in MOVING and self._hands_on_constants(node):
+            return max(read, Magnitude.EXACT)
         is_root = operator == "Sqrt" or (operator == "Pow" and all(peak(n) < 1 for n in numbers))
         if is_root and result not in self._data:  # Of a size, as attention scales by.
             return Magnitude.ORDINARY
         return self._quotient(node, given, read)
+
+    def _hands_on_constants(self, node: ir.Node) -> bool:
+        """Whether it picks ids from a table, or any stored numbers for an output."""
+        tensors = (self._constants[each] for each in sources(node) if each in self._constants)
+        tables = [x for x in tensors if x.dtype is ir.DataType.FLOAT and not _holds_embeddings(x)]
+        if not tables:
+            return False
+        if node.op_type.startswith("Gather"):
+            values = array(tables[0])
+            if peak(values) > _MOST_WHOLE and (values == np.rint(values)).all():
+                return True
+        moving = (each for each in reached(node.outputs[0], MOVING) if each.op_type in MOVING)
+        return any(value.is_graph_output() for each in (node, *moving) for value in each.outputs)
 
     def _quotient(self, node: ir.Node, given: list[ir.Value], read: Magnitude) -> Magnitude:
         """A sum over its count, or over another sum, is a mean."""
@@ -179,7 +195,7 @@ class Magnitudes:
     def _arguments(self, node: ir.Node) -> list[ir.Value]:
         """The operands whose rounding the node would magnify."""
         operator = node.op_type
-        if operator in _SENSITIVE | _STEPS or (operator not in LAYERS and self._sums.grows(node)):
+        if operator in SENSITIVE | _STEPS or (operator not in LAYERS and self._sums.grows(node)):
             magnified = sources(node)
         elif operator in ("Div", "Pow") and node.outputs[0] not in self._norms.outputs:
             magnified = operands(node)[1:]
@@ -199,40 +215,6 @@ class Magnitudes:
                 self.unsafe.add(node)
                 given = [each for each in sources(node) if each in self._data]
                 values += given if len(given) == 1 or node.op_type not in ("Add", "Sum") else []
-
-    def _reads_table(self, layer: ir.Node) -> bool:
-        """Whether this first layer is cheap, and reads plain rows, which may hold an amount."""
-        rows = list(operand(layer).shape or ())
-        if layer.op_type not in ("Gemm", "MatMul") or len(rows) != 2:
-            return False
-        is_narrow = isinstance(columns := rows[1], int) and columns < _LEAST_EMBEDDING
-        most = _SMALL_TABLE_LAYER if is_narrow else _SMALL_LAYER
-        weights = self._constants.get(operand(layer, 1))
-        return weights is not None and element_count(weights) <= most
-
-    def _is_plain(self, layer: ir.Node) -> bool:
-        """Whether nothing shows that this first layer is made for large or exact values."""
-        after = reached(layer.outputs[0], _AFTER_A_LAYER, self._norms.normalised)
-        operators, made = {node.op_type for node in after}, {node.outputs[0] for node in after}
-        is_compressed = not (
-            operators.isdisjoint({*_SQUASHING, "BatchNormalization"})
-            and made.isdisjoint(self._norms.normalised)
-        )
-        is_spectrum = not is_compressed and not made.isdisjoint(self._norms.outputs)
-        if is_spectrum or operators & _SENSITIVE - {"Reciprocal"}:
-            return False
-        if (weights := self._constants.get(layer.inputs[1]) if layer.inputs[1:] else None) is None:
-            return True
-        if any(map(self._has_large_offset, (layer, *after))):
-            return False
-        # An image's first layer does much of the work, and its pixels are exact in 16 bits.
-        is_cheap = element_count(weights) <= _SMALL_LAYER and len(weights.shape) < 4
-        return not (is_cheap and is_compressed) and not _reads_large_values(layer, weights)
-
-    def _has_large_offset(self, node: ir.Node) -> bool:
-        added = (node.inputs[at] for at in _OFFSETS.get(node.op_type, ()) if at < len(node.inputs))
-        tensors = (self._constants[each] for each in added if each in self._constants)
-        return any(peak(array(each)) > _LARGE_OFFSET for each in tensors)
 
     def _control_flow(self, node: ir.Node) -> None:
         self._data.update(node.outputs)
@@ -263,14 +245,6 @@ class Magnitudes:
         return found
 
 
-def _reads_large_values(layer: ir.Node, weights: ir.TensorProtocol) -> bool:
-    """Training, or a scaler that was folded in, gives such a column tiny weights."""
-    by_operator = {"Conv": 1, "ConvTranspose": 0, "MatMul": -min(2, len(weights.shape))}
-    axis = by_operator.get(layer.op_type, -1)
-    if layer.op_type == "Gemm" and not layer.attributes.get_int("transB"):
-        axis = 0
-    values = np.moveaxis(array(weights), axis, 0)
-    others = tuple(range(1, values.ndim))
-    peaks = np.maximum(values.max(others, initial=0), -values.min(others, initial=0))
-    least, most = _FOR_LARGE_VALUES
-    return bool(((least < peaks) & (peaks < most)).any())
+def _holds_embeddings(table: ir.TensorProtocol) -> bool:
+    _, *row = table.shape.numpy() or (1,)
+    return element_count(table) > _SMALL_TABLE and max(row, default=1) >= _LEAST_WIDTH

@@ -29,7 +29,14 @@ from trtd.compiler.graph.structure import (
 from trtd.compiler.precision.calibration import Method, calibrate, measure_moments
 from trtd.compiler.precision.halves import BF16, HALVES, Half, half_of, original_name
 from trtd.compiler.precision.halving import raise_for_bf16, require_opset, to_half
-from trtd.compiler.precision.layers import Format, Layer, find_layers, formats, spared_layers
+from trtd.compiler.precision.layers import (
+    Format,
+    Layer,
+    find_layers,
+    formats,
+    raw_layers,
+    spared_layers,
+)
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -83,6 +90,8 @@ class Quantisation:
 
         weights = constants(model.graph)
         spared = spared_layers(model.graph, weights)
+        if data is None:
+            spared |= raw_layers(model.graph, weights)
         self.layers = self._find((node for node in model.graph if node not in spared), weights)
         if not self.layers and not self.weights_only:  # Its samples will show what that costs.
             self.layers = self._find(model.graph, weights)
@@ -135,7 +144,7 @@ class Quantisation:
         count = f"{len(layers)} of the graph's layers"
         if not self.layers:
             notes = [f"{name} has no effect, and the graph is in {rest}: {self._takes()}"]
-            notes[0] += ", and spares the output layers"
+            notes[0] += ", and spares the output layers and those on raw values"
         elif not self.weights_only:
             notes = [f"{name}: quantised {count}, calibrated by {self._method}"]
         else:

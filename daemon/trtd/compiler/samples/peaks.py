@@ -12,7 +12,13 @@ from trtd.compiler.samples.scales import Scale, scale_of, standard_of
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
 
-_PEAKS = {Scale.FEATURES: 255, Scale.PIXELS: 255, Scale.SOUND: 32767, Scale.AMOUNTS: 1_000_000}
+_PEAKS = {
+    Scale.FEATURES: 255,
+    Scale.PIXELS: 255,
+    Scale.DEEP_PIXELS: 65535,
+    Scale.SOUND: 32767,
+    Scale.AMOUNTS: 1_000_000,
+}
 _MOST_SPREADS = 100  # How far from its centre an outlier among standardised amounts lies.
 _NEAR_ONE = 4.0  # Numbers from 0 to 1 suit an input that is standardised by no more than this.
 

@@ -16,6 +16,7 @@ from trtd.compiler.graph.structure import Constants, element_type, name_of
 from trtd.runtime.arrays import Array
 
 _SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
+_DEEP = re.compile("depth|dicom|disparity|elevation|radiance|thermal|x_?ray|(^|_)(ct|dem|mri)($|_)")
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
 _LEAST_FRAMED = 1025  # Fewer may be one embedding, which is cut into heads.
@@ -27,6 +28,7 @@ class Scale(Enum):
     CACHE = auto()  # keys and values that the model made in an earlier run
     FEATURES = auto()  # embeddings, hidden states and spectra
     PIXELS = auto()
+    DEEP_PIXELS = auto()  # of 16 bits, as depth cameras and scanners give
     SOUND = auto()
     AMOUNTS = auto()  # prices, times, places: any number at all
 
@@ -46,7 +48,7 @@ class Standard(NamedTuple):
 
 def scale_of(value: ir.Value, weights: Constants) -> Scale:
     name, dtype = name_of(value).lower(), element_type(value)
-    if is_mask(name) or dtype is ir.DataType.BOOL:
+    if (is_mask(name) and not _is_weighed(value, weights)) or dtype is ir.DataType.BOOL:
         return Scale.MASK
     if dtype in (ir.DataType.UINT8, ir.DataType.INT8):
         return Scale.PIXELS
@@ -63,6 +65,8 @@ def scale_of(value: ir.Value, weights: Constants) -> Scale:
     channels, rank = min(kernels, default=(None, 0))
     if len(dims) >= 4 or (len(dims) == 3 and rank > 1):
         fewest = min(filter(None, [channels, *dims[1:]]), default=1)
+        if dtype in (ir.DataType.UINT16, ir.DataType.INT16) or (fewest == 1 and _DEEP.search(name)):
+            return Scale.DEEP_PIXELS
         return Scale.PIXELS if fewest <= _MOST_COLOURS else Scale.FEATURES
     long = [size for size in dims[1:] or dims if not size or size > _MOST_SOUND_CHANNELS]
     is_series = len(long) == 1 and (long[0] or _LEAST_FEATURES) >= _LEAST_FEATURES
@@ -103,6 +107,13 @@ def standard_of(value: ir.Value, weights: Constants) -> Standard:
             break
         value = node.outputs[0]
     return Standard(centre, np.abs(spread))
+
+
+def _is_weighed(value: ir.Value, weights: Constants) -> bool:
+    """Floats that a learned layer reads as they are may be any data, whatever their name."""
+    layers = (node for node in reached(value, MOVING) if node.op_type in LAYERS)
+    is_read = any(not weights.keys().isdisjoint(node.inputs) for node in layers)
+    return is_read and element_type(value) is ir.DataType.FLOAT
 
 
 def _adds_axes(node: ir.Node) -> bool:
