@@ -63,6 +63,53 @@ def test_a_rejected_version_returns_only_when_it_is_named(site):
     assert serves(site, "a", v3)
 
 
+def test_a_rejection_outlasts_unpin_and_other_settings(site):
+    v1, v2, v3 = map(labelled, (1, 2, 3))
+    publish(site.start(), v1, v2)
+    site.trtd("rollback", "a")
+    assert f"still hold the rejected {short(v2)}" in site.trtd("unpin", "a").stderr
+    site.eventually(lambda: serves(site, "a", v2))
+    site.trtd("rollback", "a")
+
+    site.drop("a.toml", "[profiles.default]\nbatch = [1, 1, 99]")
+    site.wait()
+    assert "is held" in site.trtd("unpin", "a").stderr
+    site.until("a", held_for=["rejected"])
+    site.trtd("rollback", "a", "--to", "v1")
+
+    site.drop("a.onnx", v3)
+    assert "rejected" not in site.trtd("unpin", "a").stderr
+    site.wait()
+    assert f"would take {short(v1)}" in site.trtd("rollback", "a", "--dry-run").stdout
+    assert states(site)[1:] == [("v2", "rejected"), ("v2", "rejected"), ("v1", "replaced")]
+
+
+def test_a_rollback_follows_the_order_of_serving_across_a_renamed_profile(site):
+    v1, v2, v3, v4 = map(labelled, (1, 2, 3, 4))
+    publish(site.start(), v1, v2, v3)
+    site.trtd("rollback", "a", "--to", "v1")
+    site.drop("a.onnx", v4)
+    site.trtd("unpin", "a")
+    site.wait()
+    site.drop("a.toml", "[profiles.renamed]\nbatch = [1, 1, 99]")
+    site.wait()
+
+    site.trtd("rollback", "a@renamed")
+    assert serves(site, "a@renamed", v1)
+    assert "is not known" in site.trtd("rollback", "a@renamed", expect=1).stderr
+
+
+def test_a_pinned_slot_has_no_notes_on_the_version_that_it_left(site):
+    site.drop("a.toml", "[profiles.default]\nbatch = [1, 1, 4]")
+    publish(site.start(), 1)
+    notes = site.row("a")["notes"]
+    (site.models / "a.toml").unlink()  # A range that trtd chooses has a note.
+    site.wait()
+    assert site.row("a")["notes"] != notes
+    site.trtd("rollback", "a")
+    assert site.row("a")["notes"] == notes
+
+
 def test_a_fix_that_comes_while_pinned_is_built_and_kept_back(site):
     publish(site.start(), 1, 2)
     site.trtd("rollback", "a")

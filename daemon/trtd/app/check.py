@@ -31,7 +31,7 @@ from trtd.store.entries import Entry, Verdict
 from trtd.store.eviction import remove_leftovers
 from trtd.store.layout import Layout, Slot
 from trtd.store.sources import Sources
-from trtd.store.versions import Engine, VersionRecords, place_of
+from trtd.store.versions import VersionRecords
 
 
 class Baseline(NamedTuple):
@@ -111,14 +111,10 @@ class _Check:
         trials = Trials(lambda: self.config, self.builds.runner, _Unstored(), baseline.source_of)
         outgoing = baseline.entries.keys() - built.keys()
         past = None if other else VersionRecords(self.builds.layout).of(self.model.name)
-
-        def record_of(slot: Slot, key: str) -> Engine | None:
-            return past.find(place_of(slot), key) if past else None
-
         checked = []
         for profile, one in built.items():
             slot = Slot(target, self.model.name, profile)
-            review = Review(slot, one.spec, one.entry, baseline.entries, outgoing, record_of)
+            review = Review(slot, one.spec, one.entry, baseline.entries, outgoing, past)
             findings = Findings() if one.verdict.error else await self._try(trials, review)
             checked.append(Checked(slot, baseline, findings, one, review, review.interface_changes))
         return checked

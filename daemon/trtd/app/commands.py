@@ -127,6 +127,9 @@ class Commands:
             self.table.record(state, accepted=version, accepted_for=(*before, *kinds))
             self.dirty.mark(state.slot.model)
             log.info("accepted", slot=str(state.slot))
+        for model in {state.slot.model for state in chosen}:
+            if "rejected" in request.kinds[model]:
+                self.rollback.note_accepted(model, request.versions[model])
         await self._until(lambda state: not isinstance(state.action, Publish), chosen)
         return [state for state in chosen if not state.is_retiring]
 
@@ -221,15 +224,16 @@ class Commands:
         return messages.Moves([each.as_move() for each in destinations])
 
     async def _unpin(self, selection: messages.Selection) -> messages.Unpinned:
-        pinned, rejected = [state for state in self.select(selection) if state.record.pin], {}
-        await self._until(lambda state: not state.publishing, pinned)
+        await self.auditor.look()  # A fix may have been delivered a moment ago.
+        await self.reconciler.catch_up()
+        pinned = [state for state in self.select(selection) if state.record.pin]
+        await self._until(lambda state: _is_read(state) and not state.publishing, pinned)
         for state in pinned:
-            if version := self.rollback.unpin(state):
-                rejected[state.slot.model] = version.id
+            self.rollback.unpin(state)
             log.info("unpinned", slot=str(state.slot))
         await self._changed(pinned)
         await self.collector.keeper.save_all()
-        return messages.Unpinned(len(pinned), rejected)
+        return self.rollback.after_unpin(pinned)
 
     def _pause(self, paused: bool) -> None:
         marker = self.layout.paused

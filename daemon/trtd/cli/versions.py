@@ -192,7 +192,7 @@ def _cannot_start(report: Report, pending: Sequence[Row]) -> bool:
 @target_option
 @config_option
 def unpin(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
-    """Let pinned slots follow their models again, even to a version that was rejected.
+    """Let pinned slots follow their models again, even to the version that a rollback left.
 
     \b
     Example:
@@ -201,7 +201,11 @@ def unpin(selectors: tuple[str, ...], target: str | None, config_file: str | Non
     request = messages.Unpin(Selection(selectors, target))
     done = ask_daemon(locate(config_file), request, messages.Unpinned)
     for model, version in done.rejected.items():
-        _say(f"{model} goes back to {version}, which was rejected, since its files still hold it.")
+        _say(f"{model} follows its files again, and they still hold the rejected {version}.")
+    for model in done.held:
+        _say(
+            f"{model} keeps its engine, since the next version is held. See `trtd status {model}`."
+        )
     _say(f"Unpinned {plural(done.slots, 'slot')}.")
 
 

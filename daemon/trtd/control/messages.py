@@ -145,6 +145,7 @@ class Moves(Struct, frozen=True):
 class Unpinned(Struct, frozen=True):
     slots: int
     rejected: dict[str, str]  # By model: a rejected version that its slots now follow.
+    held: list[str]  # The models whose files hold a version that may not be published.
 
 
 class Collected(Struct, frozen=True):

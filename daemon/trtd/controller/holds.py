@@ -38,7 +38,8 @@ class Holds:
         others = _on_target(slot, self.table)
         served = {other.slot.profile: other.entry for other in others if other.entry}
         outgoing = [other.slot.profile for other in others if isinstance(other.desired, Outgoing)]
-        review = Review(slot, spec, candidate, served, outgoing, self.ledger.engine)
+        past = self.ledger.by_model.get(slot.model)
+        review = Review(slot, spec, candidate, served, outgoing, past)
         found = self.trials.findings(review)
         if found.due:
             return Standing(Trial(f"try {slot} {candidate.id} {found.due}", review))

@@ -62,6 +62,12 @@ class Ledger:
     def wanted(self, state: SlotState) -> Engine | None:
         return self.engine(state.slot, version_key(state.spec.recipe)) if state.spec else None
 
+    def wants_rejected(self, state: SlotState) -> bool:
+        if not (spec := state.spec) or not (versions := self.by_model.get(state.slot.model)):
+            return False
+        key = version_key(spec.recipe)
+        return versions.is_rejected(place_of(state.slot), spec.model.digest, key)
+
     def owed_key(self, state: SlotState) -> str | None:
         """Of the version that the slot must be able to serve, though its engine may be gone."""
         if state.record.pin and state.record.pinned_key:
@@ -98,7 +104,6 @@ class Ledger:
         for state in states:
             if entry := state.entry:
                 engine = _note_publish(versions, state.slot, entry, time.time())
-                engine.is_rejected &= bool(state.record.pin)
                 if not engine.source:
                     _note_source(engine, state.slot, reading, entry.manifest.recipe)
                 if drift := state.published_drift:
@@ -146,13 +151,15 @@ class Ledger:
         for slot, event in sorted(events, key=lambda each: each[1].at):
             if event.kind not in ("published", "reused", "rolled back") or not event.entry:
                 continue
-            left = versions.find(place := place_of(slot), versions.serving.get(place))
-            if left and event.kind == "rolled back":
-                left.is_rejected = True
-            versions.serving.pop(place, None)
-            if isinstance(entry := self.entries.open(event.entry), Entry):
-                is_new = event.kind != "rolled back"
+            entry, place = self.entries.open(event.entry), place_of(slot)
+            recipe = entry.manifest.recipe if isinstance(entry, Entry) else None
+            digest = digest_of(recipe.model, recipe.external) if recipe else None
+            is_new, left = event.kind != "rolled back", versions.serving.pop(place, None)
+            if left and not is_new:
+                versions.reject(place, left, digest)
+            if isinstance(entry, Entry):
                 _note_publish(versions, slot, entry, event.at, is_new).is_rejected = False
+                versions.rejected -= {digest}
         return versions
 
 
@@ -248,6 +255,7 @@ def _note_publish(
     if versions.serving.get(place) != key or engine.entry != entry.id:
         versions.serving[place] = key
         version.served.add(place)
+        version.undone.discard(place)
         engine.graph = graph_of(manifest)
         _note_entry(engine, slot, entry)
     return engine

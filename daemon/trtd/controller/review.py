@@ -1,6 +1,6 @@
 """A new engine beside what its model serves, for the daemon and for `trtd check`. Pure."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from trtd.recipes.versions import version_key
 from trtd.shapes.axes import written_spans
 from trtd.store.entries import Entry
 from trtd.store.layout import Slot
-from trtd.store.versions import Engine
+from trtd.store.versions import Versions, place_of
 
 
 def is_rebuild(old: Recipe, new: Recipe) -> bool:
@@ -31,7 +31,7 @@ class Review:
     entry: Entry
     served: Mapping[str, Entry]  # By profile: what the model's slots on this target serve.
     outgoing: Collection[str]  # Those of them that the model no longer has.
-    record_of: Callable[[Slot, str], Engine | None]  # By `version_key`.
+    past: Versions | None
 
     @property
     def version(self) -> str:
@@ -102,11 +102,11 @@ class Review:
     def causes(self) -> Iterator[Cause]:
         """Why it is held, as far as that takes no trial."""
         admission = self.spec.admission
-        if (own := self.record_of(self.slot, version_key(self.spec.recipe))) and own.is_rejected:
+        place, key = place_of(self.slot), version_key(self.spec.recipe)
+        if self.past and self.past.bars(place, self.version, key):
             yield Cause("rejected", "a rollback rejected this version")
-        if admission.has_drift_limit and not admission.samples and self._replaces_one_with_samples:
-            said = "verify.max_drift needs verify.data, which only the serving version has"
-            yield Cause("drift", said)
+        if admission.has_drift_limit and not admission.samples and self.has_new_weights:
+            yield Cause("drift", "verify.max_drift needs verify.data, and this model has none")
         if not admission.holds_interface:
             return
         if self.interface_changes:
@@ -114,15 +114,6 @@ class Review:
         if self.lost_ranges:
             said = f"its chosen range no longer covers the served one: {listed(self.lost_ranges)}"
             yield Cause("range", said)
-
-    @property
-    def _replaces_one_with_samples(self) -> bool:
-        if not self.serving or not self.has_new_weights:
-            return False
-        key = version_key(self.serving.manifest.recipe)
-        records = (self.record_of(self.slot._replace(profile=name), key) for name in self.served)
-        checks = (each.source.build.verify for each in records if each and each.source)
-        return any(verify and verify.data for verify in checks)
 
     @property
     def _recipe(self) -> Recipe:

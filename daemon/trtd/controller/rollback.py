@@ -9,12 +9,16 @@ from typing import NamedTuple
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError, quoted
 from trtd.builds.rebuilds import kept_model
-from trtd.control.messages import Move
+from trtd.control.messages import Move, Unpinned
 from trtd.controller import deliveries, staleness
+from trtd.controller.decide import Hold
+from trtd.controller.desired import Outgoing, Removed
 from trtd.controller.ledger import Ledger
 from trtd.controller.load_tests import LoadTests
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
+from trtd.recipes.recipe import Recipe
+from trtd.recipes.versions import version_key
 from trtd.store.entries import Entries, Entry
 from trtd.store.history import History
 from trtd.store.layout import Slot
@@ -76,29 +80,65 @@ class Rollback:
                 self.learned.forget(*state.slot.whole)
                 continue
             versions, place = self.ledger.by_model[state.slot.model], place_of(state.slot)
-            left = versions.find(place, self.ledger.owed_key(state))
+            left, later = self.ledger.owed_key(state), versions.arrivals.index(takes) + 1
             self.set_pin(state, engine.entry, key)
             state.forced = None
-            if left and leaves and versions.arrivals.index(takes) < versions.arrivals.index(leaves):
-                left.is_rejected = True
-            takes.keys.setdefault(place, key)
-            taken = versions.engines.setdefault(place, {}).setdefault(key, copy.copy(engine))
-            taken.is_rejected = False
+            if left and left != key and leaves in versions.arrivals[later:]:
+                versions.reject(place, left, takes.digest)
+            for version in versions.arrivals[later:]:
+                found = self._place_in({state.slot.model: version}, state.slot)
+                if found and found[1] != key:
+                    version.undone.add(place_of(found[0]))
+            takes.keys[place] = key
+            if not versions.engine(place, key).graph:
+                versions.engines[place][key] = copy.copy(engine)
+            versions.engine(place, key).is_rejected = False
+            if left != key and self._all_serve(state.slot.model, takes.digest):
+                versions.rejected.discard(takes.digest)
+
+    def note_accepted(self, model: str, digest: str) -> None:
+        """Its weights stay rejected while any slot has yet to accept them."""
+        if not (versions := self.ledger.by_model.get(model)):
+            return
+        states = self.table.of_model(model).values()
+        accepting = [state for state in states if state.record.accepted == digest]
+        for engine in filter(None, map(self.ledger.wanted, accepting)):
+            engine.is_rejected = False
+        if self._all_serve(model, digest, but=accepting):
+            versions.rejected.discard(digest)
+
+    def _all_serve(self, model: str, digest: str, but: Sequence[SlotState] = ()) -> bool:
+        states = (s for s in self.table.of_model(model).values() if s not in but)
+        owed = (self.ledger.owed_version(state) for state in states if not _is_leaving(state))
+        return all(version.digest == digest for version in owed if version)
 
     def set_pin(self, state: SlotState, entry: str | None, key: str | None = None) -> None:
         self.table.record(state, pin=entry, pinned_key=key, was_lost=False)
         self.history.note_pin(state.slot, entry)
 
-    def unpin(self, state: SlotState) -> Version | None:
-        """The slot is to follow its model. Returns the version there, if it had been rejected."""
+    def unpin(self, state: SlotState) -> None:
+        """It may return to the very version that it left, which stays rejected all the same."""
         self.set_pin(state, None)
-        if not (versions := self.ledger.by_model.get(state.slot.model)):
-            return None
-        latest, place = versions.arrivals[-1], place_of(state.slot)
-        if not (engine := versions.find(place, latest.keys.get(place))) or not engine.is_rejected:
-            return None
-        engine.is_rejected = False
-        return latest if self.ledger.wanted(state) is engine else None
+        if (versions := self.ledger.by_model.get(state.slot.model)) and not _is_leaving(state):
+            latest = versions.arrivals[-1]
+            latest.is_allowed |= place_of(state.slot) in latest.served
+
+    def after_unpin(self, unpinned: Sequence[SlotState]) -> Unpinned:
+        """Once their models have been looked at again."""
+        rejected, held = {}, set()
+        for model, target in {(state.slot.model, state.slot.target) for state in unpinned}:
+            versions = self.ledger.by_model.get(model)
+            for slot, state in self.table.of_model(model).items():
+                if not versions or not state.spec or state.record.pin or slot.target != target:
+                    continue
+                place, digest = place_of(slot), state.spec.model.digest
+                key = version_key(state.spec.recipe)
+                if isinstance(state.action, Hold) or versions.bars(place, digest, key):
+                    held.add(model)
+                elif state in unpinned and versions.is_rejected(place, digest, key):
+                    rejected[model] = versions.arrivals[-1].id
+        rejected = {model: id for model, id in rejected.items() if model not in held}
+        return Unpinned(len(unpinned), rejected, sorted(held))
 
     async def restore_lost_pins(self) -> None:
         """A record that was deleted leaves no trace in `engines_dir`, but the history knows."""
@@ -124,7 +164,7 @@ class Rollback:
         return deliveries.states_of({m: known[m].arrivals for m in models if m in known})
 
     def _earlier(self, family: list[SlotState], force: bool) -> list[Destination]:
-        """The latest delivery before the present one, of which no part has been rejected."""
+        """The latest delivery before the present one, of which no part is rejected or undone."""
         past, obstacles = self._deliveries(family), list[_Unreachable]()
         present = [(state.slot.model, self.ledger.owed_version(state)) for state in family]
         firsts = (
@@ -153,11 +193,21 @@ class Rollback:
     def _is_worth_taking(self, family: list[SlotState], delivery: Mapping[str, Version]) -> bool:
         is_another = False
         for state in family:
+            if not (version := delivery.get(state.slot.model)):
+                continue
+            versions = self.ledger.by_model[state.slot.model]
             slot, key = self._place_in(delivery, state.slot) or (state.slot, None)
-            if key and key != self.ledger.owed_key(state):
-                engine, version = self.ledger.engine(slot, key), delivery[slot.model]
-                has_served = place_of(slot) in version.served or place_of(slot) not in version.keys
-                if not engine or engine.is_rejected or not (has_served and engine.graph):
+            if not key:  # It is refused, with a reason, unless an older one has the profile.
+                is_good = (
+                    version.served - version.undone and version.digest not in versions.rejected
+                )
+                is_another |= bool(is_good) and not slot.is_learned and not state.is_retiring
+            elif key != self.ledger.owed_key(state):
+                engine, place = self.ledger.engine(slot, key), place_of(slot)
+                has_served = place in version.served or place not in version.keys
+                if not (engine and engine.graph and has_served) or place in version.undone:
+                    return False
+                if versions.is_rejected(place, version.digest, key):
                     return False
                 is_another = True
         return is_another
@@ -192,16 +242,41 @@ class Rollback:
         """The slot whose engine stands for this one's, and its key.
 
         A slot that came later may have joined another version of the same files. A target that
-        came later takes what another target had.
+        came later takes what another target had, and a renamed profile what it had by its old name.
         """
         if not (version := delivery.get(slot.model)):
             return None
+        if place_of(slot) not in version.served and (old := self._before_rename(version, slot)):
+            return old, version.keys[place_of(old)]
         arrivals = self.ledger.by_model[slot.model].arrivals
         for each in (version, *reversed(arrivals)):
             if each.digest == version.digest and (key := each.keys.get(place_of(slot))):
                 return slot, key
         others = ((slot_at(slot.model, at), version.keys[at]) for at in sorted(version.served))
         return next((each for each in others if each[0].profile == slot.profile), None)
+
+    def _before_rename(self, version: Version, slot: Slot) -> Slot | None:
+        """A profile of `version` that the model has lost, and whose place this one has taken."""
+        states = self.table.of_model(slot.model)
+        now = [s for s in states if s.target == slot.target and not _is_leaving(states[s])]
+        now = [each for each in now if not each.is_learned]
+        had = [slot_at(slot.model, place) for place in sorted(version.served)]
+        had = [each for each in had if each.target == slot.target and not each.is_learned]
+        if slot not in now or not (new := self._recipe(slot, self.ledger.owed_key(states[slot]))):
+            return None
+        is_sole = len({each.whole for each in now}) == len({each.whole for each in had}) == 1
+        for each in had:
+            old = self._recipe(each, version.keys[place_of(each)])
+            if each not in now and old and _can_stand_in(old, new, is_sole):
+                return each
+        return None
+
+    def _recipe(self, slot: Slot, key: str | None) -> Recipe | None:
+        engine = self.ledger.engine(slot, key)
+        if engine and engine.source:
+            return engine.source.recipe.for_profile(slot.profile)
+        entry = self.entries.open(engine.entry) if engine and engine.entry else None
+        return entry.manifest.recipe.for_profile(slot.profile) if isinstance(entry, Entry) else None
 
     def _destinations(
         self, family: list[SlotState], delivery: Mapping[str, Version], force: bool
@@ -256,6 +331,18 @@ class Rollback:
                 )
             rebuild = f"its engine was {made}" if can_build else None
         return Destination(state, leaves, takes, key, engine, rebuild)
+
+
+def _is_leaving(state: SlotState) -> bool:
+    return isinstance(state.desired, Outgoing | Removed)
+
+
+def _can_stand_in(old: Recipe, new: Recipe, is_sole: bool) -> bool:
+    """A model's sole profile has all its clients. One of several is known by its ranges."""
+    if old.profiles or old.fixed_inputs != new.fixed_inputs:  # A combined plan goes by names.
+        return False
+    before, after = ([*each.shapes.values(), *each.values.values()] for each in (old, new))
+    return is_sole or before == after
 
 
 def _begins(version: Version, prefix: str) -> bool:

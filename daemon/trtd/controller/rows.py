@@ -17,6 +17,7 @@ from trtd.controller import staleness
 from trtd.controller.decide import Fail, Hold, NoOp, Publish, Wait
 from trtd.controller.desired import Idle, Unread
 from trtd.controller.observer import Assessment
+from trtd.controller.review import is_rebuild
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.results import ReadResult
@@ -182,6 +183,8 @@ def _notes(state: SlotState) -> tuple[str, ...]:
         return entry.manifest.notes if entry else ()
     if not entry:
         return spec.slot_notes + spec.engine_notes
+    if state.record.pin and not is_rebuild(entry.manifest.recipe, spec.recipe):
+        return entry.manifest.notes  # The spec's are of a version that it does not serve.
     return spec.slot_notes + entry.manifest.notes + interface_notes(spec, entry.manifest)
 
 

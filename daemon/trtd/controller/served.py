@@ -26,6 +26,7 @@ from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.sources import Sources
 
 AWAITS_SERVED = Wait("waiting until the version that it replaces has been built again")
+_REJECTED = KeptBack("its model is pinned, and its files hold a rejected version", stuck=True)
 _NOT_KEPT = Unbuildable("no copy of its model is kept. Put that model back in models_dir")
 _LEFT_AS_IT_IS = Idle("its engine loads, and cannot be checked")
 
@@ -126,13 +127,15 @@ class ServedVersions:
             # Without the served engine, there is nothing to compare a new version with.
             is_early = state.publishing or (not state.entry and isinstance(served, Step))
             return AWAITS_SERVED if is_early and isinstance(action, Publish | Trial) else action
-        wanted, spec = self.ledger.wanted(state), state.spec
+        spec = state.spec
         if spec and version_key(spec.recipe) == self.ledger.owed_key(state):
             return NoOp()
         is_stuck = isinstance(action, Wait) and action.stuck
         has_no_version = isinstance(state.desired, Idle | Outgoing) or (not spec and is_stuck)
-        if has_no_version or (wanted and wanted.is_rejected):
+        if has_no_version:
             return NoOp()
+        if self.ledger.wants_rejected(state):
+            return NoOp() if state.record.pin else _REJECTED
         if isinstance(action, Publish | NoOp):
             cure = f"Run `trtd unpin {state.slot.model}` to publish it"
             return KeptBack(

@@ -85,7 +85,7 @@ def _slot(versions: Versions, version: Version, place: str) -> SlotSummary:
     state: VersionState
     if serving and serving.id == version.id:
         state = "serving"
-    elif engine.is_rejected:
+    elif versions.is_rejected(place, version.digest, version.keys[place]):
         state = "rejected"
     elif has_served:
         state, reason = "replaced", None

@@ -61,7 +61,7 @@ class Engine(Struct, omit_defaults=True):
     source: Source | None = None
     graph: str | None = None  # Tells which conversion of the model it last served.
     stopped: tuple[Literal["held", "failed", "waiting"], str] | None = None  # And why.
-    is_rejected: bool = False  # A rollback left it.
+    is_rejected: bool = False  # A rollback left its settings, and kept its weights.
 
 
 class Version(Struct, eq=False):
@@ -75,6 +75,8 @@ class Version(Struct, eq=False):
     audience: Audience | None = None
     keys: dict[str, str] = {}  # By place: its `version_key`.
     served: set[str] = set()  # The places that published it.
+    undone: set[str] = set()  # Those that have since gone back to a version before it.
+    is_allowed: bool = False  # `unpin` returned to it, though it is rejected.
 
 
 class Versions(Struct):
@@ -84,6 +86,7 @@ class Versions(Struct):
     arrivals: list[Version] = []  # Oldest first.
     engines: dict[str, dict[str, Engine]] = {}  # By place, then `version_key`.
     serving: dict[str, str] = {}  # By place.
+    rejected: set[str] = set()  # The digests that rollbacks left, whatever their settings.
     format: int = FORMAT
 
     def engine(self, place: str, key: str) -> Engine:
@@ -103,6 +106,34 @@ class Versions(Struct):
             key=lambda each: (place in each.served, len(each.keys.items() & keys.items())),
             default=None,
         )
+
+    def reject(self, place: str, key: str, kept: str | None) -> None:
+        """A rollback leaves `key` for a version whose digest is `kept`."""
+        if not (left := self.version_at(place, {place: key})):
+            return
+        if left.digest == kept:
+            self.engine(place, key).is_rejected = True
+        else:
+            self.rejected.add(left.digest)
+        self.arrivals[-1].is_allowed = False
+
+    def is_rejected(self, place: str, digest: str, key: str) -> bool:
+        engine = self.find(place, key)
+        return digest in self.rejected or bool(engine and engine.is_rejected)
+
+    def bars(self, place: str, digest: str, key: str) -> bool:
+        """Whether publishing it would bring back what a rollback rejected."""
+        if not self.is_rejected(place, digest, key) or self.serving.get(place) == key:
+            return False
+        latest = self.arrivals[-1]
+        if latest.is_allowed and (latest.digest, latest.keys.get(place, key)) == (digest, key):
+            return False
+        if (engine := self.find(place, key)) and engine.is_rejected:
+            return True
+        # Weights that are in service may get other settings, and other slots.
+        places = [place] if place in self.serving else self.serving
+        in_service = (self.version_at(each, self.serving) for each in places)
+        return not any(each and each.digest == digest for each in in_service)
 
     def sources(self) -> Iterator[Source]:
         """Those that a rollback could take."""
