@@ -109,3 +109,12 @@ def test_the_operators_limit_applies_to_a_sidecars_samples(site, samples):
     site.drop("a.toml", f'{SAMPLES}precision = "bf16"')
     site.drop("a.onnx", scale_model(1.3))
     assert "0.99999999" in site.trtd("run", "--once", expect=1).stderr
+
+
+def test_a_limit_of_drift_with_no_samples_holds_new_weights_but_not_the_first(site):
+    site.configure("[build]\nverify.max_drift = 0.2")
+    site.drop("a.onnx", scale_model(1))
+    site.once()
+    site.drop("a.onnx", scale_model(2))
+    assert "needs verify.data" in " ".join(site.trtd("run", "--once", expect=1).stderr.split())
+    assert serves(site, "a", scale_model(1))

@@ -245,7 +245,7 @@ def _spec(
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
     if build.verify and build.verify.max_drift is not None and not build.verify.data:
-        notes.append("verify.max_drift has no effect without verify.data")
+        notes.append("verify.max_drift holds every new version until verify.data is set")
     elif build.verify and not (gate or partition):
         notes.append(
             "verify has no effect: nothing is converted, and the engine cannot run here. "
