@@ -1,6 +1,7 @@
 """A new version that changes a model's inputs or outputs."""
 
 import json
+import shutil
 
 import msgspec
 import numpy as np
@@ -208,3 +209,38 @@ def test_renaming_the_profile_of_a_held_model_keeps_the_hold_and_the_old_slot(si
     site.trtd("accept", "a")
     assert serves(site, "a@main", renamed())
     site.eventually(lambda: not site.link("a").exists())
+
+
+def test_a_held_model_keeps_its_slot_when_it_is_left_to_requests(site):
+    site.configure(retire_after="0s")
+    site.drop("a.toml", "[profiles.p]\nbatch = 1")
+    site.drop("a.onnx", scale_model(1))
+    site.start().wait()
+    site.drop("a.onnx", renamed())
+    site.until("a@p", held=True)
+
+    site.drop("a.toml", "[build]\non_demand = true\nauto_shapes = false\n[profiles.default]")
+    site.wait(expect=1)
+    assert site.row("a@p")["held"]
+    site.drop("a.onnx", scale_model(3))  # It has the old interface, but nothing has tried it.
+    site.until("a@p", reason=lambda why: "stays until another" in (why or ""))
+    site.trtd("gc")
+    assert serves(site, "a@p", scale_model(1))
+    site.drop("a.onnx", scale_model(1))
+    site.eventually(lambda: not site.link("a@p").exists())
+
+
+def test_a_renamed_input_is_held_when_the_served_engine_and_its_source_are_lost(site):
+    site.drop("a.onnx", scale_model())
+    site.once()
+    entry = site.entry("a")
+    for source in site.engines.glob(".store/sources/*.model"):
+        shutil.rmtree(source)
+    site.drop("a.onnx", renamed())
+
+    site.engine("a").write_bytes(b"cut short")
+    assert RENAMED in site.trtd("run", "--once", expect=1).stderr
+    shutil.rmtree(entry)  # Only the record of its versions is left.
+    assert RENAMED in site.trtd("run", "--once", expect=1).stderr
+    site.trtd("accept", "a")
+    assert serves(site, "a", renamed())

@@ -130,8 +130,8 @@ class _Check:
         return trials.findings(review)
 
     def _served(self, target: str, ids: dict[str, str]) -> Baseline:
-        layout, opened = self.builds.layout, self.builds.entries.open
-        entries = {name: one for name, id in ids.items() if isinstance(one := opened(id), Entry)}
+        layout, described = self.builds.layout, self.builds.entries.described
+        entries = {name: one for name, id in ids.items() if (one := described(id))}
         verdicts = {
             row.detail.entry: Verdict(accuracy=row.accuracy)
             for row in read_report(layout).engines

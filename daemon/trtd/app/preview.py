@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from trtd.base.concurrency import Wakeup
 from trtd.builds.environment import BuildEnvironment
 from trtd.config.schema import Config
@@ -40,8 +42,8 @@ class Step(NamedTuple):
 
 async def preview(config: Config) -> list[Step]:
     """Each slot's next step. One that is pinned, held or failed may have a second before it."""
-    with tempfile.TemporaryDirectory(prefix="trtd-") as name:
-        folder, real = Path(name), Layout.of(config)
+    with tempfile.TemporaryDirectory(prefix="trtd-") as scratch:
+        folder, real = Path(scratch), Layout.of(config)
         _copy_history(real.history, folder / "history")
         builds = BuildEnvironment(config, Layout(config.engines_dir, folder))
         builds.analyser.is_read_only = True
@@ -72,9 +74,11 @@ async def preview(config: Config) -> list[Step]:
     )  # fmt: skip
     absences = Absences(lambda: config, builds.records, catalogue)
     steps: list[Step] = []
-    for plan in plans:
+    for name, plan in zip(names, plans, strict=True):
         for slot, desired in plan.items():
             table.state(slot).desired = desired
+        for state, entry, key in served.inherit(name):
+            state.record = structs.replace(state.record, pin=entry, pinned_key=key)
         actions, stale = {}, {}
         for state in map(table.state, plan):
             assessment = observer.look(state, settles_at=0.0, is_building=False)

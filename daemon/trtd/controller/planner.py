@@ -58,9 +58,13 @@ class Planner:
             desired = dict.fromkeys(self.known_slots(name, occupied), state)
         profiles = reading.layers.profiles if reading and reading.layers else {}
         return desired | {
-            slot: self._held(slot, reading, pending)
+            slot: self._held(slot, reading, pending, desired)
             or holds.unless_replaced(
-                self.table.state(slot), _removal(slot, desired, profiles), desired, self.table
+                self.table.state(slot),
+                _removal(slot, desired, profiles),
+                desired,
+                self.table,
+                reading,
             )
             for slot in occupied
             if slot not in desired
@@ -72,7 +76,11 @@ class Planner:
         return slots or [Slot(target, name, "") for target in self.prober.targets]
 
     def _held(
-        self, slot: Slot, reading: ReadResult | None, pending: Unread | None
+        self,
+        slot: Slot,
+        reading: ReadResult | None,
+        pending: Unread | None,
+        desired: Mapping[Slot, DesiredState],
     ) -> Held | Unread | None:
         """Keeps a profile that a new version does not fit, until that is accepted."""
         if not reading or not reading.layers or not isinstance(reading.outcome, SourceModel):
@@ -80,10 +88,9 @@ class Planner:
         build = reading.layers.builds.get(slot.target)
         if not build or not build.on_demand or not build.holds_interface:
             return None
-        if slot.whole.profile not in (
-            *self.learned.of(slot.target, slot.model),
-            *reading.layers.profiles,
-        ):
+        profiles = (*self.learned.of(slot.target, slot.model), *reading.layers.profiles)
+        has_no_heir = all(not other.profile for other in desired if other.target == slot.target)
+        if slot.whole.profile not in profiles and (slot.is_learned or not has_no_heir):
             return None
         held = holds.hold_on_misfit(self.table.state(slot), reading.outcome, self.table)
         return held and (pending or held)

@@ -123,6 +123,9 @@ class Reconciler:
         self._audiences.follow(name)
         own = self._set_desired(self.table.of_model(name), self.shape_jobs.plan(name))
         self.ledger.note_served(name, reading)
+        for state, entry, key in self.served.inherit(name):
+            self.table.try_to_record(state, pin=entry, pinned_key=key)
+            self.recorder.history.note_pin(state.slot, entry)
         wake_at = self._pass(name, own, reading, settles_at)
         # Whether a slot needs its served version kept up depends on its own step.
         own = [state for state in own if not state.publishing]

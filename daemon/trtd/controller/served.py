@@ -12,8 +12,19 @@ from trtd.builds.rebuilds import kept_model, spec_again
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
 from trtd.config.layers import layer
 from trtd.config.schema import CurrentConfig, Sidecar
-from trtd.controller import pieces, staleness
-from trtd.controller.decide import Action, Fail, KeptBack, NoOp, Publish, Step, Trial, Wait, decide
+from trtd.controller import inheritance, pieces, staleness
+from trtd.controller.decide import (
+    Action,
+    Fail,
+    Hold,
+    KeptBack,
+    NoOp,
+    Publish,
+    Step,
+    Trial,
+    Wait,
+    decide,
+)
 from trtd.controller.desired import DesiredState, Idle, Outgoing, Removed
 from trtd.controller.ledger import Ledger, graph_of
 from trtd.controller.observer import Assessment, Observer
@@ -41,6 +52,10 @@ class ServedVersions:
     prober: HostProber
     observer: Observer
     queue: Queue
+
+    def inherit(self, name: str) -> list[inheritance.Pin]:
+        states = self.table.of_model(name).values()
+        return list(inheritance.inherit(states, self.config().targets, self.ledger, self.sources))
 
     def is_needed(self, state: SlotState) -> bool:
         """Goes by the slot's own last step."""
@@ -126,7 +141,8 @@ class ServedVersions:
             served = state.served.action if state.served else None
             # Without the served engine, there is nothing to compare a new version with.
             is_early = state.publishing or (not state.entry and isinstance(served, Step))
-            return AWAITS_SERVED if is_early and isinstance(action, Publish | Trial) else action
+            is_judged = isinstance(action, Publish | Trial | Hold)
+            return AWAITS_SERVED if is_early and is_judged else action
         spec = state.spec
         if spec and version_key(spec.recipe) == self.ledger.owed_key(state):
             return NoOp()

@@ -17,7 +17,7 @@ from trtd.launcher.errors import TryLater
 from trtd.launcher.hook import HookFailed, as_variables, engine_facts, run_hook
 from trtd.models.results import SourceModel
 from trtd.recipes.recipe import Recipe
-from trtd.store.entries import Verdict
+from trtd.store.entries import Entry, Verdict
 from trtd.store.records import Drift
 from trtd.store.sources import Sources
 
@@ -97,7 +97,9 @@ class Trials:
         return _named("hook", call)
 
     async def _call_hook(self, job: Job, review: Review) -> Verdict:
-        hooks, entry, serving = self.config().hooks, review.entry, review.serving
+        hooks, entry = self.config().hooks, review.entry
+        found = review.serving and self._runner.entries.open(review.serving.id)
+        serving = found if isinstance(found, Entry) else None
         facts = engine_facts(entry.main, entry.folder, entry.manifest.key, is_rollback=False) | {
             "serving_path": serving.main if serving else "",
             "serving_entry": serving.folder if serving else "",
