@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from trtd.store.versions import Version
 
@@ -24,6 +24,15 @@ def families(models: Collection[str]) -> list[list[str]]:
         roles = {role for *place, role in parts.values() if place == [folder, prefix]}
         groups.setdefault((folder, prefix if len(roles) > 1 else ""), []).append(model)
     return list(groups.values())
+
+
+def other_parts(name: str, models: Callable[[], Collection[str]]) -> list[str]:
+    """Of its family. Most models have none, and cost no look at the others."""
+    folder, _, file = name.rpartition("/")
+    if not _PART.match(file):
+        return []
+    near = {name, *(model for model in models() if model.rpartition("/")[0] == folder)}
+    return sorted(next({*family} for family in families(near) if name in family) - {name})
 
 
 def states_of(arrivals: Mapping[str, Sequence[Version]]) -> list[dict[str, Version]]:

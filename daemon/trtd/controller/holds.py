@@ -49,7 +49,7 @@ class Holds:
         if not served and (source := self._recorded([state, *others])):
             causes, changes = _beside_record(source, spec)
             held = Held(review.version, (*found.causes, *causes), changes)
-        return Standing(self._unless_accepted(held, state), found.drift)
+        return Standing(self.unless_accepted(held, state), found.drift)
 
     def together(self, actions: Mapping[SlotState, Action]) -> dict[SlotState, Action]:
         """A model's profiles take a new version together, or its clients would get two answers."""
@@ -73,7 +73,7 @@ class Holds:
             if other in peers and not other.record.pin
         ]
         for other, theirs in others:
-            if isinstance(theirs, Hold) and (held := self._unless_accepted(theirs.held, state)):
+            if isinstance(theirs, Hold) and (held := self.unless_accepted(theirs.held, state)):
                 where = f'in the profile "{other.slot.profile}", '
                 if other.slot.target != state.slot.target:
                     where = f'on the target "{other.slot.target}", '
@@ -97,7 +97,7 @@ class Holds:
         engines = (self.ledger.engine(each.slot, self.ledger.owed_key(each)) for each in states)
         return next((each.source for each in engines if each and each.source), None)
 
-    def _unless_accepted(self, held: Held, state: SlotState) -> Held | None:
+    def unless_accepted(self, held: Held, state: SlotState) -> Held | None:
         """An acceptance covers only the kinds of cause that were shown. A new slot shares any."""
         states = [state] if state.entry else _on_target(state.slot, self.table)
         records = (each.record for each in states if each.record.accepted == held.version)

@@ -31,6 +31,7 @@ from trtd.controller.holds import Holds
 from trtd.controller.jobs import Jobs, Work
 from trtd.controller.ledger import Ledger
 from trtd.controller.observer import ASKED_FOR, Assessment, Observer
+from trtd.controller.parts import Parts
 from trtd.controller.planner import Planner
 from trtd.controller.publisher import Publisher
 from trtd.controller.recorder import EventRecorder
@@ -76,6 +77,7 @@ class Reconciler:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         layout, entries = self.publisher.layout, self.publisher.entries
         self._audiences = Audiences(layout, entries, self.table, self.catalogue, self.ledger)
+        self._parts = Parts(self.table, self.ledger, self.holds, self._is_in_scope)
 
     def work_on(self, slots: Collection[Slot] | None) -> None:
         """For `run --once`, which starts with an empty scope until it knows its slots."""
@@ -103,10 +105,14 @@ class Reconciler:
         had_work, yielded_at = bool(self.dirty.models), time.monotonic()
         while self.dirty.models:
             name = self.dirty.take()
+            before = self._actions_of(name)
             try:
                 self._reconcile(name)
             except Exception as error:
                 self._fail(name, error)
+            if self._actions_of(name) != before:
+                for other in self._parts.waiting_beside(name):
+                    self.dirty.mark(other)
             if time.monotonic() - yielded_at > SLICE:
                 await asyncio.sleep(0)
                 yielded_at = time.monotonic()
@@ -116,6 +122,9 @@ class Reconciler:
             self.shape_jobs.cancel_unclaimed()
         for listener in self.on_pass if had_work else ():
             listener()
+
+    def _actions_of(self, name: str) -> list[Action]:
+        return [state.action for state in self.table.of_model(name).values()]
 
     def _reconcile(self, name: str) -> None:
         tracked = self.catalogue.models.get(name)
@@ -230,7 +239,8 @@ class Reconciler:
             assessments[state], action = self._decide(state, settles_at, time.monotonic())
             is_unasked = isinstance(action, Step) and not self._is_in_scope(state.slot)
             actions[state] = NOT_ASKED_FOR if is_unasked else action
-        actions = self.holds.together(actions)
+        together = self.holds.together(actions)
+        actions = {state: self._parts.beside(state, each) for state, each in together.items()}
         wake_at = [self._step(s, assessments[s], actions[s], reading) for s in states]
         if reading and time.monotonic() >= settles_at:
             seen = {s: assessments[s].observed for s in states if not s.slot.is_piece}

@@ -27,7 +27,7 @@ _ONLY_WHEN_SET = {
 
 State = Literal["waiting", "queued", "building", "ready", "failed", "pinned"]
 Serving = Literal["current", "stale", "none"]
-HoldKind = Literal["interface", "range", "drift", "hook", "rejected"]
+HoldKind = Literal["interface", "range", "drift", "hook", "rejected", "part"]
 
 
 class Progress(Struct, frozen=True):
