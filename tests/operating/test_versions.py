@@ -87,11 +87,11 @@ def test_a_rejection_outlasts_unpin_and_other_settings(site):
 def test_a_rollback_follows_the_order_of_serving_across_a_renamed_profile(site):
     v1, v2, v3, v4 = map(labelled, (1, 2, 3, 4))
     publish(site.start(), v1, v2, v3)
-    site.trtd("rollback", "a", "--to", "v1")
+    site.drop("a.toml", "[profiles.renamed]\nbatch = [1, 1, 99]")
+    site.wait()
+    site.trtd("rollback", "a@renamed", "--to", "v1")
     site.drop("a.onnx", v4)
     site.trtd("unpin", "a")
-    site.wait()
-    site.drop("a.toml", "[profiles.renamed]\nbatch = [1, 1, 99]")
     site.wait()
 
     site.trtd("rollback", "a@renamed")

@@ -85,14 +85,14 @@ class Rollback:
             state.forced = None
             if left and left != key and leaves in versions.arrivals[later:]:
                 versions.reject(place, left, takes.digest)
-            for version in versions.arrivals[later:]:
-                found = self._place_in({state.slot.model: version}, state.slot)
-                if found and found[1] != key:
-                    version.undone.add(place_of(found[0]))
             takes.keys[place] = key
             if not versions.engine(place, key).graph:
                 versions.engines[place][key] = copy.copy(engine)
             versions.engine(place, key).is_rejected = False
+            for version in versions.arrivals[later:]:
+                found = self._place_in({state.slot.model: version}, state.slot)
+                if found and found[1] != key:
+                    version.undone.add(place_of(found[0]))
             if left != key and self._all_serve(state.slot.model, takes.digest):
                 versions.rejected.discard(takes.digest)
 
@@ -198,10 +198,9 @@ class Rollback:
             versions = self.ledger.by_model[state.slot.model]
             slot, key = self._place_in(delivery, state.slot) or (state.slot, None)
             if not key:  # It is refused, with a reason, unless an older one has the profile.
-                is_good = (
-                    version.served - version.undone and version.digest not in versions.rejected
-                )
-                is_another |= bool(is_good) and not slot.is_learned and not state.is_retiring
+                has_served = bool(version.served - version.undone)
+                is_good = has_served and version.digest not in versions.rejected
+                is_another |= is_good and not slot.is_learned and not state.is_retiring
             elif key != self.ledger.owed_key(state):
                 engine, place = self.ledger.engine(slot, key), place_of(slot)
                 has_served = place in version.served or place not in version.keys
