@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from onnx import helper
 
-from tests.harness.models import scale_model, split_weights
+from tests.harness.models import model_of, scale_model, split_weights, tensor
 from tests.operating.steps import publish, serves
 from tests.scenarios.test_interface_changes import RENAMED, renamed
 
@@ -107,7 +108,9 @@ def test_check_needs_no_configuration_and_names_what_is_wrong(site):
 def test_the_operators_limit_applies_to_a_sidecars_samples(site, samples):
     site.configure("[build]\nverify.min_cosine = 0.99999999\nprecision_search = false")
     site.drop("a.toml", f'{SAMPLES}precision = "bf16"')
-    site.drop("a.onnx", scale_model(1.3))
+    weights = {"w": np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)}
+    node, shape = helper.make_node("MatMul", ["x", "w"], ["y"]), ["batch", 64]
+    site.drop("a.onnx", model_of([node], [tensor("x", shape)], [tensor("y", shape)], weights))
     assert "0.99999999" in site.trtd("run", "--once", expect=1).stderr
 
 
@@ -118,3 +121,5 @@ def test_a_limit_of_drift_with_no_samples_holds_new_weights_but_not_the_first(si
     site.drop("a.onnx", scale_model(2))
     assert "needs verify.data" in " ".join(site.trtd("run", "--once", expect=1).stderr.split())
     assert serves(site, "a", scale_model(1))
+    site.configure("[build]\nverify.max_drift = 1")
+    site.once()

@@ -18,7 +18,7 @@ class Admission:
 
     @property
     def has_drift_limit(self) -> bool:
-        return self.verify.max_drift is not None
+        return self.verify.limits_drift
 
 
 def admission_for(

@@ -244,7 +244,7 @@ def _spec(
         gate, gate_data = gate_for(recipe, model, build, target.gpu_name if runs_here else None)
     if build.plugins and not plugins:
         notes.append(f"plugins has no effect on {backend.name}")
-    if build.verify and build.verify.max_drift is not None and not build.verify.data:
+    if build.verify and build.verify.limits_drift and not build.verify.data:
         notes.append("verify.max_drift holds every new version until verify.data is set")
     elif build.verify and not (gate or partition):
         notes.append(

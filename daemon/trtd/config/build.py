@@ -46,6 +46,11 @@ class Verify(Struct, frozen=True):
     max_samples: Annotated[int, Meta(ge=1)] | None = None
     max_drift: Annotated[float, Meta(ge=0, le=1)] | None = None
 
+    @property
+    def limits_drift(self) -> bool:
+        """No drift is over 1, so that is how an override lifts the host's limit."""
+        return self.max_drift is not None and self.max_drift < 1
+
 
 class BuildConfig(Struct, frozen=True):
     precision: Precision | None = None

@@ -55,10 +55,8 @@ class Trials:
         if name := _drift_name(review):
             if not (measured := self._verdicts.verdict(review.entry.id, name)):
                 return Findings(due=name)
-            found, limit = (
-                Drift(measured.drift, *measured.notes),
-                review.spec.admission.verify.max_drift,
-            )
+            found, verify = Drift(measured.drift, *measured.notes), review.spec.admission.verify
+            limit = verify.max_drift if verify.limits_drift else None
             if limit is not None and (found.value is None or found.value > limit):
                 causes.append(
                     Cause("drift", f"verify.max_drift is {limit:g}, and its drift {found}")
