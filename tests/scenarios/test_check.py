@@ -109,8 +109,9 @@ def test_the_operators_limit_applies_to_a_sidecars_samples(site, samples):
     site.configure("[build]\nverify.min_cosine = 0.99999999\nprecision_search = false")
     site.drop("a.toml", f'{SAMPLES}precision = "bf16"')
     weights = {"w": np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)}
-    node, shape = helper.make_node("MatMul", ["x", "w"], ["y"]), ["batch", 64]
-    site.drop("a.onnx", model_of([node], [tensor("x", shape)], [tensor("y", shape)], weights))
+    nodes = [helper.make_node("MatMul", [a, "w"], [b]) for a, b in ("xa", "ab", "by")]
+    shape = ["batch", 64]
+    site.drop("a.onnx", model_of(nodes, [tensor("x", shape)], [tensor("y", shape)], weights))
     assert "0.99999999" in site.trtd("run", "--once", expect=1).stderr
 
 
