@@ -104,7 +104,7 @@ def test_piece_engines_count_as_published_until_their_model_goes(site, nonzero):
 
 
 def test_a_piece_that_fails_stays_on_onnx_runtime_and_cpu_nodes_are_cut_out(site, client, nonzero):
-    strict = """precision = "fp16"
+    strict = """precision = "int4"
         precision_search = false
         verify = { min_cosine = 0.9999999999 }
         keep_fp32 = ["embed", "split", "pool"]

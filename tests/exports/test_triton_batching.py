@@ -1,6 +1,7 @@
 """Triton batches a model only if it can cut the outputs apart again."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_the_builder_settles_it_and_the_manifest_records_it(site, repository):
         site.drop(f"{name}.onnx", graph)
     site.once()
     assert {name: repository.config(name).max_batch_size for name in GRAPHS} == {
-        name: 8 * is_proved for name, (_, is_proved) in GRAPHS.items()
+        name: 1024 * is_proved for name, (_, is_proved) in GRAPHS.items()
     }
     assert all(site.manifest(name)["batchable"] is proved for name, (_, proved) in GRAPHS.items())
     config = repository.config("rows")
@@ -109,7 +110,7 @@ def test_requests_are_not_joined_if_one_would_change_anothers_answer(site, repos
     for name, graph in models.items():
         site.drop(f"{name}.onnx", graph)
     site.once()
-    assert [repository.config(name).max_batch_size for name in models] == [0, 8, 8]
+    assert [repository.config(name).max_batch_size for name in models] == [0, 8, 16384]
     (note,) = site.stored_report()["notes"]
     assert "centred" in note
     assert "would change another's answer" in note
@@ -125,17 +126,18 @@ def test_stored_engines_are_examined_and_not_rebuilt(site, repository):
         manifest.pop("batchable", None)
         path.unlink()
         path.write_text(json.dumps(manifest))
+    shutil.rmtree(site.engines / ".store/sources")
     site.drop("changed.onnx", b"no longer a model")
     site.configure(repository.table())
 
     assert site.once(expect=1) == 0
-    assert [repository.config(name).max_batch_size for name in graphs] == [0, 8, 0]
+    assert [repository.config(name).max_batch_size for name in graphs] == [0, 1024, 0]
     assert "model has since changed" in " ".join(site.stored_report()["notes"])
 
     site.drop("flattened.onnx", b"the proof is stored")
     site.drop("changed.onnx", scale_model())
     assert site.once(expect=1) == 0
-    assert [repository.config(name).max_batch_size for name in graphs] == [0, 8, 8]
+    assert [repository.config(name).max_batch_size for name in graphs] == [0, 1024, 8]
 
 
 def test_gpus_are_named_and_a_running_triton_is_told(site, repository, triton, tmp_path):

@@ -234,9 +234,10 @@ def test_a_builder_proves_a_repair_on_the_hosts_verify_if_samples_may_travel(fle
 def test_a_host_that_kept_its_verify_to_itself_builds_what_the_pool_could_not_prove(fleet):
     builder, host = fleet.builder(), fleet.host("[build]\nverify.min_cosine = 0.5")
     loses_digits = graph(
-        """(float[4,8] x) => (float[4,8] y) { d = Cast<to=11>(x)  a = Add(d, large)
-        s = Sub(a, large)  f = Cast<to=1>(s)  y = com.microsoft.QuickGelu(f) }""",
-        large=np.float64(1e7),
+        """(float[4,8] x) => (float[4,8] y) { d = Cast<to=11>(x)  m = Mul(d, small)  a = Add(m, one)
+        s = Sub(a, one)  u = Div(s, small)  f = Cast<to=1>(u)  y = com.microsoft.QuickGelu(f) }""",
+        small=np.float64(1e-7),
+        one=np.float64(1),
     )
     host.drop("a.onnx", loses_digits.model.SerializeToString())
 

@@ -2,6 +2,7 @@
 
 from tests.harness.models import sequence_model
 from tests.limits.graphs import parsed
+from tests.precision.graphs import dense_model
 from tests.shapes.graphs import encoder
 
 TOO_LONG = "[profiles.default]\nbatch = [1, 1, 2]\ndims.sequence = [1, 128, 1024]"
@@ -41,10 +42,9 @@ def test_a_crashed_repair_is_retried(site, crash):
 
 def test_a_crashed_search_is_not_stored_as_the_gates_verdict(site, crash):
     left = crash("search_graph")
-    site.drop("a.toml", '[build]\nprecision = "fp16"')
-    body = "big = Add(x, offset) y = Sub(big, offset)"
     site.drop(
-        "a.onnx", parsed(f"g (float[64] x) => (float[64] y) <float offset = {{2000}}> {{ {body} }}")
+        "a.toml", '[build]\nprecision = "int8"\nweights_only = true\nverify.min_agreement = 1'
     )
+    site.drop("a.onnx", dense_model())
     site.once(expect=1)
     assert ("would have to stay in fp32" in site.row("a")["error"], left()) == (True, 0)

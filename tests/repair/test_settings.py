@@ -108,9 +108,9 @@ def test_an_input_may_be_fixed_in_a_repaired_graph(outcomes):
     assert_close(run(outcomes["fixed"].graph, {"x": FUSED.feed["x"]}), expected)
 
 
-@pytest.mark.parametrize(("name", "most"), [("baked", 8), ("freed", 4)])
+@pytest.mark.parametrize(("name", "most"), [("baked", 1024), ("freed", 4)])
 def test_a_freed_batch_gives_each_sample_its_own_outputs(outcomes, name, most):
-    outcome, x = outcomes[name], rand(most, 2, 4)
+    outcome, x = outcomes[name], rand(min(most, 8), 2, 4)
     assert outcome.manifest.inputs[0].range.max == (most, 2, 4)
     rows = [run(BAKED.model, {"x": sample[None]})["y"] for sample in x]
     assert_close(run(outcome.graph, {"x": x}), {"y": np.concatenate(rows)})

@@ -83,5 +83,5 @@ def test_the_chosen_range_follows_the_folder(site):
     folder(site, a=ONE).start()
     site.until("a", state="ready")
     site.drop("s/b.npz", TWO)
-    site.eventually(lambda: site.manifest("a")["inputs"][0]["range"]["max"][1] == 700)
+    site.eventually(lambda: site.manifest("a")["inputs"][0]["range"]["opt"][1] == 700)
     assert site.manifest("a")["inputs"][0]["range"]["min"][1] <= 3

@@ -62,6 +62,7 @@ def test_a_sample_of_a_gibibyte_gives_its_shape_to_a_build_in_little_memory(site
     header = {"descr": "<f4", "fortran_order": False, "shape": (1, 3, 9460, 9460)}
     with zipfile.ZipFile(site.models / "s.npz", "w") as archive, archive.open("x.npy", "w") as file:
         np.lib.format.write_array_header_1_0(file, header)  # Its values are never needed.
+    site.drop("a.toml", '[build]\ncalibration.data = "s.npz"')  # `verify.data` would be run.
     site.trtd("run", "--once", prefix=["prlimit", f"--data={2 << 30}"])
     assert site.manifest("a")["inputs"][0]["range"]["max"] == [1, 3, 9460, 9460]
 

@@ -38,7 +38,7 @@ def test_axes_of_one_name_must_agree_and_stand_in_for_each_other():
 
     assert learn(pair, {"a": (3,)}, {}, {}, UNTRACED).shapes["b"] == Range((3,), (4,), (4,))
     with pytest.raises(ModelError, match=r'input "a" is 3, so .* input "b" cannot be 4'):
-        check(pair, {"a": (3,), "b": (4,)})
+        check(pair, {"a": (3,), "b": (4,)}, {})
     with pytest.raises(ModelError, match='shape of its input "cache" too'):
         learn(DECODER, {"ids": (1, 3)}, {}, {}, UNTRACED)
 

@@ -192,7 +192,9 @@ def _cannot_start(report: Report, pending: Sequence[Row]) -> bool:
 @target_option
 @config_option
 def unpin(selectors: tuple[str, ...], target: str | None, config_file: str | None) -> None:
-    """Let pinned slots follow their models again, even to the version that a rollback left.
+    """Let pinned slots follow their models again.
+
+    That may be to the version that a rollback left.
 
     \b
     Example:

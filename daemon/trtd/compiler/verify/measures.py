@@ -282,7 +282,8 @@ def _of_embeddings(
     """Vectors of one model are compared with those of another, so each must stay in place too."""
     values = _of_values(pairs, least_variation)
     # A vector that moves at random keeps the cosine of 1 - loss / 2 with where it was.
-    values.losses, values.worst = ([x / 2 for x in each] for each in (values.losses, values.worst))
+    values.losses = [values.total / values.count / 2] * values.count  # No one channel is read.
+    values.worst = [each / 2 for each in values.worst]
     if not purpose.has_neighbours:
         return [values]
     pooled = [[x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for x in pair] for pair in pairs]
