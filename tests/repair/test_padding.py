@@ -8,9 +8,11 @@ import pytest
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, ints, rand, rewritten, run
 from trtd.compiler.graph.labels import is_named
+from trtd.compiler.repair.diagnosis import fixable_inputs
 from trtd.compiler.repair.task import rewrite
 from trtd.compiler.steps import Rewrite
 from trtd.compiler.verify.proof import CannotProve, prove
+from trtd.compiler.verify.purposes import purposes_of
 
 SMALL = {
     **{f"i{n}": i64(n) for n in (0, 1, 2, 5, 6)},
@@ -138,6 +140,24 @@ def test_a_graph_that_padding_would_change_is_left_whole(name):
     assert "padding" not in rewriter.applied
     feed = list(feeds(LEFT[name]))[-1]
     assert_close(run(ir.to_proto(rewriter.model), feed), run(LEFT[name].model, feed))
+
+
+def test_the_gate_takes_the_padded_rows_for_a_list_of_detections():
+    wide = "six = Concat<axis=1>(padded,padded)  y = Unsqueeze(six,i0)"
+    case = detector(
+        FILTER, SEARCH, BEST, PAD.replace("y =", "padded ="), wide, result="float[1,6,8]"
+    )
+    purpose = purposes_of(rewritten(case, ["NonZero"]).model.graph)["y"]
+    assert (purpose.may_be_boxes, purpose.is_ranked) == (True, True)
+
+
+def test_a_constant_is_no_cure_while_a_count_depends_on_the_data():
+    text = """(float[N] x, float k) => (float[M] r, int64[1,C] z) {
+        r = Range(zero,k,one)  z = NonZero(x) }"""
+    model = ir.from_proto(graph(text, zero=f32(0), one=f32(1)).model)
+    assert fixable_inputs(model.graph) == []
+    model.graph[-1].op_type = "Shape"
+    assert fixable_inputs(model.graph) == ["k"]
 
 
 def test_a_search_that_the_backend_takes_is_kept():

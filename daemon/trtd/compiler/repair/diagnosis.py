@@ -56,6 +56,8 @@ def node_faults(
 
 def fixable_inputs(graph: ir.Graph) -> list[str]:
     """The inputs to make constants, if they are all that any shape depends on."""
+    if any(node.op_type in COUNTING for node in graph.all_nodes()):
+        return []
     sources = {each for node in graph.all_nodes() for each in _sizing_data(node)}
     are_small = all(
         each.shape is not None
