@@ -143,11 +143,7 @@ def test_a_graph_that_padding_would_change_is_left_whole(name):
 
 
 def test_the_gate_takes_the_padded_rows_for_a_list_of_detections():
-    wide = "six = Concat<axis=1>(padded,padded)  y = Unsqueeze(six,i0)"
-    case = detector(
-        FILTER, SEARCH, BEST, PAD.replace("y =", "padded ="), wide, result="float[1,6,8]"
-    )
-    purpose = purposes_of(rewritten(case, ["NonZero"]).model.graph)["y"]
+    purpose = purposes_of(rewritten(PADDED["pad"], ["NonZero"]).model.graph)["y"]
     assert (purpose.may_be_boxes, purpose.is_ranked) == (True, True)
 
 

@@ -33,7 +33,7 @@ _ARITHMETIC |= {"Div": np.floor_divide, "Mod": np.mod}
 _NORMS = ("BatchNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization")
 _LEAST_VOCABULARY = 1000
 _LEAST_EMBEDDING = 32
-_ROW_WIDTHS = range(6, 64)
+_ROW_WIDTHS = range(4, 64)
 _LARGEST_TABLE = 1 << 16
 
 
@@ -50,8 +50,9 @@ def purposes_of(graph: ir.Graph, classes: Collection[int] = ()) -> dict[str, Pur
     ranked, counted, random, suppressed = map(
         after, (RANKING, COUNTING, RANDOM, ["NonMaxSuppression"])
     )
-    # A repair suppresses boxes by an ArgMax in a Loop, and leaves a row for each that it chose.
-    ranked |= set(filter(_is_rows, after(["Loop"]) & after(["ArgMax"])))
+    # A repair suppresses boxes in a Loop, and scatters those that are left into the first rows.
+    suppressed |= set(filter(_is_rows, after(["Loop"]) & after(["ScatterND"])))
+    ranked |= suppressed
     return {
         name_of(output): structs.replace(
             reader.purpose(output, output in ranked),
@@ -183,9 +184,9 @@ def _may_be_boxes(output: ir.Value, is_ranked: bool, is_suppressed: bool) -> boo
 
 
 def _is_rows(output: ir.Value) -> bool:
-    """Whether it could hold a box, a score and a label in each row."""
+    """Whether it could hold a box in each row."""
     is_real = element_type(output) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-    return is_real and len(output.shape or ()) == 3 and (_width(output) or 0) in _ROW_WIDTHS
+    return is_real and len(output.shape or ()) in (2, 3) and (_width(output) or 0) in _ROW_WIDTHS
 
 
 def _rounds(node: ir.Node) -> bool:
