@@ -12,7 +12,8 @@ from trtd.runtime.arrays import Array
 _CONFIDENT = 0.3
 # A list that is cut at a threshold may gain or lose a box that only just passes it.
 _HIGHEST_CUT, _NEAR_THE_CUT = 0.55, 0.05
-_LOST_OVERLAP, _LOST_SCORE = 0.4, 0.35  # A box that is off by this much is lost.
+# A box that is off by this much is lost. Unseen photographs lose twice what calibration images do.
+_LOST_OVERLAP, _LOST_SCORE = 0.2, 0.35
 _MOST_BOXES = 1000
 _FEWEST_TELLING = 20
 _LEAST_SIDE = 8  # Coordinates in pixels reach this, and scores beside them do not.
