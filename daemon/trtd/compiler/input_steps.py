@@ -3,25 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
-from trtd.base.modes import Intervals
+from trtd.compiler.shapes.findings import Found
 from trtd.compiler.steps import Step
-from trtd.runtime.protocol import ChosenAxis, Range, ShapesRequest
-
-
-class Mode(Struct, frozen=True):
-    fixed: dict[str, Any]
-    takes: dict[str, Intervals]
-
-
-class Found(Struct, frozen=True):
-    """Its fields are those of the stored answer."""
-
-    modes: list[Mode] = []
-    values: dict[str, Range] = {}
-    axes: list[ChosenAxis] = []  # With `values`, the ranges that suit them.
-    notes: list[str] = []
+from trtd.runtime.protocol import ShapesRequest
 
 
 class FindModes(Step[Found], frozen=True):

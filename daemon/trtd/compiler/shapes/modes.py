@@ -13,7 +13,7 @@ from trtd.compiler.graph.compared import Test, compared_constants, tests_of
 from trtd.compiler.graph.inference import Value, declared
 from trtd.compiler.graph.structure import bodies, element_type, name_of, operands, scopes
 from trtd.compiler.graph.tracer import Tracer
-from trtd.compiler.input_steps import Mode
+from trtd.compiler.shapes.findings import Mode
 
 MOST_MODES = 16
 

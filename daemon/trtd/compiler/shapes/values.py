@@ -13,10 +13,10 @@ from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.size_inputs import count_of, sizing_candidates
 from trtd.compiler.graph.structure import name_of, walk
 from trtd.compiler.graph.tracer import Trace, load_for_tracing
-from trtd.compiler.input_steps import Found
 from trtd.compiler.samples.seeds import Shapes
 from trtd.compiler.shapes.analysis import choose_shapes
 from trtd.compiler.shapes.chooser import MOST_MEMORY
+from trtd.compiler.shapes.findings import Found
 from trtd.compiler.shapes.prover import Prover
 from trtd.runtime.protocol import ChosenAxis, Range, ShapesRequest, ShapesResult
 
