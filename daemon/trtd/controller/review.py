@@ -69,6 +69,11 @@ class Review:
         """Or a new graph. Either may change the answers that clients get now."""
         return bool(self.serving and not self.serving.manifest.recipe.has_model_of(self._recipe))
 
+    @property
+    def replaced(self) -> Entry | None:
+        """Not another profile of the same weights, which may have been published a moment ago."""
+        return self.serving if self.slot.profile in self.served or self.has_new_weights else None
+
     @cached_property
     def interface_changes(self) -> tuple[str, ...]:
         if not self.serving:

@@ -90,13 +90,13 @@ class Trials:
         hooks = self.config().hooks
         if not hooks.before_publish or not review.is_new:
             return None
-        serving = review.serving.id if review.serving else None
+        serving = review.replaced.id if review.replaced else None
         call = (hooks.before_publish, hooks.directory, hooks.timeout, str(review.slot), serving)
         return _named("hook", call)
 
     async def _call_hook(self, job: Job, review: Review) -> Verdict:
         hooks, entry = self.config().hooks, review.entry
-        found = review.serving and self._runner.entries.open(review.serving.id)
+        found = review.replaced and self._runner.entries.open(review.replaced.id)
         serving = found if isinstance(found, Entry) else None
         facts = engine_facts(entry.main, entry.folder, entry.manifest.key, is_rollback=False) | {
             "serving_path": serving.main if serving else "",
