@@ -153,6 +153,14 @@ def test_a_box_that_stays_in_place_must_keep_its_score():
     assert "has agreement" in compare([Answers(expected, weaker)], Limits(0, 0.9), purposes).fault
 
 
+def test_an_anchor_may_not_fade_behind_a_neighbour_with_the_same_box():
+    expected = np.tile(np.float32([100, 100, 20, 20, 0.4]), (1, 30, 1)).swapaxes(1, 2)
+    actual = expected.copy()
+    actual[0, 4, :6] = 0.2
+    found = compare([Answers({"y": expected}, {"y": actual})], Limits(0, 0.9), {"y": BOXES})
+    assert "24 of 30 confident scores kept" in found.fault
+
+
 def test_a_list_of_detections_may_change_its_order_but_not_its_labels_or_length():
     expected = listed(*detections(10))
     purposes = {"y": Purpose(may_be_boxes=True, is_ranked=True, is_counted=True)}

@@ -14,6 +14,7 @@ _CONFIDENT = 0.3
 _HIGHEST_CUT, _NEAR_THE_CUT = 0.55, 0.05
 # A box that is off by this much is lost. Unseen photographs lose twice what calibration images do.
 _LOST_OVERLAP, _LOST_SCORE = 0.2, 0.35
+_FADED, _USUAL_CUT = 0.7, 0.25  # A score that falls to this share, and under this, loses its box.
 _MOST_BOXES = 1000
 _FEWEST_TELLING = 20
 _LEAST_SIDE = 8  # Coordinates in pixels reach this, and scores beside them do not.
@@ -198,6 +199,22 @@ def of_every_box(detector: Detector, pairs: Iterable[Pair]) -> Measure:
         measure.record(np.minimum((1 - medians) / _LOST_OVERLAP, 1) ** 2)
         measure.count += len(medians)
         measure.total += float(medians.sum())
+    return measure
+
+
+def of_faded(detector: Detector, pairs: Iterable[Pair]) -> Measure:
+    """Of an output with a row for each anchor. A neighbour's box would hide that scores fall."""
+    measure = Measure("{same} of {count} confident scores kept")
+    columns = np.s_[..., 4 : 4 + detector.score_columns]
+    for pair in pairs:
+        own, other = (_rows(each, detector.is_transposed)[columns].max(axis=-1) for each in pair)
+        faded = (other < np.minimum(own * _FADED, _USUAL_CUT))[own >= _CONFIDENT]
+        measure.record(np.zeros(1))
+        measure.count += faded.size
+        measure.same += int(np.count_nonzero(~faded))
+    measure.changed = [1 - measure.same / measure.count if measure.count else 0] * len(
+        measure.worst
+    )
     return measure
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from trtd.base.accuracy import Limits
 from trtd.base.precisions import MASK_BELOW
 from trtd.compiler.verify import measures
-from trtd.compiler.verify.boxes import Detector, find_detector, of_boxes, of_every_box
+from trtd.compiler.verify.boxes import Detector, find_detector, of_boxes, of_every_box, of_faded
 from trtd.compiler.verify.cosine import Channel, Pair, cosine, worst_channel
 from trtd.compiler.verify.measures import Measure, Purpose
 from trtd.compiler.verify.measures import Outputs as Outputs
@@ -230,6 +230,7 @@ def _add_boxes(
         return detector.outputs
     own = pairs[output.name]
     if own and detector.score_columns:
+        output.add([of_faded(detector, own.values())], list(own))
         columns = detector.columns(own)
         output.add(
             measures.of_reals(list(columns.values()), Purpose(), LEAST_VARIATION), list(columns)
