@@ -19,7 +19,6 @@ from trtd.compiler.samples.seeds import Ranges, Role
 from trtd.compiler.verify.comparison import Answers, Comparison, Outputs, compare, size_of
 from trtd.compiler.verify.measures import Purpose
 from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference, enough_of, lengthened
-from trtd.compiler.verify.purposes import purposes_of
 from trtd.runtime.protocol import Range
 
 _FIRST_CASES = 8
@@ -101,7 +100,7 @@ class References:
 
     @cached_property
     def purposes(self) -> dict[str, Purpose]:
-        found = purposes_of(self._oracle.model.graph, self._criteria.classes)
+        found = self._oracle.purposes(self._criteria.classes)
         are_real = not self.are_generated
         return {name: structs.replace(x, has_neighbours=are_real) for name, x in found.items()}
 
