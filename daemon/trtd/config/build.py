@@ -36,15 +36,23 @@ def parse_tactic_source(value: object) -> str:
 
 class Calibration(Struct, frozen=True):
     data: Path | None = None
+    """Samples to calibrate on."""
     method: CalibrationMethod | None = None
+    """Where activations are clipped. Default: minmax."""
 
 
 class Verify(Struct, frozen=True):
     data: Path | None = None
+    """Samples for the accuracy gate, repairs and partitioning. Default: `calibration.data`, or else
+    generated inputs."""
     min_cosine: Annotated[float, Meta(ge=-1, le=1)] | None = None
+    """The least cosine similarity to the original. Default: by precision."""
     min_agreement: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """The least agreement with the original. Default: by precision."""
     max_samples: Annotated[int, Meta(ge=1)] | None = None
+    """How many samples the gate runs. Default: 10,000."""
     max_drift: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """A version is held if its drift is higher, or cannot be measured. 1 is no limit."""
 
     @property
     def limits_drift(self) -> bool:
@@ -54,36 +62,67 @@ class Verify(Struct, frozen=True):
 
 class BuildConfig(Struct, frozen=True):
     precision: Precision | None = None
+    """What to convert the graph to. Default: `"fp32"`."""
     weights_only: bool | None = None
+    """For int8 and fp8, leave the activations unquantised. Default: `false`."""
     fallback_precision: Literal["fp32", "fp16", "bf16"] | None = None
+    """The precision of what is not quantised. Default: fp32 for int8, and otherwise fp16."""
     io_precision: Literal["fp32", "fp16"] | None = None
+    """`"fp16"` converts the fp32 inputs and outputs. Default: `"fp32"`."""
     precision_search: bool | None = None
+    """If the gate fails, keep a few layers in a higher precision. Default: `true`."""
     precision_search_timeout: Annotated[float, Parse(parse_period)] | None = None
+    """The time limit for that search. Default: 10 minutes."""
     keep_fp32: tuple[str, ...] | None = None
+    """Globs of nodes to leave unconverted, by name, output or operator."""
     calibration: Calibration | None = None
     verify: Verify | None = None
     workspace: Annotated[int, Parse(parse_size)] | None = None
+    """The builder's limit on scratch GPU memory."""
     tune: Literal["off", "limited_workspace", "fastest"] | None = None
+    """A preset for `optimization_level`: 0, 3 or 5. Default: `"limited_workspace"`."""
     optimization_level: Annotated[int, Meta(ge=0, le=5)] | None = None
+    """How long the builder searches for kernels. It overrides `tune`. Default: `3`."""
     tf32: bool | None = None
+    """Let fp32 products use TF32. Default: `true`."""
     sparse_weights: bool | None = None
+    """Use sparse kernels for 2:4 sparse weights. Default: `false`."""
     tactic_sources: tuple[Annotated[str, Parse(parse_tactic_source)], ...] | None = None
+    """Kernel sources to add or remove, like `"+cudnn"`."""
     compute_capabilities: tuple[Annotated[int, Parse(parse_capability)], ...] | None = None
+    """The GPUs that a TensorRT-RTX engine is for, like `86`. Default: 8.0 and later, and this
+    host's."""
     hardware_compatibility: HardwareCompatibility | None = None
+    """Which other GPUs a classic engine runs on. Default: `"none"`."""
     version_compatible: bool | None = None
+    """Let later versions of classic TensorRT load the engine. Default: `false`."""
     plugins: tuple[Path, ...] | None = None
+    """Plugin libraries to load for the build."""
     auto_shapes: bool | None = None
+    """Choose the ranges that no profile gives. Default: on for a model with no profile."""
     combine_profiles: bool | None = None
+    """Build one plan for all the profiles. Default: off."""
     fixed: Fixed | None = None
+    """Inputs to turn into constants, with their values."""
     integer_inputs: tuple[str, ...] | None = None
+    """Float inputs that hold sizes. A plan takes them as int64."""
     repair: bool | None = None
+    """Rewrite a graph that TensorRT refuses. Default: `true`."""
     dynamic_batch: bool | None = None
+    """Make a static batch dynamic. Default: `false`."""
     partition: bool | None = None
+    """Run the nodes that TensorRT refuses on ONNX Runtime. Default: `false`."""
     cpu_nodes: tuple[str, ...] | None = None
+    """Globs of more nodes to run there, by name or operator."""
     on_demand: bool | None = None
+    """Build a profile for shapes that a client misses. Default: on only for pieces."""
     on_demand_profiles: Annotated[int, Meta(ge=1, le=256)] | None = None
+    """How many of those a model keeps for each target. Default: `16`."""
     on_demand_max_elements: Annotated[int, Meta(ge=1)] | None = None
+    """The most elements in such a request. Default: `67108864`."""
     on_interface_change: Literal["publish", "hold"] | None = None
+    """What to do with a version that changes inputs, outputs or chosen ranges. Default:
+    `"hold"`."""
 
     @property
     def learns_pieces(self) -> bool:

@@ -92,18 +92,27 @@ def parse_pbtxt(value: object) -> text_format.Message:
 
 class Hooks(Struct, frozen=True):
     before_publish: Annotated[tuple[str, ...], Parse(parse_command)] = ()
+    """Tests a new version, which is held if it fails."""
     on_publish: Annotated[tuple[str, ...], Parse(parse_command)] = ()
+    """Runs after an engine is published, even by a rollback."""
     on_failure: Annotated[tuple[str, ...], Parse(parse_command)] = ()
+    """Runs when a slot fails, but not for an error that trtd retries."""
     timeout: Annotated[float, Parse(parse_period)] = 60.0
+    """The time limit for one call."""
     directory: Path | None = None  # Loading fills in the configuration file's folder.
+    """The working directory. Default: the file's folder."""
 
 
 class Export(Struct, frozen=True, kw_only=True):
     folder_key: ClassVar[str] = "directory"  # The key that names the folder it writes.
-    target: str | None = None  # May be left out where there is only one.
+    target: str | None = None
+    """Whose engines are exported. Default: the only target."""
     include: tuple[str, ...] = ("**",)
+    """Globs of the models to export, with or without `@PROFILE`."""
     exclude: tuple[str, ...] = ()
-    take_over: str | None = None  # The name of another trtd, whose folder this was.
+    """Globs of those to skip."""
+    take_over: str | None = None
+    """The name of another trtd, to take its folder."""
 
     @property
     def folder(self) -> Path:
@@ -127,19 +136,29 @@ def matches_slot(model: str, profile: str, pattern: str) -> bool:
 class TritonExport(Export, frozen=True):
     folder_key = "repository"
     kind: Literal["triton"]
+    """The consumer."""
     repository: Path
+    """The model repository."""
     names: dict[str, Annotated[str, Parse(parse_file_name)]] = {}
+    """Names to export under, by `MODEL` or `MODEL@PROFILE`."""
     keep: Annotated[int, Parse(parse_keep)] = 3
+    """How many versions of each model stay."""
     url: Annotated[str, Parse(parse_url)] | None = None
+    """Triton's HTTP address, where trtd asks it to load each version."""
     timeout: Annotated[float, Parse(parse_period)] = 300.0
+    """How long a load may take."""
     allow_rtx: bool = False
+    """Export TensorRT-RTX plans, even if the consumer cannot load them."""
     gpus: Annotated[tuple[int, ...], Parse(parse_gpus)] | None = None
+    """The GPUs to load on, as Triton numbers them. Default: all."""
     config: dict[str, Annotated[dict[str, Any], Parse(parse_pbtxt)]] = {}
+    """More text for `config.pbtxt`, by model or glob."""
 
 
 class FileExport(Export, frozen=True):
     kind: str
     directory: Path
+    """The folder. It must not overlap another of trtd's."""
     names: dict[str, Annotated[str, Parse(parse_file_name)]] = {}
     allow_rtx: bool = False
 

@@ -55,16 +55,27 @@ def parse_host_name(value: object) -> str:
 
 
 class Remote(Struct, frozen=True):
-    url: Annotated[str, Parse(parse_remote_url)] = ""  # Without one, the keys are for archives.
+    url: Annotated[str, Parse(parse_remote_url)] = ""
+    """An `s3://`, `gs://`, `az://` or `file://` folder. Without it, the keys are only for
+    archives."""
     endpoint: Annotated[str, Parse(parse_endpoint)] | None = None
+    """Another server than the provider's."""
     mode: Literal["read-write", "read-only"] = "read-write"
+    """`"read-only"` never uploads an engine."""
     signing_key: Path | None = None
+    """A file from `trtd keygen`. This host signs with it, and trusts it."""
     trusted_keys: tuple[Annotated[str, Parse(parse_public_key)], ...] | None = None
+    """More public keys to trust."""
     allow_unsigned: bool = False
+    """Also take unsigned engines. A false signature is always refused."""
     share_private: bool = False
+    """Also share private models and their engines."""
     report: bool = False
+    """Keep a report in the remote, for `status --fleet`."""
     report_interval: Annotated[float, Parse(parse_period)] = 60.0
+    """The longest time between reports."""
     host_name: Annotated[str, Parse(parse_host_name)] | None = None
+    """The name in the report. Default: `TRTD_HOST_NAME`, or the machine's."""
 
     def __post_init__(self) -> None:
         if self.trusted_keys == ():
@@ -91,15 +102,25 @@ class Remote(Struct, frozen=True):
 
 class Pool(Struct, frozen=True):
     address: Annotated[str, Parse(parse_pool_address)]
+    """The Temporal server."""
     namespace: str = "default"
+    """Its namespace."""
     fallback_after: Annotated[float, Parse(parse_period)] = 300.0
+    """This host builds if no builder has had the job for this long."""
     lost_after: Annotated[float, Parse(parse_period)] = 60.0
+    """A builder that is silent for this long loses its job."""
     send_samples: bool = False
+    """Let builders have samples until their job ends. Otherwise this host calibrates."""
     tls: bool = False
+    """Connect with TLS, and send `TEMPORAL_API_KEY` if it is set."""
     tls_ca: Path | None = None
+    """The authority to trust, as PEM. Default: the system's."""
     tls_cert: Path | None = None
+    """A client certificate, as PEM."""
     tls_key: Path | None = None
+    """That certificate's key."""
     tls_server_name: str | None = None
+    """The name to expect in the server's certificate."""
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):

@@ -32,7 +32,9 @@ def parse_address(value: object) -> Address:
 
 class Metrics(Struct, frozen=True):
     listen: Annotated[Address, Parse(parse_address)] | None = None
+    """Where to serve `/metrics`, `/healthz` and `/readyz`."""
     page: bool = False
+    """Also serve the status page."""
 
     def __post_init__(self) -> None:
         if self.page and not self.listen:

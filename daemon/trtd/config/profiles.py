@@ -116,7 +116,12 @@ Fixed = dict[str, Annotated[Constant, Parse(parse_constant)]]
 
 class Profile(Struct, frozen=True):
     batch: Annotated[Span, Parse(parse_span)] | None = None
+    """The range of every dynamic first axis."""
     dims: dict[str, Annotated[Span | str, Parse(parse_dim)]] = {}
+    """Ranges or sums, by axis name or glob. They override `batch`."""
     inputs: dict[str, Annotated[InputRanges, Parse(parse_input)]] = {}
+    """One shape, `{ min, opt, max }` or `values`, by input name or glob. They override `dims`."""
     fixed: Fixed = {}
+    """It overrides that of `[build]`."""
     precision: Precision | None = None
+    """Only `[[overrides]]` and `--precision` override it."""

@@ -1,4 +1,8 @@
-"""Every key of the configuration file and of a sidecar, with its type and default."""
+"""Every key of the configuration file and of a sidecar, with its type and default.
+
+In this package, the text under a field is its entry in the manual: `make docs` copies it there.
+Where the default is None, that text may end with "Default: WHAT IT COMES TO."
+"""
 
 import math
 import re
@@ -55,13 +59,21 @@ class Images(Struct, frozen=True):
     """None means "as the model's own files say"."""
 
     size: Annotated[tuple[int, int], Parse(parse_sides)] | None = None
+    """One side, or `[height, width]`. Default: the input's static size."""
     resize: Literal["stretch", "crop", "letterbox"] | None = None
+    """A crop keeps the centre, and a letterbox pads with grey. Default: stretch."""
     crop_fraction: Annotated[float, Meta(ge=0.25, le=1)] | None = None
+    """The share of the shorter side that a crop keeps."""
     scale: Annotated[float, Parse(parse_scale)] | None = None
+    """Each value is `(pixel * scale - mean) / std`. Default: 1/255."""
     mean: Annotated[tuple[float, ...], Parse(parse_per_channel)] | None = None
+    """One number, or one for each channel."""
     std: Annotated[tuple[float, ...], Parse(parse_per_channel)] | None = None
+    """Required with `mean`."""
     bits: Annotated[int, Meta(ge=8, le=16)] | None = None
+    """How many bits of a 16-bit file are used. Default: guessed from the images."""
     channels: Literal["rgb", "bgr"] | None = None
+    """Their order. Default: RGB."""
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.std is None):
@@ -81,7 +93,9 @@ class Audio(Struct, frozen=True):
     """None means "as the model's own files say"."""
 
     sampling_rate: SamplingRate | None = None
+    """The model's rate. Default: that of its files, or else of the sounds."""
     scale: Annotated[float, Parse(parse_scale)] | None = None
+    """The value of the loudest sound. Default: 1."""
 
 
 def parse_name(value: object) -> str:
@@ -135,49 +149,79 @@ BackendChoice = Literal["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"]
 
 class Watch(Struct, frozen=True):
     settle: Duration = 2.0
+    """How long a model must be unchanged before its engine is published."""
     weights_wait: Duration = 600.0
+    """How long a partly updated model waits for its external data."""
     graph_wait: Duration = 30.0
+    """How long new external data waits for its graph."""
     rescan: Period = 60.0
+    """The time between scans. A file event starts one sooner."""
     include: tuple[str, ...] = ("**",)
+    """Globs of the models to build."""
     ignore: tuple[str, ...] = ()
+    """Globs of the models and folders to skip."""
     allowed_roots: tuple[Path, ...] = ()
+    """Other folders that links and a sidecar's paths may point into."""
     retire_after: Duration = 600.0
+    """How long a slot outlives its model, profile or target."""
 
 
 class Audit(Struct, frozen=True):
     schedule: Annotated[float | Crontab, Parse(parse_schedule)] = 900.0
+    """When to check the engines against the host."""
     on_driver_change: Literal["rebuild", "verify"] = "rebuild"
+    """With `"verify"`, trtd rebuilds only the engines that fail a load test."""
 
 
 class Workers(Struct, frozen=True):
     jobs: Annotated[int | None, Parse(parse_jobs)] = None
+    """The most parallel builds. A GPU runs one at a time. Default: `"auto"`."""
     timeout: Period = 7200.0
+    """The time limit for a build, without its time in the queue."""
     window: Annotated[Window, Parse(parse_window)] | None = None
+    """Local hours, like `"01:00-05:00"`. Outside them, a rebuild waits if the present model has a
+    loadable engine."""
     local_builds: bool = True
+    """With `false`, this host only waits for engines from elsewhere."""
 
 
 class Storage(Struct, frozen=True):
     max_size: Annotated[int, Parse(parse_size)] = 100 << 30
+    """Above this, trtd evicts what is neither published nor pinned."""
     grace: Duration = 600.0
+    """The least time that a replaced engine is kept."""
 
 
 class TargetConfig(Struct, frozen=True):
     backend: BackendChoice = "auto"
+    """`"auto"` prefers `tensorrt`, and keeps the choice that it first published with."""
     python: str | None = None
+    """The consumer's interpreter, 3.10 or later. It does not need trtd. Default: trtd's own."""
     command: tuple[str, ...] = ()
+    """A prefix that runs `python` elsewhere, as in a container."""
     expect_version: Annotated[str, Parse(parse_version)] | None = None
+    """With a library whose version does not start with this, the target builds nothing."""
     gpus: tuple[Annotated[str, Parse(str)], ...] | None = None
+    """UUIDs, or numbers as in `nvidia-smi`. `[]` uses none. Default: all."""
     build: BuildConfig = BuildConfig()
+    """`[build]` keys for this target."""
 
 
 class Override(Struct, frozen=True):
     match: Annotated[str, Parse(parse_match)]
+    """A glob of models, by name or file name."""
     name: Annotated[str, Parse(parse_alias)] | None = None
+    """Another name to publish the model under."""
     targets: tuple[Name, ...] | None = None
+    """The targets to build for. Default: all."""
     build: BuildConfig = BuildConfig()
+    """`[build]` keys."""
     profiles: Profiles = {}
+    """Profiles, by name."""
     images: Images | None = None
+    """It replaces the sidecar's whole `[images]`."""
     audio: Audio | None = None
+    """It replaces the sidecar's whole `[audio]`."""
 
     def __post_init__(self) -> None:
         _check_profiles(self.profiles)
@@ -185,8 +229,12 @@ class Override(Struct, frozen=True):
 
 class Config(Struct, frozen=True):
     models_dir: Path
+    """The folder to watch. The next two must be outside it."""
     engines_dir: Path
+    """Where engines are stored and published. Default: trtd/engines, in `$XDG_STATE_HOME` or
+    `~/.local/state`."""
     state_dir: Path
+    """Where history, logs and running builds go. Default: state, beside `engines_dir`."""
     watch: Watch = Watch()
     audit: Audit = Audit()
     workers: Workers = Workers()

@@ -59,12 +59,19 @@ Patterns = tuple[Annotated[str, Parse(_parse_pattern)], ...]
 
 class Source(Struct, frozen=True):
     name: Annotated[str, Parse(parse_source_name)]
+    """The first part of its models' names."""
     url: Annotated[str, Parse(parse_source_url)]
+    """`hf://OWNER/REPO[@REVISION]`, or an `s3://`, `gs://` or `az://` folder."""
     include: Patterns = ("**",)
+    """Globs of the `.onnx` files to take."""
     ignore: Patterns = ()
+    """Globs of those to skip."""
     interval: Annotated[float, Parse(parse_period)] = 300.0
+    """The time between polls."""
     endpoint: Annotated[str, Parse(parse_endpoint)] | None = None
+    """Another S3 server, or a mirror of Hugging Face."""
     token_env: Annotated[str, Parse(_parse_token_variable)] | None = None
+    """The variable with the token, like `HF_NAME_TOKEN`. Without it, a mirror gets none."""
 
     def __post_init__(self) -> None:
         if not self.include:
