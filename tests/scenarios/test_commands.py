@@ -250,8 +250,11 @@ def test_build_puts_a_saved_graph_in_the_same_place_each_time(site):
     assert {site.trtd(*command).stdout for _ in range(2)} == {"out/a.optimized/model.onnx\n"}
 
 
-def test_help_cuts_no_summary_short(site):
-    assert not [line for line in site.trtd("--help").stdout.splitlines()[1:] if "..." in line]
+def test_help_groups_the_commands_and_cuts_no_summary_short(site):
+    text = site.trtd("--help").stdout
+    daily = text.partition("Daily use:\n")[2].partition("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in daily] == ["run", "status", "explain", "build", "path"]
+    assert not [line for line in text.splitlines()[1:] if "..." in line]
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,18 @@
 
 import json
 import os
+import subprocess
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
+import click
 import pytest
 from click.testing import CliRunner
 
 from tests.exports.consumers import READERS, entry_of, read_nvinfer, yolo_model
 from tests.harness.models import scale_model, sequence_model
+from tests.harness.site import TRTD
 from trtd.base.errors import ConfigError
 from trtd.cli.build_settings import merged, parse_setting
 from trtd.cli.delivery import Delivery
@@ -147,6 +151,46 @@ def test_a_pools_size_is_in_mib_unless_it_has_a_unit(size):
     assert parse_pools(f"workspace:{size}") == 2 << 30
 
 
-@pytest.mark.parametrize("words", ["inspect --json --bogus", "build --json a.onnx --precision"])
-def test_a_line_that_cannot_be_parsed_still_gives_json(site, words):
-    assert words.split()[-1] in json.loads(site.trtd(*words.split(), expect=2).stdout)["error"]
+def commands_with_json():
+    context = click.Context(trtd)
+    commands = (trtd.get_command(context, name) for name in trtd.list_commands(context))
+    return [each for each in commands if any("--json" in param.opts for param in each.params)]
+
+
+@pytest.mark.parametrize("command", commands_with_json(), ids=lambda command: command.name)
+def test_however_a_command_fails_it_prints_one_object(site, monkeypatch, command):
+    def error_of(*words, code):
+        done = CliRunner().invoke(trtd, words, env=site.env)
+        result = json.loads(done.stdout)
+        assert (done.exit_code, result["schema"]) == (code, 1), done.output
+        return result["error"]
+
+    def raising(error):
+        monkeypatch.setattr(command, "callback", Mock(side_effect=error))
+
+    site.config.write_text("not TOML")
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
+    words = [command.name, "--json", *(["--once"] if command.name == "run" else [])]
+    words += [str(site.drop("a.onnx", b"")) for each in arguments if each.required]
+
+    assert "--bogus" in error_of(*words, "--bogus", code=2)
+    assert "--config" in error_of(*words, "--config", code=2)
+    assert "--json" in error_of("--json", *words, code=2)
+    if command.name not in ("doctor", "inspect"):  # One lists it as a fault, and one reads none.
+        assert "trtd.toml" in error_of(*words, "--config", str(site.config), code=2)
+    raising(KeyError("oops"))
+    assert "oops" in error_of(*words, code=1)
+    raising(KeyboardInterrupt())
+    assert error_of(*words, code=1) == "Interrupted."
+
+
+def test_json_is_printed_for_a_command_that_lacks_the_flag_and_after_a_signal(site, valve):
+    assert "--json" in as_json(site, "path", "a", expect=2)["error"]
+    model = site.drop("a.onnx", scale_model())
+    assert "-o a file" in as_json(site, "build", model, "-o", "/dev/stdout", expect=2)["error"]
+    valve.hold()
+    command = [TRTD, "run", "--once", "--json"]
+    with subprocess.Popen(command, cwd=site.root, env=site.env, stdout=subprocess.PIPE) as once:
+        site.eventually(valve.started)
+        once.terminate()
+        assert json.loads(once.stdout.read())["error"] == "Interrupted."

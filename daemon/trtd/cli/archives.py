@@ -48,7 +48,10 @@ AUDIT_TIMEOUT = 600.0
 def export(
     selectors: tuple[str, ...], output: Path, target: str | None, config_file: str | None
 ) -> None:
-    """Write published engines to a file, for `trtd import`.
+    """Write published engines to an archive, for `trtd import`.
+
+    This copies engines to a host with no network. It is neither `[[exports]]`, which keeps a
+    server's folder up to date, nor an ONNX export, which makes a model.
 
     \b
     Example:

@@ -11,7 +11,7 @@ import click
 from msgspec import structs
 
 from trtd.app.single import Built, build_single
-from trtd.base import logs
+from trtd.base import disk, logs
 from trtd.base.console import warn
 from trtd.base.errors import ConfigError
 from trtd.base.modes import whole_profile
@@ -90,11 +90,15 @@ calibration_option = click.option(
 )
 @batch_option
 @dim_option
-@click.option("--minShapes", "min_shapes", type=_SHAPES, help="As in trtexec: x:1x3,y:1x4.")
-@click.option("--optShapes", "--shapes", "opt_shapes", type=_SHAPES, help="As in trtexec.")
-@click.option("--maxShapes", "max_shapes", type=_SHAPES, help="As in trtexec.")
+@click.option("--minShapes", "min_shapes", type=_SHAPES, help="The smallest, like x:1x3,y:1x4.")
+@click.option("--optShapes", "--shapes", "opt_shapes", type=_SHAPES, help="Those to tune for.")
+@click.option("--maxShapes", "max_shapes", type=_SHAPES, help="The largest.")
 @profile_option
-@click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False))
+@click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS, case_sensitive=False),
+    help="Convert the model to this, and check its accuracy.",
+)
 @calibration_option
 @click.option(
     "--workspace", type=Parsed("size", parse_size), help="The builder's limit, like 4GiB."
@@ -154,6 +158,8 @@ def build(
       trtd build yolo11n.onnx --format ultralytics -o yolo11n.engine
       trtd build --onnx=resnet50.onnx --saveEngine=resnet50.plan --fp16
     """
+    if as_json and output and _is_standard_output(output):
+        raise click.UsageError("--json needs standard output for itself. Give -o a file.")
     higher = flagged_precisions(flags)
     lowest = higher.pop() if higher else None
     settings = merged(
@@ -222,6 +228,10 @@ def named_config(config_file: str | None, flags: dict[str, str | None]) -> Confi
         ignored = f"note: {usual} is ignored. To use it, add --config {shlex.quote(usual)}"
         click.echo(escape_controls(ignored), err=True)
     return without_models(origin)
+
+
+def _is_standard_output(path: str) -> bool:
+    return path != os.devnull and disk.identity(path) == disk.identity("/dev/stdout") is not None
 
 
 def _in_bytes(size: int | None) -> str | None:

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TextIO
 
 import click
-import msgspec
 
+from trtd.cli.json_output import json_line
 from trtd.cli.tables import paragraph, status_lines, summary, table
 from trtd.status.report import Report, Row
 
@@ -47,7 +47,7 @@ def watching(as_json: bool) -> Iterator[Callable[[Report], None]]:
             return
         last = report
         if as_json:
-            click.echo(msgspec.json.encode(report.public()))
+            click.echo(json_line(report.public()))
         else:
             show(report)
 

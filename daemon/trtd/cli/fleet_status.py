@@ -12,7 +12,7 @@ from trtd.base.console import warn
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.base.text import escape_controls, plural
 from trtd.cli.display import MOST_ROWS, is_coloured
-from trtd.cli.json_output import print_document
+from trtd.cli.json_output import print_json
 from trtd.config.loader import require_package
 from trtd.config.schema import Config
 from trtd.config.units import format_duration
@@ -47,7 +47,7 @@ def show_fleet(config: Config, names: Sequence[str], as_json: bool, everything: 
     for name, why in found.skipped:
         warn(_one_line(f"Skipped {name}: {why.rstrip('.')}."))
     if as_json:
-        print_document(found.public())
+        print_json(found.public())
     elif found.hosts:
         lines = _lines(found.hosts, everything or not sys.stdout.isatty())
         click.echo("\n".join(lines), color=is_coloured(sys.stdout))

@@ -1,8 +1,10 @@
 """The `trtd` command. A subcommand's module is imported only when it is used."""
 
+import contextlib
 import gc
 import importlib
 import signal
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -13,43 +15,66 @@ from trtd.base.console import print_error
 from trtd.base.errors import ConfigError, TrtdError, describe
 from trtd.cli.json_output import expect_json, print_json_error
 
-# In the order of `--help`: each command, and its module.
-_COMMANDS = {
-    "run": "run",
-    "build": "build",
-    "check": "check",
-    "compare": "compare",
-    "inspect": "inspection",
-    "status": "status",
-    "path": "path",
-    "wait": "wait",
-    "rebuild": "wait",
-    "explain": "explain",
-    "logs": "logs",
-    "audit": "operate",
-    "doctor": "doctor",
-    "selftest": "selftest",
-    "cancel": "operate",
-    "pause": "operate",
-    "resume": "operate",
-    "reload": "operate",
-    "history": "versions",
-    "rollback": "versions",
-    "unpin": "versions",
-    "accept": "operate",
-    "gc": "operate",
-    "tuning": "tuning",
-    "export": "archives",
-    "import": "archives",
-    "keygen": "keygen",
-    "pool-worker": "pool_worker",
-    "install": "install",
+# In the order of `--help`: under each heading, each command and its module.
+GROUPS = {
+    "Daily use": {
+        "run": "run",
+        "status": "status",
+        "explain": "explain",
+        "build": "build",
+        "path": "path",
+    },
+    "Trying a model": {"inspect": "inspection", "compare": "compare", "check": "check"},
+    "Versions": {
+        "history": "versions",
+        "accept": "operate",
+        "rollback": "versions",
+        "unpin": "versions",
+    },
+    "Builds": {
+        "wait": "wait",
+        "logs": "logs",
+        "rebuild": "wait",
+        "cancel": "operate",
+        "pause": "operate",
+        "resume": "operate",
+    },
+    "This host": {
+        "install": "install",
+        "reload": "operate",
+        "doctor": "doctor",
+        "selftest": "selftest",
+        "audit": "operate",
+        "gc": "operate",
+    },
+    "Several hosts": {
+        "export": "archives",
+        "import": "archives",
+        "tuning": "tuning",
+        "keygen": "keygen",
+        "pool-worker": "pool_worker",
+    },
 }
+_COMMANDS = {name: module for group in GROUPS.values() for name, module in group.items()}
 
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        column = max(map(len, _COMMANDS))
+        room = formatter.width - column - 6
+        for heading, names in GROUPS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(f"{each.name:{column}}", each.get_short_help_str(room)) for each in commands]
+                )
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        click.Command.format_options(self, ctx, formatter)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _COMMANDS:
@@ -60,31 +85,40 @@ class _Group(click.Group):
             return _unavailable(name, error)
         return next(one for one in members if isinstance(one, click.Command) and one.name == name)
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        name, command, rest = super().resolve_command(ctx, args)
-        if command:
-            expect_json(ctx, command, rest)
-        return name, command, rest
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        expect_json(ctx, args)
+        with _failures_reported(ctx):
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _failures_reported(ctx):
             return super().invoke(ctx)
-        except TrtdError as error:
-            _fail(ctx, str(error), error.exit_code)
-        except ModuleNotFoundError as error:
-            _fail(ctx, _not_installed(ctx.invoked_subcommand, error), ConfigError.exit_code)
-        except BrokenPipeError:
-            raise  # Click ends quietly.
-        except OSError as error:
-            _fail(ctx, describe(error), 1)
-        except click.ClickException as error:
-            print_json_error(ctx, error.format_message())
-            if not console.reads_stderr():
-                raise
-            print_error(error.format_message())
-            ctx.exit(error.exit_code)
+
+
+@contextlib.contextmanager
+def _failures_reported(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except TrtdError as error:
+        _fail(ctx, str(error), error.exit_code)
+    except ModuleNotFoundError as error:
+        _fail(ctx, _not_installed(ctx.invoked_subcommand, error), ConfigError.exit_code)
+    except (BrokenPipeError, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
+        raise  # Click ends these itself.
+    except OSError as error:
+        _fail(ctx, describe(error), 1)
+    except click.ClickException as error:
+        print_json_error(ctx, error.format_message())
+        if not console.reads_stderr():
+            raise
+        print_error(error.format_message())
+        ctx.exit(error.exit_code)
+    except (KeyboardInterrupt, click.Abort, SystemExit):
+        print_json_error(ctx, "Interrupted.")  # A command that came to its end has printed.
+        raise
+    except Exception as error:
+        print_json_error(ctx, f"trtd met a bug: {error!r}. Report it, with its traceback.")
+        raise
 
 
 def _fail(ctx: click.Context, message: str, exit_code: int) -> NoReturn:
@@ -137,7 +171,14 @@ def _load(module: str) -> ModuleType:
         gc.enable()
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Group,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="`trtd COMMAND --help` has a command's flags and an example. There, SEL is one or more "
+    "MODEL[@PROFILE], and may be a glob or a model's file.\n\n"
+    "\b\nExit codes: 0 good; 1 failed, stale, held or timed out;\n"
+    "            2 bad usage or configuration; 3 no daemon is running.",
+)
 @click.option("--config", metavar="FILE", type=click.Path(), help="The configuration file.")
 @click.option(
     "--version",
@@ -149,12 +190,6 @@ def _load(module: str) -> ModuleType:
 )
 def trtd(config: str | None) -> None:
     """Drop an ONNX file in a folder; get a TensorRT engine that stays right for this host.
-
-    SEL is one or more MODEL[@PROFILE], and may be a glob or a model's file.
-
-    \b
-    Exit codes: 0 good; 1 failed, stale or timed out;
-                2 bad usage or configuration; 3 no daemon is running.
 
     \b
     Example:

@@ -8,41 +8,46 @@ import msgspec
 from trtd.base.text import printable
 
 SCHEMA = 1
-_ASKED = "trtd.json"
+_OWED = "trtd.json"  # Set while the object has yet to be printed.
 
 
 def _remember_json(ctx: click.Context, param: click.Parameter, asked: bool) -> bool:
-    ctx.meta[_ASKED] = asked
+    ctx.meta[_OWED] = asked
     return asked
 
 
-def expect_json(ctx: click.Context, command: click.Command, words: list[str]) -> None:
+def expect_json(ctx: click.Context, words: list[str]) -> None:
     """Click reads no flag at all from a line that it cannot parse."""
-    has_option = any(param.callback is _remember_json for param in command.params)
-    ctx.meta[_ASKED] = has_option and "--json" in words
+    ctx.meta[_OWED] = "--json" in words
 
 
 json_option = click.option(
-    "--json", "as_json", is_flag=True, is_eager=True, callback=_remember_json, help="Print JSON."
+    "--json",
+    "as_json",
+    is_flag=True,
+    is_eager=True,
+    callback=_remember_json,
+    help="Print one JSON object.",
 )
 
 
 def print_json(fields: Mapping[str, object]) -> None:
-    print_document({"schema": SCHEMA, "error": None, **fields})
+    click.get_current_context().meta[_OWED] = False
+    click.echo(msgspec.json.format(json_line(fields)))
 
 
-def print_document(document: object) -> None:
-    """For a report that has a schema number of its own."""
+def json_line(fields: Mapping[str, object]) -> bytes:
+    document = {"schema": SCHEMA, "error": None, **fields}
     try:
-        encoded = msgspec.json.encode(document, enc_hook=str)
+        return msgspec.json.encode(document, enc_hook=str)
     except UnicodeEncodeError:  # Rare, and mending would slow a large `status` down.
-        encoded = msgspec.json.encode(_valid(msgspec.to_builtins(document, enc_hook=str)))
-    click.echo(msgspec.json.format(encoded))
+        return msgspec.json.encode(_valid(msgspec.to_builtins(document, enc_hook=str)))
 
 
 def print_json_error(ctx: click.Context, message: str) -> None:
-    if ctx.meta.get(_ASKED):
-        print_json({"error": message})
+    """On one line, since it may end the lines of `status --watch`."""
+    if ctx.meta.pop(_OWED, False):
+        click.echo(json_line({"error": message}))
 
 
 def _valid(value: object) -> object:

@@ -25,7 +25,7 @@ POLL = 0.2
 def logs(
     selectors: tuple[str, ...], follow: bool, target: str | None, config_file: str | None
 ) -> None:
-    """Print the builder's own output for a slot's latest recipe.
+    """Print the builder's own output for a slot's latest build.
 
     \b
     Example:

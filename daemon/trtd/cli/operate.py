@@ -113,9 +113,10 @@ def reload(config_file: str | None) -> None:
 @click.option("--retire", is_flag=True, help="Retire the slots of removed models now.")
 @config_option
 def gc(dry_run: bool, retire: bool, config_file: str | None) -> None:
-    """Retire slots that are due, and evict down to store.max_size.
+    """Free disk space now.
 
-    It evicts more if the disk has too little room for a build. It needs no daemon.
+    It retires the slots that are due, and evicts down to store.max_size, or further if
+    the disk has too little room for a build. It needs no daemon.
 
     \b
     Example:

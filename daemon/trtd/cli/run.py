@@ -47,7 +47,8 @@ def run(
 ) -> None:
     """Watch the models and keep their engines current.
 
-    Flags win over the configuration file. Each is also a variable, such as TRTD_MODELS.
+    The flags from --models on win over the configuration file. Each of those is also a variable,
+    such as TRTD_MODELS.
 
     \b
     Examples:

@@ -4,13 +4,14 @@ import asyncio
 import sys
 
 import click
+from msgspec import structs
 
 from trtd.app.selftest.report import Report, Step
 from trtd.app.selftest.run import self_test
 from trtd.base import logs
 from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
-from trtd.cli.json_output import print_document
+from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option, target_option
 from trtd.status.location import located, without_models
 
@@ -23,14 +24,14 @@ _ENDINGS = {
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="A report to attach to a bug.")
+@json_option
 @click.option("--strict", is_flag=True, help="Exit 1 if a step could not be checked, too.")
 @target_option
 @config_option
 def selftest(as_json: bool, strict: bool, target: str | None, config_file: str | None) -> None:
     """Build, load and run a sample model on each target. Exits 1 if a step fails.
 
-    It works in a temporary store, and downloads nothing.
+    It works in a temporary store, and downloads nothing. Attach its JSON to a bug report.
 
     \b
     Example:
@@ -44,7 +45,7 @@ def selftest(as_json: bool, strict: bool, target: str | None, config_file: str |
     report = asyncio.run(self_test(config, lambda step: _print(step, width, err=as_json)))
     click.echo(_summary(report), err=as_json)
     if as_json:
-        print_document(report)
+        print_json(structs.asdict(report))
     sys.exit(1 if report.result == "failed" or (strict and report.result != "passed") else 0)
 
 

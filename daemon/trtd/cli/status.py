@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import click
 
-from trtd.cli.json_output import print_document
+from trtd.cli.json_output import json_option, print_json
 from trtd.cli.options import config_option, engines_option, optional_selectors, target_option
 from trtd.config.loader import load
 from trtd.control.messages import Selection
@@ -20,8 +20,8 @@ WATCH_POLL = 0.25
 
 @click.command()
 @optional_selectors
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--watch", is_flag=True, help="Keep it up to date, until interrupted.")
+@json_option
+@click.option("--watch", is_flag=True, help="Keep it up to date. With --json, a line a change.")
 @click.option("--check", is_flag=True, help="Exit 1 unless all is current and healthy.")
 @click.option("--all", "show_all", is_flag=True, help="List every slot, however many.")
 @click.option("--fleet", is_flag=True, help="Show every host that reports to the remote.")
@@ -62,7 +62,7 @@ def status(
         return
     report = fetch(config, selection, recheck=check)
     if as_json:
-        print_document(report.public())
+        print_json(report.public())
     else:
         from trtd.cli import display
 

@@ -7,7 +7,6 @@ from datetime import datetime
 
 import click
 
-from trtd.base.accuracy import Accuracy
 from trtd.base.errors import NoDaemon, TrtdError, quoted
 from trtd.base.text import escape_controls, plural
 from trtd.cli import display
@@ -23,6 +22,7 @@ from trtd.status.location import locate
 from trtd.status.reader import fetch
 from trtd.status.report import Report, Row
 from trtd.status.versions import VersionSummary, summarise
+from trtd.status.wording import short_accuracy
 from trtd.store.layout import Layout, Slot
 from trtd.store.versions import VersionRecords
 
@@ -101,13 +101,8 @@ def _cells(version: VersionSummary) -> tuple[str, ...]:
         "-" if version.size is None else format_size(version.size),
         format_size(sum(memory)) if memory else "-",
         str(version.latency or "-"),
-        _accuracy(version.accuracy) if version.accuracy else "-",
+        short_accuracy(version.accuracy) if version.accuracy else "-",
     )
-
-
-def _accuracy(found: Accuracy) -> str:
-    inputs = plural(found.count, "sample" if found.inputs == "samples" else "generated input")
-    return f"agreement {found.agreement:.4f} on {inputs}"
 
 
 @click.command()

@@ -105,7 +105,7 @@ def wait(
     engines: str | None,
     config_file: str | None,
 ) -> None:
-    """Block until the engines are current.
+    """Wait until the engines are current. Exits 1 if one fails or is held.
 
     It looks at the models and the host first, and waits for a daemon that is starting.
     With only --engines it watches that folder, and also waits for a model that is not there yet.
@@ -168,8 +168,8 @@ def _why_nothing(report: Report) -> str:
 @click.option("--all", "every", is_flag=True, help="Every slot.")
 @click.option("--stale", is_flag=True, help="Slots that serve a stale engine.")
 @click.option("--failed", is_flag=True, help="Slots that failed.")
-@click.option("--retune", is_flag=True, help="Time every kernel again, past the saved timings.")
-@click.option("--wait", "waits", is_flag=True, help="Block until the new engines are published.")
+@click.option("--retune", is_flag=True, help="Time every kernel again, ignoring saved timings.")
+@click.option("--wait", "waits", is_flag=True, help="Wait until the new engines are published.")
 @timeout_option
 @target_option
 @config_option
@@ -184,7 +184,7 @@ def rebuild(
     target: str | None,
     config_file: str | None,
 ) -> None:
-    """Build anew, past stored engines and ahead of the queue.
+    """Build again, even what is stored, ahead of the queue.
 
     \b
     Example:
