@@ -22,7 +22,8 @@ def test_precisions_are_compared_and_nothing_is_published(site):
 
     table = site.trtd("compare", "a", "--precision", "int8").stdout.splitlines()
     headings = ["PRECISION", "SIZE", "WEIGHTS", "ACTIVATIONS", "COSINE", "AGREEMENT", "LATENCY"]
-    assert table[0].split() == headings
+    assert table[0].split() == [*headings, "KERNELS"]
+    assert table[1].split()[-4] == str(int8["kernels"])
     assert table[1].endswith("fails its gate")
     assert f"{int8['cosine']:.6f}" in table[1]
 
@@ -32,7 +33,7 @@ def test_latency_is_given_where_the_engine_runs_and_a_refusal_is_one_row(site):
     file = site.drop("a.onnx", text_model((1, 8)))
     done = site.trtd("compare", file, "--config", site.config, "--precision", "fp32,int8")
     _, whole, int8 = done.stdout.splitlines()
-    assert (whole.endswith(" ms"), int8.endswith("not built")) == (True, True)
+    assert (whole.split()[-2:] == ["ms", "-"], int8.endswith("not built")) == (True, True)
     assert "error (int8):" in done.stderr
     refused = json.loads(site.trtd("compare", "b", "--json", expect=2).stdout)
     assert "neither a file nor a model" in refused["error"]

@@ -67,6 +67,8 @@ async def compile_graph(turn: BuildTurn, graph: Graph, retune: bool) -> Manifest
         draft,
         inputs=tuple(_binding(binding, recipe) for binding in made["inputs"]),
         outputs=tuple(_binding(binding, None) for binding in made["outputs"]),
+        kernels=made["kernels"],
+        fused_attention=made["fused_attention"],
         batchable=made["batchable"],
         metadata=spec.model.info.metadata,
         built_with=BuiltWith(spec.target.driver, spec.target.gpu_name),

@@ -47,6 +47,7 @@ _HEADINGS = (
     "COSINE",
     "AGREEMENT",
     "LATENCY",
+    "KERNELS",
     "",
 )
 
@@ -62,6 +63,8 @@ class Figures(Struct, frozen=True, kw_only=True):
     cosine: float | None = None  # None if nothing was converted, and the engine cannot run here.
     accuracy: Accuracy | None = None
     latency: Latency | None = None
+    kernels: int | None = None
+    fused_attention: bool | None = None
     error: str | None = None
     notes: tuple[str, ...] = ()
 
@@ -104,7 +107,7 @@ def compare(
     config_file: str | None,
     **flags: str | None,
 ) -> None:
-    """Compare precisions by size, memory, accuracy and latency.
+    """Compare precisions by size, memory, accuracy, latency and kernels.
 
     MODEL is an .onnx file, or the name of a configured model. Nothing is published.
 
@@ -189,6 +192,8 @@ def _figures(precision: Precision, profile: str, built: Built) -> Figures:
         cosine=built.verdict.cosine,
         accuracy=built.verdict.accuracy,
         latency=(own or manifest).latency,
+        kernels=manifest.kernels,
+        fused_attention=manifest.fused_attention,
         error=built.verdict.error,
         notes=tuple(dict.fromkeys(built.notes)),
     )
@@ -205,6 +210,7 @@ def _table(rows: Sequence[Figures]) -> Iterator[str]:
 
 def _cells(row: Figures) -> tuple[str, ...]:
     sizes = (row.size, row.memory.weights, row.memory.activations)
+    attention = {True: ", attention fused", False: ", attention not fused", None: ""}
     return (
         row.precision,
         row.profile or "-",
@@ -212,6 +218,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
         "-" if row.cosine is None else f"{row.cosine:.6f}",
         f"{row.accuracy.agreement:.4f}" if row.accuracy else "-",
         str(row.latency or "-"),
+        "-" if row.kernels is None else f"{row.kernels}{attention[row.fused_attention]}",
         ("fails its gate" if row.key else "not built") if row.error else "",
     )
 

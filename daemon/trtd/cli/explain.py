@@ -89,6 +89,9 @@ def _figures(manifest: Manifest, profile: str | None) -> Iterator[str]:
     for name in ("weights", "activations"):
         if (size := getattr(manifest.memory, name)) is not None:
             yield f"  {'memory.' + name:18}  {size} bytes ({format_size(size)})"
+    if manifest.kernels is not None:
+        attention = {True: "; attention is fused", False: "; attention is not fused", None: ""}
+        yield f"  {'kernels':18}  {manifest.kernels}{attention[manifest.fused_attention]}"
     own = next((each for each in manifest.profiles if each.name == profile), manifest)
     if latency := own.latency:
         yield f"  {'latency':18}  {latency} at the opt shape, on {latency.device}"

@@ -36,6 +36,8 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
         "timings_refused": False,
         "weights": None,
         "activations": [],
+        "kernels": None,
+        "fused_attention": None,
         "batchable": None,
         "false_range": None,
     }

@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 
 from trtd.runtime import parent_link, protocol
 from trtd.runtime.batching import Shapes, are_batchable
-from trtd.runtime.bindings import dtype_name, trt
+from trtd.runtime.bindings import IS_RTX, dtype_name, trt
 from trtd.runtime.builder import Monitor, Timings, apply_settings, limit_memory, new_builder
 from trtd.runtime.checks import Engine
 from trtd.runtime.failures import GraphRefused, Refused, Unavailable
+from trtd.runtime.kernels import KernelCount, read_kernels
 from trtd.runtime.messages import LOGGER, parser_failure
 from trtd.runtime.plugins import load_plugins
 from trtd.runtime.protocol import profiles_of
@@ -57,21 +58,25 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
     timings = Timings(config) if Path(protocol.TIMINGS_IN).exists() else None
     monitor = Monitor()
     config.progress_monitor = monitor
-    with Path(protocol.OUT, "model.engine").open("wb") as file:
+    with (plan := Path(protocol.OUT, "model.engine")).open("wb") as file:
         write = _stream if _should_stream(builder, Path(request["model"])) else _write
         if not write(builder, network, config, file):
             raise LOGGER.failure("TensorRT could not build it", protocol.SEE_LOGS, of_graph=True)
     if timings:
         timings.save()
     starved, false_range = LOGGER.shortages.starved, LOGGER.false_range
+    weights = max(LOGGER.memory["Weights"], default=None)
+    found = read_kernels(plan, network, len(profiles), weights or 0) if IS_RTX else KernelCount()
     return {
         "inputs": inputs,
         "outputs": outputs,
         "starved": starved,
         "timings_refused": bool(timings and timings.refused),
         "false_range": false_range,
-        "weights": max(LOGGER.memory["Weights"], default=None),
+        "weights": weights,
         "activations": list(LOGGER.memory["Activation"]),
+        "kernels": found.kernels,
+        "fused_attention": found.fused_attention,
         "batchable": _is_batchable(network, profiles, [*inputs, *outputs]),
     }
 

@@ -199,6 +199,8 @@ class BuildResult(TypedDict):
     timings_refused: bool
     weights: int | None  # In bytes, as logged.
     activations: list[int]  # Likewise, for each profile.
+    kernels: int | None  # Of the first profile. None if the plan does not list them.
+    fused_attention: bool | None  # Likewise, and None if it has no attention.
     batchable: bool | None  # None if the builder cannot tell.
     false_range: str | None  # Why the engine will fail at some shape of its profile.
 

@@ -103,6 +103,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     profiles: tuple[PlanProfile, ...] = ()  # If it has several. `inputs` describes the first.
     memory: Memory = Memory()
     latency: Latency | None = None  # Of the first profile.
+    kernels: int | None = None  # Likewise. None if the plan does not list them.
+    fused_attention: bool | None = None  # In every block. None if it has none, or lists no kernels.
     batchable: bool | None = None  # Every output's first axis is the batch. None if not settled.
     metadata: dict[str, str] = {}
     built_at: str
