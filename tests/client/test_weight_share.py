@@ -37,7 +37,7 @@ def test_status_gives_the_share_of_weights_in_engines_and_warns_when_it_is_small
     assert shares == {"most": 0.8, "little": 0.2, "weightless": None, "whole": None}
     warned = {name for name, row in rows.items() if "warning" in str(row["notes"])}
     assert (warned, log.count("on the CPU, in")) == ({"little"}, 1)
-    shown = site.trtd("status", "--check", expect=1).stdout
+    shown = site.trtd("status", "--check", "--verbose", expect=1).stdout
     for words in ("80.0% of its weights", "warning: only 20.0%", "no piece of it gets an engine"):
         assert words in shown
 

@@ -26,7 +26,12 @@ def test_minilm_takes_512_tokens_with_no_other_file_and_each_command_says_why(si
     site.trtd("path", "minilm", "--shape", "input_ids=4x513", expect=1)
     reason = "sequence_length = [1, 128, 512]: the position table has 512 rows"
     sidecar = site.trtd("inspect", path).stdout
-    for text in (site.trtd("status").stdout, site.trtd("explain", "minilm").stdout, sidecar):
+    assert "1..512" in site.trtd("status").stdout
+    for text in (
+        site.trtd("status", "--verbose").stdout,
+        site.trtd("explain", "minilm").stdout,
+        sidecar,
+    ):
         assert reason in " ".join(text.split())
     site.drop("minilm.toml", sidecar)
     assert site.once() == 0

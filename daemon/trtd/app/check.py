@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtd.app import placement
+from trtd.app.activity import Activity
 from trtd.app.single import Built, FailedGate, build_profiles, read_whole
 from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ConfigError, TrtdError
 from trtd.builds.environment import BuildEnvironment, open_environment
-from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.runner import Job
 from trtd.config.layers import layer
 from trtd.config.schema import Config, Sidecar
@@ -66,7 +66,7 @@ async def check_file(
     file: Path,
     against: Path | str | None,
     target: str | None,
-    statuses: dict[str, JobStatus],
+    activity: Activity,
 ) -> list[Checked]:
     """Raises `TrtdError` where the daemon would fail the file before it had an engine."""
     published = slots.published(Layout.of(config))
@@ -80,7 +80,7 @@ async def check_file(
         async with open_environment(own, Layout.of(own)) as builds:
             remove_leftovers(builds.layout)
             with tempfile.TemporaryDirectory(prefix="trtd-") as folder:
-                run = _Check(own, builds, model, Path(folder), statuses)
+                run = _Check(own, builds, model, Path(folder), activity)
                 checked += await run.of(file, other, ids)
     return checked
 
@@ -91,7 +91,7 @@ class _Check:
     builds: BuildEnvironment
     model: ModelFile
     folder: Path
-    statuses: dict[str, JobStatus]
+    activity: Activity
 
     async def of(self, file: Path, other: Path | None, ids: dict[str, str]) -> list[Checked]:
         await self.builds.prober.probe()
@@ -120,13 +120,13 @@ class _Check:
         return checked
 
     async def _try(self, trials: Trials, review: Review) -> Findings:
-        status = self.statuses[review.slot.profile] = JobStatus()
+        status = self.activity.new_job(review.slot.profile)
         try:
             while trials.findings(review).due:
                 await trials.run(Job(review.spec, status), review)
         except JobError as error:
             raise TrtdError(f"{review.spec.label}: {error}") from None
-        status.report(Phase.DONE, 1.0)
+        status.end()
         return trials.findings(review)
 
     def _served(self, target: str, ids: dict[str, str]) -> Baseline:
@@ -164,7 +164,7 @@ class _Check:
         try:
             if whole:
                 built = await build_profiles(
-                    self.builds, config, found, model, layers, self.statuses
+                    self.builds, config, found, model, layers, self.activity
                 )
         except FailedGate as failure:
             built = failure.built

@@ -8,16 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtd.app.activity import Activity
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import TrtdError, quoted
 from trtd.base.modes import whole_profile
 from trtd.builds.environment import BuildEnvironment, open_environment
 from trtd.builds.interface_notes import interface_notes
-from trtd.builds.job_status import JobStatus, Phase
 from trtd.builds.modes import Planned, ProfilePlanner, may_have_modes
 from trtd.builds.runner import Job
 from trtd.builds.saved_graphs import save_graphs
 from trtd.builds.spec import BuildSpec, HostNotReady, Unbuildable
+from trtd.builds.stopwatch import Stopwatch
 from trtd.config.layers import Layers
 from trtd.config.loader import require_extra
 from trtd.config.profiles import Profile
@@ -46,6 +47,7 @@ class Built:
     notes: tuple[str, ...]
     verdict: Verdict
     spec: BuildSpec
+    time: Stopwatch
 
 
 class FailedGate(TrtdError):
@@ -59,12 +61,12 @@ async def build_single(
     found: ModelFile,
     flags: Callable[[ModelInfo], Profile | None],
     only: str | None,
-    statuses: dict[str, JobStatus],
+    activity: Activity,
     onnx_file: Path | None = None,
     to_compare: bool = False,
     check: Callable[[Recipe], None] = lambda recipe: None,
 ) -> dict[str, Built]:
-    """Build each profile, or `only` one, for the one target. Fills in `statuses`, for display.
+    """Build each profile, or `only` one, for the one target.
 
     `to_compare` keeps the fleet out of it, so that nothing is shared and latencies are this host's.
     """
@@ -92,8 +94,11 @@ async def build_single(
             check(recipe)
 
         built = await build_profiles(
-            builds, config, found, model, layers, statuses, only, fleet, check_whole
+            builds, config, found, model, layers, activity, only, fleet, check_whole
         )
+        for one in built.values():
+            if not one.was_cached:
+                one.time.save()
         if onnx_file:
             made = {name: (one.spec, one.entry) for name, one in built.items()}
             await save_graphs(builds.pipeline, made, onnx_file)
@@ -107,7 +112,7 @@ async def build_profiles(
     found: ModelFile,
     model: SourceModel,
     layers: Layers,
-    statuses: dict[str, JobStatus],
+    activity: Activity,
     only: str | None = None,
     fleet: "EngineResolver | None" = None,
     check: Callable[[Recipe], None] = lambda recipe: None,
@@ -115,21 +120,24 @@ async def build_profiles(
     """`check` may refuse a recipe before it is built."""
     refused: dict[str, TrtdError] = {}  # By key. A profile that was may yet build by modes.
     while True:
+        activity.next_stage()
         specs = await builds.analyser.answered(
             partial(_specs, found, model, layers, only, builds, refused),
-            lambda: statuses.setdefault("", JobStatus()),
+            activity.new_job,
         )
-        statuses.clear()
+        activity.next_stage()
         for spec in specs.values():
             if spec.key in refused:
                 raise refused[spec.key]
             check(spec.recipe)
         by_key = {spec.key: (name, spec) for name, spec in specs.items()}
-        statuses.update({name: JobStatus() for name, _ in by_key.values()})
         if not all(any(builds.entries.good(key)) for key in by_key):
             await in_thread(trim, builds.layout, config.store, by_key, model.size)
-        jobs = [Job(spec, statuses[name]) for name, spec in by_key.values()]
-        if built := await _obtain_all(jobs, builds, fleet, refused):
+        jobs = [
+            Job(spec, activity.new_job(name, spec.recipe.settings.precision))
+            for name, spec in by_key.values()
+        ]
+        if built := await _obtain_all(jobs, activity, builds, fleet, refused):
             break
     by_name = {name: replace(built[spec.key], spec=spec) for name, spec in specs.items()}
     if error := next(filter(None, (one.verdict.error for one in built.values())), None):
@@ -199,6 +207,7 @@ def _stored_modes(planner: ProfilePlanner, builds: BuildEnvironment) -> list[str
 
 async def _obtain_all(
     jobs: list[Job],
+    activity: Activity,
     builds: BuildEnvironment,
     fleet: "EngineResolver | None",
     refused: dict[str, TrtdError],
@@ -207,7 +216,7 @@ async def _obtain_all(
 
     async def obtain(job: Job) -> Built | None:
         try:
-            return await _obtain(job, builds, fleet)
+            return await _obtain(job, activity.stopwatch(job.status), builds, fleet)
         except JobError as error:
             spec, log = job.spec, builds.layout.log(job.spec.key)
             failure = TrtdError(f"{spec.label}: {error}{spec.hint}\nThe log is {log}")
@@ -215,13 +224,17 @@ async def _obtain_all(
                 raise failure from None
             refused[spec.key] = failure
             return None
+        finally:
+            job.status.end()
 
     results = await asyncio.gather(*map(obtain, jobs))
     built = {job.spec.key: one for job, one in zip(jobs, results, strict=True) if one}
     return built if len(built) == len(jobs) else {}
 
 
-async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | None") -> Built:
+async def _obtain(
+    job: Job, time: Stopwatch, builds: BuildEnvironment, fleet: "EngineResolver | None"
+) -> Built:
     spec, entries, built_here = job.spec, builds.entries, list[Entry]()
 
     async def build() -> Entry:
@@ -238,10 +251,9 @@ async def _obtain(job: Job, builds: BuildEnvironment, fleet: "EngineResolver | N
     verdict = verdict or Verdict()
     if fleet and not verdict.error and await fleet.may_share(job):
         await fleet.share_now(entry, job.status)
-    job.status.report(Phase.DONE, 1.0)
     notes = (*spec.target.notes, *spec.slot_notes, *entry.manifest.notes)
     notes += (*interface_notes(spec, entry.manifest), *verdict.notes)
-    return Built(entry, entry not in built_here, tuple(dict.fromkeys(notes)), verdict, spec)
+    return Built(entry, entry not in built_here, tuple(dict.fromkeys(notes)), verdict, spec, time)
 
 
 async def _if_still_fit(entry: Entry, job: Job, load_tests: LoadTests) -> Entry | None:

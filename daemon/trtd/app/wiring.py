@@ -42,6 +42,7 @@ from trtd.controller.served import ServedVersions
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.controller.subscriber import LazySubscriber, Subscriber
+from trtd.controller.timings import Timings
 from trtd.controller.trials import Trials
 from trtd.metrics.endpoint import Endpoint
 from trtd.sources.poller import SourcePoller
@@ -142,7 +143,8 @@ def wire_daemon(
     served = ServedVersions(config, table, ledger, kept, entries, prober, observer, queue)
     reconciler = Reconciler(
         dirty, table, catalogue, planner, pieces, observer, holds, ledger, served, rows, jobs,
-        shape_jobs, publisher, failures, recorder, scope=() if once else None,
+        shape_jobs, publisher, failures, recorder, Timings(config, layout),
+        scope=() if once else None,
     )  # fmt: skip
 
     # What runs beside it.

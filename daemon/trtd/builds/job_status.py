@@ -24,7 +24,6 @@ class Phase(StrEnum):
 
     QUEUED = "queued"
     STORING = "storing"
-    DONE = "done"
 
 
 @dataclass(eq=False)
@@ -39,6 +38,9 @@ class JobStatus:
     fraction: float | None = None
     held_by: str | None = None  # What it waits for, if not simply its turn.
     created_at: float = field(default_factory=time.monotonic)
+    position: int | None = None  # Among the builds that wait, from 1.
+    ended_at: float | None = None
+    _waits: list[float] = field(default_factory=list)  # The start and end of each, in turn.
 
     @property
     def sort_key(self) -> tuple[bool, Priority, int, float]:
@@ -48,6 +50,29 @@ class JobStatus:
     @property
     def elapsed(self) -> float:
         return 0.0 if self.started_at is None else time.monotonic() - self.started_at
+
+    @property
+    def is_running(self) -> bool:
+        return self.started_at is not None and self.ended_at is None and not self.position
+
+    def spans(self) -> list[tuple[float, float]]:
+        """When it was at work."""
+        if (start := self.started_at) is None:
+            return []
+        edges = [start, *(max(at, start) for at in self._waits), self.ended_at or time.monotonic()]
+        return list(zip(edges[::2], edges[1::2], strict=False))
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waits.append(time.monotonic())
+        try:
+            yield
+        finally:
+            self._waits.append(time.monotonic())
+            self.position = None
+
+    def end(self) -> None:
+        self.ended_at = time.monotonic()
 
     def report(self, phase: str, fraction: float | None = None) -> None:
         self.phase, self.fraction = phase, fraction

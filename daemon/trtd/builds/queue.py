@@ -106,7 +106,8 @@ class Queue:
         self._waiting.add(allocation)
         self._wakeup.set()
         try:
-            await allocation.granted
+            with status.waiting():
+                await allocation.granted
             yield allocation.gpu
         finally:
             self._waiting.discard(allocation)
@@ -175,6 +176,9 @@ class Queue:
                     self._order.note_start(job, job in overdue, time.monotonic())
                 self._start(allocation, gpu)
                 return True
+        builds = (job for job in order if any(each.resources.is_build for each in by_job[job]))
+        for position, job in enumerate(builds, 1):
+            job.position = position
         return False
 
     def _has_room(
@@ -220,7 +224,7 @@ class Queue:
     def _start(self, allocation: _Allocation, gpu: Gpu | None) -> None:
         self._waiting.remove(allocation)
         self._running.add(allocation)
-        allocation.gpu, allocation.status.held_by = gpu, None
+        allocation.gpu, allocation.status.held_by, allocation.status.position = gpu, None, None
         allocation.status.started_at = allocation.status.started_at or time.monotonic()
         allocation.granted.set_result(None)
         self._on_change()

@@ -99,6 +99,8 @@ class ShapeAnalyser:
             answer = await self._in_turn(partial(self._run, query, model, status), status)
         except Rejected as refusal:  # Of a graph that a builder may still take.
             answer = ShapeAnswer(notes=(f"its shapes were not analysed: {refusal}".rstrip("."),))
+        finally:
+            status.end()
         answer = msgspec.structs.replace(answer, rules=RULES_REVISION)
         if query.id not in self._set_aside:
             answer = with_stored_batch(query, answer)

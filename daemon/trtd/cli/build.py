@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 from msgspec import structs
 
+from trtd.app.activity import Activity
 from trtd.app.single import Built, build_single
 from trtd.base import disk, logs
 from trtd.base.console import warn
@@ -19,7 +20,6 @@ from trtd.base.names import is_model_file, without_suffix
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
-from trtd.builds.job_status import JobStatus, Phase
 from trtd.cli import display, options
 from trtd.cli.build_settings import (
     Setting,
@@ -42,9 +42,10 @@ from trtd.config.units import format_duration, format_size, parse_size
 from trtd.models.checkpoints import why_not_a_model
 from trtd.models.discovery import SUFFIX, ModelFile
 from trtd.models.hints import folders_of
+from trtd.recipes.gates import lowest_precision
 from trtd.recipes.recipe import Recipe
 from trtd.status.location import named_file, origin_of, without_models
-from trtd.status.report import Progress, Row, State
+from trtd.status.wording import short_accuracy, short_ranges
 
 T = TypeVar("T")
 
@@ -210,9 +211,7 @@ def build(
         warnings = list(delivery.warnings(one.entry.manifest, paths[-1]))
         for text in warnings:
             warn(text)
-        took = format_duration(one.entry.manifest.build_seconds)
-        how = "Found in the cache" if one.was_cached else f"Built in {took}"
-        click.echo(f"{how}: {format_size(one.entry.size)}", err=True)
+        click.echo(_outcome(name, one), err=True)
         if as_json:
             results.append(_result(name, one, paths, warnings))
         else:
@@ -236,6 +235,19 @@ def _is_standard_output(path: str) -> bool:
 
 def _in_bytes(size: int | None) -> str | None:
     return None if size is None else f"{size}B"
+
+
+def _outcome(profile: str, built: Built) -> str:
+    recipe, accuracy = built.entry.manifest.recipe, built.verdict.accuracy
+    took = format_duration(built.time.seconds)
+    facts = (
+        format_size(built.entry.size),
+        lowest_precision(recipe, built.spec.model.info),
+        short_accuracy(accuracy) if accuracy else None,
+        short_ranges(recipe.for_profile(profile).shapes.values()),
+    )
+    how = "Found in the cache" if built.was_cached else f"Built in {took}"
+    return f"{how}: {', '.join(filter(None, facts))}"
 
 
 def _result(
@@ -287,24 +299,15 @@ async def with_progress(
     to_compare: bool = False,
     check: Callable[[Recipe], None] = lambda recipe: None,
 ) -> dict[str, Built]:
-    statuses: dict[str, JobStatus] = {}
-    work = build_single(config, found, shapes.profile, only, statuses, onnx_file, to_compare, check)
-    return await following(work, found.name, statuses)
+    activity = Activity(config, found.name)
+    work = build_single(config, found, shapes.profile, only, activity, onnx_file, to_compare, check)
+    return await following(work, activity)
 
 
-async def following(
-    work: Coroutine[None, None, T], model: str, statuses: dict[str, JobStatus]
-) -> T:
+async def following(work: Coroutine[None, None, T], activity: Activity) -> T:
     task = asyncio.create_task(work)
     with display.following() as update:
         while not (await asyncio.wait([task], timeout=POLL))[0]:
-            update([_row(model, name, status) for name, status in statuses.items()])
+            if rows := activity.rows():
+                update(rows)
     return task.result()
-
-
-def _row(model: str, profile: str, status: JobStatus) -> Row:
-    if status.started_at is None:
-        return Row("", model, profile, "queued", reason=status.held_by)
-    progress = Progress(status.phase, status.fraction, status.elapsed)
-    state: State = "ready" if status.phase is Phase.DONE else "building"
-    return Row("", model, profile, state, progress=progress)

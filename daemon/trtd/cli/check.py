@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
+from trtd.app.activity import Activity
 from trtd.app.check import Checked, check_file
 from trtd.base import logs
 from trtd.base.accuracy import Accuracy
@@ -16,7 +17,6 @@ from trtd.base.console import print_error
 from trtd.base.errors import TrtdError
 from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
-from trtd.builds.job_status import JobStatus
 from trtd.cli import options
 from trtd.cli.build import following
 from trtd.cli.json_output import json_option, print_json
@@ -87,10 +87,10 @@ def check(
     other = Path(os.path.abspath(against)) if against and os.path.isfile(against) else against
     logs.configure(logging.WARNING)
     end_on_sigterm()
-    statuses: dict[str, JobStatus] = {}
-    work = check_file(config, path := Path(os.path.abspath(file)), other, target, statuses)
+    activity = Activity(config, Path(file).stem)
+    work = check_file(config, path := Path(os.path.abspath(file)), other, target, activity)
     try:
-        checked = asyncio.run(following(work, path.stem, statuses))
+        checked = asyncio.run(following(work, activity))
     except TrtdError as error:
         if not as_json:
             raise

@@ -11,33 +11,35 @@ from typing import TextIO
 import click
 
 from trtd.cli.json_output import json_line
-from trtd.cli.tables import paragraph, status_lines, summary, table
+from trtd.cli.tables import View, paragraph, status_lines, summary, table
 from trtd.status.report import Report, Row
 
 # Beyond this many slots a terminal gets a selection, and a count of the rest.
 MOST_ROWS = 20
-PIPE = os.terminal_size((10_000, 10_000))
 # Some terminals, such as a container's, say that they have no size.
 USUAL_TERMINAL = os.terminal_size((80, 24))
+# Its lines are not broken, and of a long log, too, people read the end.
+PIPE = os.terminal_size((10_000, USUAL_TERMINAL.lines))
 
 
-def show(report: Report, everything: bool = False) -> None:
-    most = MOST_ROWS if sys.stdout.isatty() and not everything else None
-    _print(status_lines(report, _size(sys.stdout).columns, most), sys.stdout)
+def show(report: Report, everything: bool = False, is_verbose: bool = False) -> None:
+    most = MOST_ROWS if sys.stdout.isatty() and not (everything or is_verbose) else None
+    size = _size(sys.stdout)
+    _print(status_lines(report, View(size.columns, most, is_verbose), size.lines), sys.stdout)
 
 
 def show_rows(rows: Sequence[Row], problems: Iterable[str] = ()) -> None:
     """On standard error, for a command that did not get what it waited for."""
     width = _size(sys.stderr).columns
     lines = [line for problem in problems for line in paragraph(problem, width, "red", indent=0)]
-    _print(lines + table(rows, width, MOST_ROWS), sys.stderr)
+    _print(lines + table(rows, View(width, MOST_ROWS)), sys.stderr)
 
 
 @contextlib.contextmanager
-def watching(as_json: bool) -> Iterator[Callable[[Report], None]]:
+def watching(as_json: bool, is_verbose: bool) -> Iterator[Callable[[Report], None]]:
     if can_redraw(sys.stdout) and not as_json:
         with _live(sys.stdout, transient=False) as redraw:
-            yield lambda report: redraw(partial(_fitted, report))
+            yield lambda report: redraw(partial(_fitted, report, is_verbose))
         return
     last = None
 
@@ -49,7 +51,7 @@ def watching(as_json: bool) -> Iterator[Callable[[Report], None]]:
         if as_json:
             click.echo(json_line(report.public()))
         else:
-            show(report)
+            show(report, is_verbose=is_verbose)
 
     yield print_if_changed
 
@@ -88,16 +90,17 @@ def _live(terminal: TextIO, transient: bool) -> Iterator[Callable[[Drawing], Non
         )
 
 
-def _fitted(report: Report, size: os.terminal_size) -> list[str]:
+def _fitted(report: Report, is_verbose: bool, size: os.terminal_size) -> list[str]:
     for most in range(size.lines, 0, -1):
-        if len(lines := status_lines(report, size.columns, most)) < size.lines:
+        view = View(size.columns, most, is_verbose)
+        if len(lines := status_lines(report, view, size.lines)) < size.lines:
             break
     return lines
 
 
 def _work_in_hand(rows: Sequence[Row], size: os.terminal_size) -> list[str]:
     busy = [row for row in rows if not row.is_at_rest]
-    return [*table(busy, size.columns, max(1, size.lines // 4)), summary(rows)]
+    return [*table(busy, View(size.columns, max(1, size.lines // 5))), summary(rows)]
 
 
 def _size(stream: TextIO) -> os.terminal_size:

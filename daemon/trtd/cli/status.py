@@ -23,6 +23,7 @@ WATCH_POLL = 0.25
 @json_option
 @click.option("--watch", is_flag=True, help="Keep it up to date. With --json, a line a change.")
 @click.option("--check", is_flag=True, help="Exit 1 unless all is current and healthy.")
+@click.option("-v", "--verbose", is_flag=True, help="List every slot, with its notes.")
 @click.option("--all", "show_all", is_flag=True, help="List every slot, however many.")
 @click.option("--fleet", is_flag=True, help="Show every host that reports to the remote.")
 @target_option
@@ -33,13 +34,17 @@ def status(
     as_json: bool,
     watch: bool,
     check: bool,
+    verbose: bool,
     show_all: bool,
     fleet: bool,
     target: str | None,
     engines: str | None,
     config_file: str | None,
 ) -> None:
-    """Show what each slot serves, and why.
+    """Show what each slot serves, and what needs attention.
+
+    ACCURACY is the engine's agreement with the original, where 1 is the same answers, on your
+    samples or on generated inputs. --verbose and `trtd explain` give the reasons.
 
     \b
     Example:
@@ -52,13 +57,13 @@ def status(
             raise click.UsageError("--fleet takes neither --watch nor --target.")
         from trtd.cli.fleet_status import show_fleet
 
-        is_good = show_fleet(load(located(config_file)), selectors, as_json, show_all)
+        is_good = show_fleet(load(located(config_file)), selectors, as_json, show_all or verbose)
         sys.exit(int(check and not is_good))
     config = folder_alone(config_file, engines) or locate(config_file, engines)
     selection = Selection(selectors, target)
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
-            _watch(lambda: fetch(config, selection), as_json)
+            _watch(lambda: fetch(config, selection), as_json, verbose)
         return
     report = fetch(config, selection, recheck=check)
     if as_json:
@@ -66,15 +71,15 @@ def status(
     else:
         from trtd.cli import display
 
-        display.show(report, everything=show_all)
+        display.show(report, show_all, verbose)
     if check:
         sys.exit(0 if report.is_good else 1)
 
 
-def _watch(look: Callable[[], Report], as_json: bool) -> None:
+def _watch(look: Callable[[], Report], as_json: bool, is_verbose: bool) -> None:
     from trtd.cli import display
 
-    with display.watching(as_json) as update:
+    with display.watching(as_json, is_verbose) as update:
         while True:
             update(look())
             time.sleep(WATCH_POLL)

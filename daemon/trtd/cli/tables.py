@@ -1,20 +1,25 @@
-"""A report as styled lines of text: problems first, and within a given width."""
+"""A report as styled lines of text: what needs attention first, and within a given width."""
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import click
 
 from trtd.base.text import escape_controls, plural
 from trtd.config.units import format_duration
-from trtd.status.report import WARNING, Progress, Report, Row, TargetStatus
+from trtd.status import wording
+from trtd.status.report import Progress, Report, Row
+from trtd.status.wording import MOST_PRESSING_FIRST, standing
 
 BAR_WIDTH = 20
+MOST_NAMED = 3  # Of the slots of one standing, in the last lines.
 
 _STYLES = {
     "failed": "bold red",
     "held": "bold yellow",
+    "warning": "yellow",
     "building": "cyan",
     "waiting": "yellow",
     "queued": "blue",
@@ -24,24 +29,37 @@ _STYLES = {
     "stale": "yellow",
     "none": "dim",
 }
-_MOST_PRESSING_FIRST = list(_STYLES)
+_NEED_ATTENTION = ("failed", "held", "warning")
+_HEADINGS = ("SLOT", "STATE", "SERVING", "PRECISION", "ACCURACY", "RANGES")
+_ESSENTIAL = 3  # The columns that a narrow terminal keeps.
 
 
-def status_lines(report: Report, width: int, most: int | None) -> list[str]:
-    lines = [_headline(report)]
+class View(NamedTuple):
+    width: int
+    most: int | None = None  # With more rows than this, the healthy ones are only counted.
+    is_verbose: bool = False
+
+
+def status_lines(report: Report, view: View, height: int) -> list[str]:
+    """If its start would scroll out of `height` lines, its end repeats what needs attention."""
+    lines, width = [_headline(report)], view.width
     for target in report.targets:
-        lines += _target_lines(target, width)
+        lines += paragraph(wording.target_line(target), width, "", indent=0)
+        lines += paragraph(target.problem or "", width, "red")
+        lines += [line for note in target.notes for line in paragraph(note, width, "dim")]
     for source in report.sources:
-        revision = f"revision {source.revision[:12]}" if source.revision else "not fetched yet"
-        lines += paragraph(f"Source {source.name}: {source.url}, {revision}", width, "", indent=0)
+        lines += paragraph(wording.source_line(source), width, "", indent=0)
         if source.progress and report.daemon.running:
             lines.append(_progress(source.progress, width))
     for texts, style in ((report.problems, "red"), (report.notes, "yellow")):
         lines += [line for text in texts for line in paragraph(text, width, style, indent=0)]
-    if report.engines:
+    if rows := report.engines:
         qualified = len(report.targets) > 1
-        lines += ["", *table(report.engines, width, most, qualified), ""]
-        lines.append(summary(report.engines))
+        lines += ["", *table(rows, view, qualified), ""]
+        is_abridged = view.most is not None and sum(map(_is_listed, rows)) > view.most
+        if is_abridged or len(lines) + 2 > height:
+            lines += _recap(report, qualified, width)
+        lines.append(summary(rows))
     return lines
 
 
@@ -54,61 +72,101 @@ def _headline(report: Report) -> str:
     return f"{_styled('trtd is running', 'bold')}{paused} (pid {daemon.pid}): {counts}"
 
 
-def _target_lines(target: TargetStatus, width: int) -> list[str]:
-    library = " ".join(filter(None, (target.backend, target.library_version))) or "no library"
-    gpu = f"{target.gpu}, driver {target.driver_version}" if target.gpu else "no GPU"
-    lines = paragraph(f"Target {target.name}: {library}, {gpu}", width, "", indent=0)
-    lines += paragraph(target.problem or "", width, "red")
-    return lines + [line for note in target.notes for line in paragraph(note, width, "dim")]
+def _recap(report: Report, qualified: bool, width: int) -> Iterator[str]:
+    for problem in filter(None, (*(each.problem for each in report.targets), *report.problems)):
+        yield _styled(_cut(_one_line(f"problem: {problem}"), width), "red")
+    for word in _NEED_ATTENTION:
+        if names := [_name(row, qualified) for row in report.engines if standing(row) == word]:
+            rest = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+            text = f"{word}: {', '.join(names[:MOST_NAMED])}{rest}"
+            yield from paragraph(text, width, _STYLES[word], indent=0)
 
 
-def table(
-    rows: Sequence[Row], width: int, most: int | None, qualified: bool | None = None
-) -> list[str]:
-    if not rows:
-        return []
+def table(rows: Sequence[Row], view: View, qualified: bool | None = None) -> list[str]:
     if qualified is None:
         qualified = len({row.target for row in rows}) > 1
-    ordered = sorted(rows, key=lambda row: _MOST_PRESSING_FIRST.index(_state(row)))
-    shown = ordered
-    if most is not None and len(rows) > most:
-        shown = [row for row in ordered if row.state != "ready" or _has_warning(row)][:most]
-    names = [
-        escape_controls(str(r.slot) if qualified else r.slot.label).replace("\n", r"\n")
-        for r in shown
-    ]
-    column = min(max(map(len, [*names, "SLOT"])), max(width - 20, 20), 80)
-    lines = [_styled(f"{'SLOT':{column}}  {'STATE':8}  SERVING", "bold")] if shown else []
-    for name, row in zip(names, shown, strict=True):
-        lines += _row(row, name, column)
-        lines += _details(row, width, with_notes=len(shown) == len(rows))
+    shown = sorted(rows, key=_urgency)
+    if view.most is not None and len(rows) > view.most:
+        shown = list(filter(_is_listed, shown))[: view.most]
+    lines = []
+    if shown:
+        cells = [_cells(row, qualified) for row in shown]
+        headings, widths = _columns(cells, view.width)
+        lines.append(_styled("  ".join(map(str.ljust, headings, widths)).rstrip(), "bold"))
+        for row, own in zip(shown, cells, strict=True):
+            lines += (*_row(own, widths), *_details(row, view))
     if hidden := len(rows) - len(shown):
         more = f"{hidden} more" if shown else f"all {hidden}"
         lines.append(_styled(f"`trtd status --all` lists {more}.", "dim"))
     return lines
 
 
-def _row(row: Row, name: str, column: int) -> list[str]:
-    state = _styled(f"{_state(row):8}", _STYLES[_state(row)])
-    cells = f"  {state}  {_styled(row.serving, _STYLES.get(row.serving, ''))}"
-    return [name.ljust(column) + cells] if len(name) <= column else [name, " " * column + cells]
+def _is_listed(row: Row) -> bool:
+    return standing(row) != "ready" or row.loadable is False
 
 
-def _details(row: Row, width: int, with_notes: bool) -> list[str]:
-    lines = [_progress(row.progress, width)] if row.progress else []
-    unloadable = "this host cannot load it" if row.path and row.loadable is False else None
-    lines += paragraph("; ".join(filter(None, (row.reason, unloadable))), width, "")
-    if row.state == "pinned" and not row.kept_back:
-        lines += paragraph("rolled back; `trtd unpin` lets it follow its model again", width, "dim")
-    lines += paragraph(row.error or "", width, "red")
-    if with_notes and (share := row.engine_weight_share) is not None:
-        lines += paragraph(f"partitioned: {share:.1%} of its weights are in engines", width, "dim")
-    for note in row.notes:
-        if note.startswith(WARNING):
-            lines += paragraph(note, width, "yellow")
-        elif with_notes:
-            lines += paragraph(note, width, "dim")
-    return lines
+def _urgency(row: Row) -> tuple[int, int]:
+    return MOST_PRESSING_FIRST.index(standing(row)), row.queue_position or 0
+
+
+def _name(row: Row, qualified: bool) -> str:
+    return escape_controls(str(row.slot) if qualified else row.slot.label).replace("\n", r"\n")
+
+
+def _cells(row: Row, qualified: bool) -> tuple[str, ...]:
+    state = row.state if standing(row) == "warning" else standing(row)
+    accuracy = "not compared" if row.path else ""
+    if found := row.accuracy:
+        accuracy = f"{found.agreement:.4f} {found.inputs}"
+    name, precision = _name(row, qualified), row.precision or ""
+    return name, state, row.serving, precision, accuracy, row.detail.ranges
+
+
+def _columns(cells: list[tuple[str, ...]], width: int) -> tuple[list[str], list[int]]:
+    """The headings and widths of those that fit, and that have something to show."""
+    headings, needs = list(_HEADINGS), [max(map(len, each)) for each in zip(*cells, strict=True)]
+    while not needs[-1]:
+        del needs[-1], headings[-1]
+    needs[0] = min(needs[0], max(width - 20, 20), 80)
+    if sum(map(max, needs, map(len, headings))) + 2 * len(needs) - 2 > width:
+        headings = [name[:4] if name == "PRECISION" else name for name in headings]
+    widths: list[int] = []
+    for heading, need in zip(headings, needs, strict=True):
+        room = width - sum(widths) - 2 * len(widths)
+        # Half of a range still says something, and half of a figure misleads.
+        need = max(min(need, room) if heading == "RANGES" else need, len(heading))
+        if need > room and len(widths) >= _ESSENTIAL:
+            break
+        widths.append(need)
+    return headings, widths
+
+
+def _row(cells: tuple[str, ...], widths: list[int]) -> list[str]:
+    name, column = cells[0], widths[0]
+    rest = list(zip(cells[1:], widths[1:], strict=False))
+    while not rest[-1][0]:
+        rest.pop()
+    texts = [_cut(text, width).ljust(width) for text, width in rest]
+    texts[-1] = texts[-1].rstrip()
+    texts[:2] = (_styled(text, _STYLES.get(text.rstrip(), "")) for text in texts[:2])
+    line = "  ".join(["", *texts])
+    return [name.ljust(column) + line] if len(name) <= column else [name, " " * column + line]
+
+
+def _details(row: Row, view: View) -> Iterator[str]:
+    if row.progress:
+        yield _progress(row.progress, view.width)
+    texts = [(wording.outlook(row), "cyan"), (wording.reason(row), "")]
+    texts += [(wording.pin_advice(row) or "", "dim"), (row.error or "", "red")]
+    texts += [(warning, "yellow") for warning in wording.warnings(row)]
+    if view.is_verbose:
+        if row.accuracy:
+            texts.append((f"accuracy: {row.accuracy}", "dim"))
+        if (share := row.engine_weight_share) is not None:
+            texts.append((f"partitioned: {share:.1%} of its weights are in engines", "dim"))
+        texts += [(note, "dim") for note in wording.plain_notes(row)]
+    for text, style in texts:
+        yield from paragraph(text, view.width, style) if text else ()
 
 
 def _progress(progress: Progress, width: int) -> str:
@@ -118,14 +176,28 @@ def _progress(progress: Progress, width: int) -> str:
     words = (
         f"{percent:>4} {format_duration(progress.elapsed):>6}  {escape_controls(progress.phase)}"
     )
-    room = max(width - BAR_WIDTH - 3, 1)
-    return f"  {bar} {words if len(words) <= room else words[: room - 1] + '…'}"
+    return f"  {bar} {_cut(words, max(width - BAR_WIDTH - 3, 1))}"
 
 
 def summary(rows: Sequence[Row]) -> str:
-    counts = Counter(map(_state, rows))
-    parts = [_styled(f"{counts[s]} {s}", _STYLES[s]) for s in _MOST_PRESSING_FIRST if counts[s]]
-    return f"{plural(len(rows), 'slot')}: {', '.join(parts)}"
+    counts = Counter(map(standing, rows))
+    parts = [
+        _styled(f"{counts[word]} {'with a warning' if word == 'warning' else word}", _STYLES[word])
+        for word in MOST_PRESSING_FIRST
+        if counts[word]
+    ]
+    ends = [row.estimate and row.estimate.left for row in rows if not row.is_at_rest]
+    is_known = len(ends) > 1 and None not in ends
+    end = f"; all done in {wording.roughly(max(each or 0 for each in ends))}" if is_known else ""
+    return f"{plural(len(rows), 'slot')}: {', '.join(parts)}{end}"
+
+
+def _one_line(text: str) -> str:
+    return escape_controls(" ".join(text.split()))
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
 def _styled(text: str, style: str) -> str:
@@ -133,14 +205,6 @@ def _styled(text: str, style: str) -> str:
     words = style.split()
     colour = next((word for word in words if word not in ("bold", "dim")), None)
     return click.style(text, colour, bold="bold" in words or None, dim="dim" in words or None)
-
-
-def _has_warning(row: Row) -> bool:
-    return any(note.startswith(WARNING) for note in row.notes)
-
-
-def _state(row: Row) -> str:
-    return "retiring" if row.retiring else "held" if row.held else row.state
 
 
 def paragraph(text: str, width: int, style: str, indent: int = 2) -> list[str]:

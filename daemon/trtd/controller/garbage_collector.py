@@ -20,6 +20,7 @@ from trtd.controller.keeper import Keeper
 from trtd.controller.recorder import EventRecorder
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.store import eviction, slots
+from trtd.store.build_times import BuildTimes
 from trtd.store.entries import Entries
 from trtd.store.eviction import remove_leftovers
 from trtd.store.layout import Layout
@@ -236,6 +237,8 @@ class GarbageCollector:
         self.catalogue.forget_unused_files()
         if self.catalogue.listing.models and not self.catalogue.listing.unseen:
             self.learned.keep_only({*self.table.models(), *self.catalogue.models})
+            times = BuildTimes(self.layout, self.config().models_dir)
+            times.keep_only(self.catalogue.models, LOG_LIFE)
         keys = stored_keys | {s.spec.key for s in self.table.everything() if s.spec}
         for path in self.layout.logs.glob("[0-9a-f]" * 64 + ".log"):
             if path.stem not in keys and time.time() - path.stat().st_mtime > LOG_LIFE:

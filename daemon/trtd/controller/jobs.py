@@ -11,6 +11,7 @@ from trtd.builds.job_status import JobStatus, Phase, Priority
 from trtd.builds.pipeline import Pipeline
 from trtd.builds.queue import Queue
 from trtd.builds.runner import Job
+from trtd.builds.stopwatch import forecast
 from trtd.controller.decide import Action, Build, Check, LoadTest, Trial
 from trtd.controller.failures import Failures
 from trtd.controller.load_tests import LoadTests
@@ -51,11 +52,21 @@ class Jobs:
     _unclaimed: set[_Running] = field(default_factory=set)
 
     def status_of(self, state: SlotState) -> JobStatus | None:
-        if state.served in self._claims:
-            return self._claims[state.served].job.status
-        if not isinstance(state.action, Work):
+        """Of this very state, and not of its served version."""
+        if not isinstance(state.action, Work) and not state.is_served:
             return state.analysis
+        return self.claimed_by(state)
+
+    def claimed_by(self, state: SlotState) -> JobStatus | None:
         return self._claims[state].job.status if state in self._claims else None
+
+    def forecast(self) -> dict[JobStatus, float]:
+        builds = {
+            running.job.status: state.stopwatch
+            for state, running in self._claims.items()
+            if state.stopwatch and isinstance(running.work, Build | Check)
+        }
+        return forecast(builds, self.queue.paused)
 
     def has_started(self, step: str) -> bool:
         return step in self._running and self._running[step].job.status.started_at is not None
@@ -116,6 +127,8 @@ class Jobs:
             failure = self.failures.note(running.work.id, outcome, time.monotonic())
             if failure.retry_at and not isinstance(error, Rejected | Superseded):
                 self.recorder.will_retry(list(running.claims), failure)
+        finally:
+            running.job.status.end()
         states = list(running.claims)
         for state in states:
             self.release(state)

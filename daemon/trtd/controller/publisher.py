@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trtd.base.concurrency import in_thread
 from trtd.base.errors import ModelError
 from trtd.base.logs import report_bug
+from trtd.builds.job_status import JobStatus
 from trtd.controller import interface
 from trtd.controller.audiences import Audiences
 from trtd.controller.decide import Publish
@@ -49,6 +50,9 @@ class Publisher:
         self, state: SlotState, step: Publish, reading: ReadResult | None, audiences: Audiences
     ) -> None:
         outcome: Outcome
+        job = JobStatus(started_at=time.monotonic())
+        if stopwatch := (state if reading else state.lanes[-1]).stopwatch:
+            stopwatch.jobs.add(job)
         try:
             outcome = await self._attempt(state, step.entry, reading, audiences)
             if not outcome:
@@ -66,6 +70,7 @@ class Publisher:
             self.failures.note(step.id, outcome, time.monotonic())
         finally:
             state.publishing = False
+            job.end()
         self.on_end([state], outcome)
 
     def _note_published(self, state: SlotState, step: Publish, reading: ReadResult | None) -> None:

@@ -40,6 +40,7 @@ from trtd.controller.served import ServedVersions
 from trtd.controller.served_rows import kept_back, with_served
 from trtd.controller.shape_jobs import ShapeJobs
 from trtd.controller.slot_table import SlotState, SlotTable
+from trtd.controller.timings import Timings
 from trtd.models.results import BeingWritten, ReadResult
 from trtd.store.layout import Slot
 from trtd.watch.catalogue import Catalogue
@@ -68,6 +69,7 @@ class Reconciler:
     publisher: Publisher
     failures: Failures
     recorder: EventRecorder
+    timings: Timings
     scope: Collection[Slot] | None  # The slots that may take a step. None means all.
 
     def __post_init__(self) -> None:
@@ -312,10 +314,10 @@ class Reconciler:
         action = state.action
         if isinstance(action, Work):
             self.jobs.claim(state, action)
-            return
         # A model that is being rewritten may well come out the same, so its build goes on.
-        if not isinstance(state.desired, Unread | BeingWritten | ChoosingShapes):
+        elif not isinstance(state.desired, Unread | BeingWritten | ChoosingShapes):
             self.jobs.release(state)
+        self.timings.follow(state, reading, self.jobs.claimed_by(state))
         if isinstance(action, Publish):
             self.publisher.start(state, action, reading, self._audiences)
         elif isinstance(action, Fail) and action.step:

@@ -45,7 +45,7 @@ class EventRecorder:
     def built(self, states: list[SlotState], entry: Entry) -> None:
         self._unpublished.add(entry.id)
         for state in states[:1]:
-            self._record(state, "built", state.cause, entry, entry.manifest.build_seconds)
+            self._record(state, "built", state.cause, entry, _seconds(state, entry))
 
     def will_retry(self, states: list[SlotState], failure: Failure) -> None:
         for state in states:
@@ -82,13 +82,16 @@ class EventRecorder:
         kind = "rolled back" if is_rollback else kind
         self._unpublished.discard(entry.id)
         self.cache_hits += kind == "reused"
-        manifest = entry.manifest
-        cost = {"seconds": manifest.build_seconds} if kind == "published" else {"cached": True}
-        log.info("published", slot=str(state.slot), key=manifest.key[:12], **cost)
+        lane = state.lanes[-1] if is_owed else state
+        seconds = _seconds(lane, entry) if kind == "published" else None
+        if lane.stopwatch and kind == "published" and not state.slot.is_piece:
+            lane.stopwatch.save()
+        lane.stopwatch = None
+        cost = {"cached": True} if seconds is None else {"seconds": seconds}
+        log.info("published", slot=str(state.slot), key=entry.manifest.key[:12], **cost)
         if changes := state.interface_changes:
             log.warning("interface changed", slot=str(state.slot), changes=list(changes))
-        cause = state.lanes[-1].cause if is_owed else state.cause
-        self._record(state, kind, None if is_rollback else cause, entry)
+        self._record(state, kind, None if is_rollback else lane.cause, entry, seconds)
 
     def retired(self, state: SlotState, reason: str) -> None:
         log.info("retired", slot=str(state.slot), reason=reason)
@@ -112,6 +115,11 @@ class EventRecorder:
                 listener(state.slot, event)
             except Exception as error:
                 report_bug(error, str(state.slot))
+
+
+def _seconds(state: SlotState, entry: Entry) -> float:
+    """Of all the work on it so far, of which the builder's may be the least part."""
+    return max(state.stopwatch.seconds if state.stopwatch else 0, entry.manifest.build_seconds)
 
 
 def _log_target(target: Target) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -12,6 +12,7 @@ from trtd.backends.readings import Target
 from trtd.base import disk
 from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
+from trtd.builds.job_status import JobStatus
 from trtd.builds.queue import Queue
 from trtd.config.layers import applies
 from trtd.config.schema import CurrentConfig
@@ -20,7 +21,6 @@ from trtd.controller.audit import Auditor
 from trtd.controller.garbage_collector import GarbageCollector
 from trtd.controller.jobs import Jobs
 from trtd.controller.recorder import EventRecorder
-from trtd.controller.rows import with_progress
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.models.discovery import no_models
@@ -75,6 +75,7 @@ class Reporter:
         chosen = sorted(
             self.table if states is None else states, key=lambda s: (s.slot[1:], s.slot)
         )
+        ends = self.jobs.forecast()
         return Report(
             daemon=DaemonStatus(
                 True,
@@ -85,7 +86,7 @@ class Reporter:
                 self.auditor.last_at,
             ),
             targets=tuple(map(_target_status, self.prober.targets.values())),
-            engines=tuple(self._row(state, state.row) for state in chosen if state.row),
+            engines=tuple(self._row(state, state.row, ends) for state in chosen if state.row),
             problems=tuple(self._problems()),
             notes=tuple(self._notes()),
             sources=tuple(self.sources()),
@@ -119,16 +120,17 @@ class Reporter:
                     log.warning("cannot save the status report", error=str(error))
                 self._has_failed = True
 
-    def _row(self, state: SlotState, row: Row) -> Row:
+    def _row(self, state: SlotState, row: Row, ends: Mapping[JobStatus, float]) -> Row:
         export = self.export_state(row.slot, row.detail.entry)
         if export != row.detail.export:
             row = structs.replace(row, detail=structs.replace(row.detail, export=export))
-        status = self.jobs.status_of(state)
-        if row.detail.busy and status and status.started_at is not None:
-            progress = with_progress(Row(*row.slot, "queued"), status).progress
-            row = structs.replace(row, progress=progress)
         if not row.retiring:
-            return with_progress(row, status)
+            has_work = row.state in ("queued", "waiting") and not row.detail.stuck
+            # What it must go on serving comes first.
+            for lane in reversed(state.lanes) if has_work or row.detail.busy else ():
+                if lane.stopwatch and (job := self.jobs.status_of(lane)):
+                    return lane.stopwatch.shown_in(row, job, ends.get(job))
+            return row
         if why := self.collector.absences.why_kept(state):
             fate = f"{why}, so it is kept until `trtd gc --retire`"
         else:

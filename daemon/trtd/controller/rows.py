@@ -1,17 +1,15 @@
 """Says in one row what a slot is serving, what trtd is doing about it, and why."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from msgspec import structs
 
 from trtd.base.disk import Stamp
 from trtd.base.names import piece_name
 from trtd.base.precisions import Precision
 from trtd.base.text import listed, printable
 from trtd.builds.interface_notes import interface_notes
-from trtd.builds.job_status import JobStatus
 from trtd.builds.spec import Unbuildable
 from trtd.controller import staleness
 from trtd.controller.decide import Fail, Hold, NoOp, Publish, Wait
@@ -23,7 +21,8 @@ from trtd.host.prober import HostProber
 from trtd.models.results import ReadResult
 from trtd.recipes import diff
 from trtd.recipes.gates import lowest_precision
-from trtd.status.report import WARNING, Progress, Row, RowDetail, Serving, State
+from trtd.status.report import WARNING, Row, RowDetail, Serving, State
+from trtd.status.wording import short_ranges
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Layout
 
@@ -129,6 +128,7 @@ class RowBuilder:
                 origin=reading.found.source if reading else None,
                 is_unfit=assessment.fails_here or isinstance(state.published, Damaged),
                 picked_by=_picked_by(state, reading),
+                ranges=_ranges(state),
             ),
         )
 
@@ -154,16 +154,12 @@ def _precision(state: SlotState) -> Precision | None:
     return recipe.settings.precision if recipe else None
 
 
-def with_progress(row: Row, status: JobStatus | None) -> Row:
-    """Progress changes too often to reconcile on, so it is added when a report is made."""
-    if not status or row.state not in ("queued", "waiting") or row.detail.stuck:
-        return row
-    reason = _joined(row.reason, status.held_by)
-    if status.started_at is None:
-        return structs.replace(row, reason=reason)
-    progress = Progress(status.phase, status.fraction, round(status.elapsed, 1))
-    state = "building" if row.state == "queued" else row.state  # Choosing shapes is no build.
-    return structs.replace(row, state=state, reason=reason, progress=progress)
+def _ranges(state: SlotState) -> str:
+    """Of what it serves, or else of what it is to serve."""
+    if not (source := state.entry.manifest if state.entry else state.spec):
+        return ""
+    shapes = source.recipe.for_profile(state.slot.profile).shapes
+    return sys.intern(short_ranges(shapes.values()))  # Many slots have the same.
 
 
 def _joined(*reasons: str | None) -> str | None:

@@ -37,7 +37,10 @@ from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.sources import Sources
 
 AWAITS_SERVED = Wait("waiting until the version that it replaces has been built again")
-_REJECTED = KeptBack("its model is pinned, and its files hold a rejected version", stuck=True)
+_REJECTED = KeptBack(
+    "its model is pinned, and its files hold a rejected version. Replace them, then `trtd unpin`",
+    stuck=True,
+)
 _NOT_KEPT = Unbuildable("no copy of its model is kept. Put that model back in models_dir")
 _LEFT_AS_IT_IS = Idle("its engine loads, and cannot be checked")
 

@@ -31,7 +31,7 @@ def kept_back(row: Row, action: Action) -> Row:
         return row
     reason = row.reason
     if not isinstance(action, KeptBack):
-        reason = _joined(reason, "the pin keeps back any new version")
+        reason = _joined(reason, "the pin keeps back any new version, until `trtd unpin`")
     return structs.replace(row, reason=reason, kept_back=True)
 
 

@@ -11,6 +11,7 @@ from trtd.base.audience import Audience
 from trtd.base.logs import log
 from trtd.builds.job_status import JobStatus
 from trtd.builds.spec import BuildSpec
+from trtd.builds.stopwatch import Stopwatch
 from trtd.controller import staleness
 from trtd.controller.decide import Action, NoOp
 from trtd.controller.desired import DesiredState, Removed, Unread
@@ -44,6 +45,7 @@ class SlotState:
     forced: ForcedRebuild | None = None
     cancelled: str | None = None  # The key whose build was cancelled.
     analysis: JobStatus | None = None  # Of its shapes.
+    stopwatch: Stopwatch | None = None  # From its first job to its publish.
     publishing: bool = False
     audience: Audience | None = None  # Who may read its exports, once that is known.
     pieces: tuple["SlotState", ...] = ()  # The hidden slots that its partitioned entry needs.

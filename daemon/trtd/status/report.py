@@ -5,7 +5,7 @@ import socket
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trtd.base import disk
 from trtd.base.accuracy import Accuracy
@@ -23,6 +23,8 @@ _ONLY_WHEN_SET = {
     "interface_changes": (),
     "drift": None,
     "engine_weight_share": None,
+    "queue_position": None,
+    "estimate": None,
 }
 
 State = Literal["waiting", "queued", "building", "ready", "failed", "pinned"]
@@ -34,6 +36,13 @@ class Progress(Struct, frozen=True):
     phase: str
     fraction: float | None
     elapsed: float
+
+
+class Estimate(Struct, frozen=True):
+    """In seconds."""
+
+    total: float  # What the work took on the model's likest earlier build.
+    left: float | None  # With its wait in the queue. None if that is unknown, or it is overdue.
 
 
 class ExportState(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +68,7 @@ class RowDetail(Struct, frozen=True, omit_defaults=True):
     is_unfit: bool = False  # Its engine is damaged, or has failed or been wrong on this host.
     picked_by: tuple[str, ...] = ()  # The inputs that its model's profiles fix differently.
     busy: bool = False  # Work is under way, though its state is pinned, held or failed.
+    ranges: str = ""  # In short, as in "1..32x3x224x224".
 
 
 class Row(Struct, frozen=True):
@@ -86,6 +96,8 @@ class Row(Struct, frozen=True):
 
     precision: str | None = None
     accuracy: Accuracy | None = None  # Of what it serves. None if nothing was compared.
+    queue_position: int | None = None  # 1 is the next to start.
+    estimate: Estimate | None = None
 
     @property
     def cosine(self) -> float | None:
@@ -114,6 +126,18 @@ class Row(Struct, frozen=True):
         """Nothing more will happen to it unless something changes."""
         has_ended = self.state in ("ready", "pinned", "failed") or self.retiring
         return not self.detail.busy and (has_ended or self.detail.stuck or self.detail.idle)
+
+    def public(self) -> dict[str, Any]:
+        plain = structs.asdict(self)
+        del plain["detail"]
+        for name, default in _ONLY_WHEN_SET.items():
+            if plain[name] == default:
+                del plain[name]
+        return msgspec.to_builtins(plain)  # type: ignore[no-any-return]
+
+    def without_work(self) -> "Row":
+        """For a stored row whose job is over, or whose daemon is gone."""
+        return structs.replace(self, progress=None, queue_position=None, estimate=None)
 
 
 class DaemonStatus(Struct, frozen=True):
@@ -189,17 +213,13 @@ class Report(Struct, frozen=True):
         return healthy and bool(self.wanted) and all(row.is_good for row in self.wanted)
 
     def public(self) -> dict[str, Any]:
-        plain: dict[str, Any] = msgspec.to_builtins(self)
+        plain: dict[str, Any] = msgspec.to_builtins(structs.replace(self, engines=()))
         if audited := self.daemon.last_audit:
             plain["daemon"]["last_audit"] = timestamp(audited)
         if not self.sources:
             del plain["sources"]
-        for part in (plain, *plain["engines"]):
-            del part["detail"]
-        for row in plain["engines"]:
-            for name, default in _ONLY_WHEN_SET.items():
-                if row[name] == default:
-                    del row[name]
+        del plain["detail"]
+        plain["engines"] = [row.public() for row in self.engines]
         return plain
 
 

@@ -71,6 +71,7 @@ def checked_rows(
 ) -> Report:
     """`upgraded` holds the targets whose library has changed since the report."""
     verdicts: dict[str, str | None] = {}
+    engines_dir = str(layout.engines_dir)
     sound = {t.name for t in report.targets if not t.problem}
 
     def recheck(row: Row) -> Row:
@@ -79,12 +80,14 @@ def checked_rows(
             from trtd.status.unreported import as_published
 
             row = as_published(row, layout, row.target in sound)
+        if not report.daemon.running and (row.progress or row.queue_position or row.estimate):
+            row = row.without_work()
         if row.detail.idle and (reconfigured or changed_source(row)):
             detail = structs.replace(row.detail, idle=False)
             return structs.replace(row, reason="it changed since trtd last looked", detail=detail)
         if row.path:
             # The reader may have `engines_dir` mounted at another path than the daemon has.
-            path = str(layout.engines_dir / str(row.slot) / os.path.basename(row.path))
+            path = os.path.join(engines_dir, str(row.slot), os.path.basename(row.path))
             row, stamp = structs.replace(row, path=path), disk.stamp(path)
             if not stamp and not audience.is_refused(path):
                 return _doubted(
@@ -102,10 +105,11 @@ def checked_rows(
             if name := verdicts[row.model]:
                 changed = f"{name} changed since trtd last looked"
                 if row.state == "pinned":
-                    return _doubted(row, f"{changed}; the pin keeps it back", kept_back=True)
+                    changed += "; the pin keeps it back, until `trtd unpin`"
+                    return _doubted(row, changed, kept_back=True)
                 return _doubted(row, changed)
         if not report.daemon.running and row.state in ("queued", "building"):
-            return structs.replace(row, state="waiting", progress=None)
+            return structs.replace(row, state="waiting")
         return row
 
     return structs.replace(report, engines=tuple(map(recheck, report.engines)))
@@ -118,8 +122,8 @@ def _is_at(path: str, entry: str | None) -> bool:
 
 def _doubted(row: Row, reason: str, **changes: object) -> Row:
     state = row.state if row.state in ("pinned", "failed") else "waiting"
-    changes = {"serving": "stale", "state": state, "progress": None, **changes}
-    return structs.replace(row, reason=reason, **changes)
+    changes = {"serving": "stale", "state": state, **changes}
+    return structs.replace(row.without_work(), reason=reason, **changes)
 
 
 def _changed_source(row: Row, allowed: AllowedPaths) -> str | None:

@@ -5,6 +5,7 @@ from msgspec import structs
 from trtd.config.schema import Config
 from trtd.status.report import Report, Row, RowDetail
 from trtd.status.stored import UNREPORTED
+from trtd.status.wording import short_ranges
 from trtd.store import slots
 from trtd.store.entries import Entries, Entry
 from trtd.store.layout import Layout, Slot
@@ -63,10 +64,12 @@ def _as_unreported(row: Row, entry: Entry, layout: Layout) -> Row:
 def _showing(row: Row, entry: Entry, layout: Layout) -> Row:
     main = entry.manifest.main
     detail = RowDetail(entry.id, entry.manifest.files[main].size, sources=row.detail.sources)
+    ranges = short_ranges(entry.manifest.recipe.for_profile(row.slot.profile).shapes.values())
+    detail = structs.replace(detail, ranges=ranges)
     path = str(layout.link(row.slot) / main)
     row = structs.replace(row, held=False, held_for=(), drift=None, accuracy=None)
     row = structs.replace(row, precision=entry.manifest.recipe.settings.precision)
-    return structs.replace(row, path=path, progress=None, detail=detail, engine_weight_share=None)
+    return structs.replace(row.without_work(), path=path, detail=detail, engine_weight_share=None)
 
 
 def _open(layout: Layout, id: str) -> Entry | None:

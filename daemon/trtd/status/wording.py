@@ -1,7 +1,11 @@
 """How a report is put into words, so that the commands and the status page say the same."""
 
+from collections.abc import Iterable
+
 from trtd.base.accuracy import Accuracy
 from trtd.base.text import plural
+from trtd.config.profiles import Range
+from trtd.config.units import format_duration
 from trtd.status.report import WARNING, Row, SourceStatus, TargetStatus
 
 MOST_PRESSING_FIRST = (
@@ -15,6 +19,7 @@ MOST_PRESSING_FIRST = (
     "retiring",
     "ready",
 )
+_MOST_SHAPES = 3
 
 
 def standing(row: Row) -> str:
@@ -50,6 +55,40 @@ def pin_advice(row: Row) -> str | None:
 def short_accuracy(found: Accuracy) -> str:
     inputs = plural(found.count, "sample" if found.inputs == "samples" else "generated input")
     return f"agreement {found.agreement:.4f} on {inputs}"
+
+
+def short_ranges(ranges: Iterable[Range]) -> str:
+    """As in "1..8x1..512". Inputs of one shape are told once, and of many shapes the first few."""
+
+    def sizes(each: Range) -> str:
+        pairs = zip(each.min, each.max, strict=True)
+        return "x".join(str(low) if low == high else f"{low}..{high}" for low, high in pairs)
+
+    shapes = [text for text in dict.fromkeys(map(sizes, ranges)) if text]
+    rest = [f"+{len(shapes) - _MOST_SHAPES}"] if len(shapes) > _MOST_SHAPES else []
+    return ", ".join([*shapes[:_MOST_SHAPES], *rest])
+
+
+def outlook(row: Row) -> str:
+    """When the work on it will be done, as in "2nd in the queue, done in about 3m"."""
+    place = f"{_ordinal(row.queue_position)} in the queue" if row.queue_position else None
+    if not row.estimate:
+        return place or ""
+    if row.estimate.left is None:
+        when = f"took {format_duration(row.estimate.total)} last time"
+    else:
+        when = f"done in {roughly(row.estimate.left)}"
+    return ", ".join(filter(None, (place, when)))
+
+
+def roughly(seconds: float) -> str:
+    step = 60 if seconds > 120 else 5 if seconds > 20 else 1
+    return f"about {format_duration(max(round(seconds / step), 1) * step)}"
+
+
+def _ordinal(number: int) -> str:
+    last = 0 if number % 100 in (11, 12, 13) else number % 10
+    return f"{number}{ {1: 'st', 2: 'nd', 3: 'rd'}.get(last, 'th') }"
 
 
 def target_line(target: TargetStatus) -> str:

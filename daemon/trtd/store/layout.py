@@ -97,6 +97,10 @@ class Layout:
         return self.state_dir / "tuning"
 
     @property
+    def times(self) -> Path:
+        return self.state_dir / "times"
+
+    @property
     def history(self) -> Path:
         return self.state_dir / "history.sqlite"
 
