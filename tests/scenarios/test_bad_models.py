@@ -76,6 +76,28 @@ def test_the_sidecar_in_the_message_cures_an_uncovered_axis_within_the_models_li
     assert site.manifest("bert/onnx/model")["recipe"]["shapes"]["x"]["max"] == [8, 77, 64]
 
 
+def test_an_error_about_a_profile_begins_with_the_file_to_edit(site):
+    wrong = "inputs.x = { min = [1, 9], opt = [1, 9], max = [1, 9] }\n"
+    override = f'[[overrides]]\nmatch = "c"\n[overrides.profiles.own]\n{wrong}'
+    site.configure(f"[profiles.all]\n{wrong}{override}")
+    for name in "abcde":
+        site.drop(f"{name}.onnx", scale_model())
+    site.drop("a.toml", f"[profiles.small]\n{wrong}")
+    site.drop("d.toml", "[profiles.typo]\ndims.btach = [1, 2, 3]")
+    site.drop("e.toml", '[build]\nkeep_fp32 = ["Conv"]')
+    site.once(expect=1)
+
+    beginnings = {
+        "a": 'a.toml: profiles.small: axis 1 of input "x" is fixed at 64',
+        "b": f"{site.config}: profiles.all, for b: axis 1",
+        "c": f"{site.config}: overrides.profiles.own, for c: axis 1",
+        "d": 'd.toml: profiles.typo: the model has no dynamic axis "btach"',
+        "e": "e.toml: keep_fp32: ",
+    }
+    errors = {row["model"]: row["error"] for row in site.stored_report()["engines"]}
+    assert {name: errors[name][: len(text)] for name, text in beginnings.items()} == beginnings
+
+
 def test_one_bad_profile_leaves_the_models_others_alone(site):
     site.drop("a.onnx", scale_model())
     site.drop("a.toml", "[profiles.good]\nbatch = 2\n[profiles.bad]\nbatch = [4, 2, 1]")

@@ -85,14 +85,14 @@ def test_what_tensorrt_would_accept_in_silence_is_refused(text, tensors, words):
 def test_names_that_the_model_lacks_are_listed_with_the_real_ones():
     (of_input, of_axis) = profiles.unmatched(profile('dims.seqence = 1\ninputs.id = "1x1"'), TEXT)
 
-    assert of_input == 'it has no input "id". Did you mean "ids"? Its inputs: "ids", "mask".'
+    assert of_input == 'the model has no input "id". Did you mean "ids"? Its inputs: "ids", "mask".'
     assert 'Did you mean "sequence"?' in of_axis
 
 
 def test_a_sum_of_an_axis_that_the_model_lacks_names_that_part():
     (sentence,) = profiles.unmatched(profile('dims = { "old + 1" = "old + nwe" }'), CACHE)
     assert sentence.startswith(
-        'dims gives "old + 1" as "old + nwe", but it has no dynamic axis "nwe".'
+        'dims gives "old + 1" as "old + nwe", but the model has no dynamic axis "nwe".'
     )
 
 

@@ -25,6 +25,14 @@ class ModelError(TrtdError):
     """A model or its settings are at fault, and will be until one of them changes."""
 
 
+class ProfileError(ModelError):
+    """The profile does not suit the model, so it is the profile that should be edited."""
+
+
+class SidecarError(ModelError):
+    """A key of the sidecar names what the model lacks."""
+
+
 _CURES = {
     errno.ENOSPC: "Make room on that disk",
     errno.EDQUOT: "Make room, or raise the quota",

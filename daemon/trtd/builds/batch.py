@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from trtd.base.errors import ModelError
+from trtd.base.errors import ModelError, ProfileError
 from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
 from trtd.models.discovery import ModelFile
@@ -39,14 +39,14 @@ def fit_batch(
 
     if not build.dynamic_batch and (static := _ignored_batch(model, layers, profile, build)):
         wanted = layers.profiles[profile].batch
-        asked = f"its batch is fixed at {static}, and [profiles.{profile}] asks for {wanted}"
+        asked = f"the model's batch is fixed at {static}, and the profile asks for {wanted}"
         cure = f"Set batch = {static} there, or export the model with a dynamic batch."
         if not may_repair or build.dynamic_batch is False:
-            raise ModelError(f"{asked}. {cure}")
+            raise ProfileError(f"{asked}. {cure}")
 
         def ask_or_fail(query: ShapeQuery, model: SourceModel) -> ShapeAnswer | None:
             if (answer := ask(query, model)) and answer.error and not answer.axes:
-                raise ModelError(f"{asked}, but {answer.error.rstrip('.')}. {cure}")
+                raise ProfileError(f"{asked}, but {answer.error.rstrip('.')}. {cure}")
             return answer
 
         build = structs.replace(build, dynamic_batch=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from trtd.base.errors import ModelError, did_you_mean
+from trtd.base.errors import ModelError, SidecarError, did_you_mean
 from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
 from trtd.config.profiles import Profile
@@ -27,7 +27,8 @@ def integer_inputs(
     """A name that the model lacks is an error in its sidecar, and is skipped anywhere else."""
     declared, names = {tensor.name: tensor for tensor in inputs}, set(build.integer_inputs or ())
     for name in sorted(names.intersection(layers.sidecar.build.integer_inputs or ()) - {*declared}):
-        raise ModelError(f'integer_inputs: it has no input "{name}".{did_you_mean(name, declared)}')
+        hint = did_you_mean(name, declared)
+        raise SidecarError(f'integer_inputs: the model has no input "{name}".{hint}')
     named = [t for t in inputs if t.name in names and t.name not in (build.fixed or ())]
     for tensor in named:
         if not _is_small(tensor):

@@ -10,7 +10,7 @@ from trtd.backends import backend_named
 from trtd.backends.base import Backend
 from trtd.backends.readings import Target, ToolVersions
 from trtd.backends.targets import is_for_others
-from trtd.base.errors import ModelError
+from trtd.base.errors import ModelError, ProfileError, SidecarError
 from trtd.builds.admission import Admission, admission_for
 from trtd.builds.batch import fit_batch
 from trtd.builds.sizes import Fitted, fit_sizes, integer_inputs
@@ -24,7 +24,7 @@ from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import effective
 from trtd.runtime.protocol import Plugin
 from trtd.shapes.axes import Resolved
-from trtd.shapes.fit import Fit, check_keep_fp32
+from trtd.shapes.fit import Fit, check_keep_fp32, place_of_profile
 from trtd.shapes.profiles import fixed_inputs
 from trtd.shapes.queries import Lookup
 
@@ -153,6 +153,10 @@ def make_spec(
         )
         admission = admission_for(model, layers, profile, build)
         return replace(spec, slot_notes=(*spec.slot_notes, *notes), admission=admission)
+    except ProfileError as error:
+        return Unbuildable(f"{place_of_profile(found, layers, profile)}: {error}")
+    except SidecarError as error:
+        return Unbuildable(f"{found.stem}.toml: {error}")
     except ModelError as error:
         return Unbuildable(f"{found.file}: {error}")
 

@@ -2,21 +2,17 @@
 
 import asyncio
 import os
-import shlex
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from msgspec import structs
 
 from trtd.app.activity import Activity
 from trtd.app.single import Built, build_single
 from trtd.base import disk, logs
 from trtd.base.console import warn
-from trtd.base.errors import ConfigError
 from trtd.base.modes import whole_profile
-from trtd.base.names import is_model_file, without_suffix
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
@@ -32,26 +28,21 @@ from trtd.cli.build_settings import (
 )
 from trtd.cli.delivery import BUILD_FORMATS, Delivery
 from trtd.cli.json_output import json_option, print_json
+from trtd.cli.model_argument import given_model, named_config, to_build
 from trtd.cli.options import Parsed
 from trtd.cli.trtexec import TakesTrtexecFlags, flagged_precisions, trtexec_options
-from trtd.config.build import BuildConfig
-from trtd.config.loader import find_file
 from trtd.config.profiles import Span, parse_span
-from trtd.config.schema import Config, Override
+from trtd.config.schema import Config
 from trtd.config.units import format_duration, format_size, parse_size
-from trtd.models.checkpoints import why_not_a_model
-from trtd.models.discovery import SUFFIX, ModelFile
-from trtd.models.hints import folders_of
+from trtd.models.discovery import ModelFile
 from trtd.recipes.gates import lowest_precision
 from trtd.recipes.recipe import Recipe
-from trtd.status.location import named_file, origin_of, without_models
 from trtd.status.wording import short_accuracy, short_ranges
 
 T = TypeVar("T")
 
 POLL = 0.1
 
-_FILE = click.Path(exists=True, path_type=Path)
 _SHAPES = Parsed("shapes", parse_trtexec_shapes)
 batch_option = click.option(
     "--batch", type=Parsed("range", parse_span), help="The first axis, like 1,8,32."
@@ -74,7 +65,7 @@ calibration_option = click.option(
 
 
 @click.command(cls=TakesTrtexecFlags)
-@click.argument("file", type=_FILE)
+@click.argument("model", type=click.Path(readable=False))
 @click.option(
     "-o",
     "--output",
@@ -125,7 +116,7 @@ calibration_option = click.option(
 @options.target_option
 @options.config_option
 def build(
-    file: Path,
+    model: str,
     output: str | None,
     format: str,
     batch: Span | None,
@@ -148,10 +139,10 @@ def build(
     config_file: str | None,
     **flags: Any,
 ) -> None:
-    """Build one file, and print where it went.
+    """Build one model, and print where it went.
 
-    It goes through the daemon's pipeline and cache.
-    The file's sidecar applies, and flags win over it. A configuration applies only if named.
+    MODEL is an .onnx file, or the name of a model in models_dir or a source. Its sidecar applies,
+    and flags win over it. For a file, a configuration applies only if you name one.
 
     \b
     Examples:
@@ -184,8 +175,9 @@ def build(
         click.echo(
             f"note: --{name} has no effect beside --{lowest}: an engine has one precision", err=True
         )
-    config = named_config(config_file, flags)
-    config, found = for_one_file(config.with_one_target(target), file, settings)
+    given = given_model(model, config_file, flags)
+    file, config = given.file, given.config or named_config(config_file, flags)
+    config, found = to_build(given, config.with_one_target(target), settings)
     shapes = ShapeFlags(batch, dict(dims), min_shapes or {}, opt_shapes or {}, max_shapes or {})
     logs.configure()
     end_on_sigterm()
@@ -204,9 +196,9 @@ def build(
     # A combined plan is written once, under the name of its first profile.
     later = {p.name for one in built.values() for p in one.entry.manifest.profiles if p.index}
     built = {name: one for name, one in built.items() if name not in later}
-    results = []
+    results, base = [], os.path.basename(given.found.name) if given.found else file.stem
     for name, one in built.items():
-        stem = file.stem if len(built) == 1 else f"{file.stem}@{name}"
+        stem = base if len(built) == 1 else f"{base}@{name}"
         paths = delivery.deliver(one.entry, stem, is_one_of_several=len(built) > 1)
         warnings = list(delivery.warnings(one.entry.manifest, paths[-1]))
         for text in warnings:
@@ -218,15 +210,6 @@ def build(
             click.echo(paths[-1])
     if as_json:
         print_json({"model": file, "format": format, "engines": results})
-
-
-def named_config(config_file: str | None, flags: dict[str, str | None]) -> Config:
-    """One file gets a configuration only if that is named."""
-    origin = origin_of(named_file(config_file), **flags)
-    if not origin.file and (usual := find_file()):
-        ignored = f"note: {usual} is ignored. To use it, add --config {shlex.quote(usual)}"
-        click.echo(escape_controls(ignored), err=True)
-    return without_models(origin)
 
 
 def _is_standard_output(path: str) -> bool:
@@ -265,29 +248,6 @@ def _result(
         "warnings": warnings,
         "manifest": manifest,
     }
-
-
-def for_one_file(config: Config, file: Path, settings: BuildConfig) -> tuple[Config, ModelFile]:
-    if why := why_not_a_model(file):
-        raise ConfigError(why)
-    if not is_model_file(file.name):
-        raise ConfigError(f"{file} does not end in {SUFFIX}. Rename it, or pass an ONNX file.")
-    file = Path(os.path.abspath(file))
-    root = config.models_dir if file.is_relative_to(config.models_dir) else file.parent
-    # The user named these files, so they may be links to anywhere, as in a Hugging Face cache.
-    config = with_settings(config, settings, file.resolve().parent, *folders_of(file))
-    relative = str(file.relative_to(root))
-    return structs.replace(config, models_dir=root), ModelFile(without_suffix(relative), relative)
-
-
-def with_settings(config: Config, settings: BuildConfig, *roots: Path) -> Config:
-    named = [path.resolve() for path in settings.data_files()]
-    allowed = (*config.watch.allowed_roots, *roots, *named)
-    return structs.replace(
-        config,
-        watch=structs.replace(config.watch, allowed_roots=allowed),
-        overrides=(*config.overrides, Override("**", build=settings)),
-    )
 
 
 async def with_progress(

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from trtd.app.single import Built, FailedGate
 from trtd.base import logs
 from trtd.base.accuracy import Accuracy
-from trtd.base.errors import ConfigError, TrtdError, did_you_mean, quoted
+from trtd.base.errors import ConfigError, TrtdError, quoted
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.base.processes import end_on_sigterm
 from trtd.base.text import escape_controls
@@ -20,22 +20,16 @@ from trtd.cli.build import (
     batch_option,
     calibration_option,
     dim_option,
-    for_one_file,
-    named_config,
     profile_option,
     with_progress,
-    with_settings,
 )
 from trtd.cli.build_settings import ShapeFlags
 from trtd.cli.json_output import json_option, print_json
+from trtd.cli.model_argument import given_model, named_config, to_build
 from trtd.cli.options import Parsed
 from trtd.config.build import BuildConfig, Calibration
-from trtd.config.loader import load
 from trtd.config.profiles import Span
-from trtd.config.schema import Config
 from trtd.config.units import format_size
-from trtd.models.discovery import SUFFIX, ModelFile, find_models
-from trtd.status.location import located, origin_of
 from trtd.store.manifest import Latency, Memory
 
 _HEADINGS = (
@@ -109,23 +103,19 @@ def compare(
 ) -> None:
     """Compare precisions by size, memory, accuracy, latency and kernels.
 
-    MODEL is an .onnx file, or the name of a configured model. Nothing is published.
+    MODEL is an .onnx file, or the name of a model in models_dir or a source. Nothing is published.
 
     \b
     Example:
       trtd compare bert.onnx --precision fp32,fp16,int8 --calibration sentences.txt
     """
-    config, file = _find(model, config_file, flags)
-    config = config.with_one_target(target)
+    given = given_model(model, config_file, flags)
+    config = (given.config or named_config(config_file, flags)).with_one_target(target)
     samples = Calibration(Path(os.path.abspath(calibration))) if calibration else None
     shapes = ShapeFlags(batch, dict(dims), {}, {}, {})
 
     async def build(precision: Precision) -> dict[str, Built]:
-        settings = BuildConfig(precision, calibration=samples)
-        if isinstance(file, ModelFile):
-            own, found = with_settings(config, settings), file
-        else:
-            own, found = for_one_file(config, file, settings)
+        own, found = to_build(given, config, BuildConfig(precision, calibration=samples))
         return await with_progress(own, found, shapes, profile, to_compare=True)
 
     logs.configure()
@@ -140,25 +130,6 @@ def compare(
         click.echo(escape_controls("".join(_remarks(rows))), err=True, nl=False)
     if not was_built:
         raise SystemExit(1)
-
-
-def _find(
-    model: str, config_file: str | None, flags: dict[str, str | None]
-) -> tuple[Config, Path | ModelFile]:
-    if os.path.isfile(model):
-        return named_config(config_file, flags), Path(model)
-    origin, models = located(config_file), {}
-    if origin.file or origin.models:
-        given = origin_of(None, **flags)
-        chosen = {name: getattr(given, name) or getattr(origin, name) for name in flags}
-        config = load(structs.replace(origin, **chosen))
-        models = (listing := find_models(config)).models
-        if found := models.get(model) or models.get(model.removesuffix(SUFFIX)):
-            return config, found if found.source else found.path(config)
-        if why := listing.why_unseen(model):
-            raise TrtdError(f'"{model}" cannot be read. {why}')
-    hint = did_you_mean(model, models) or " Pass an .onnx file."
-    raise ConfigError(f'"{model}" is neither a file nor a model in models_dir.{hint}')
 
 
 async def _measure(

@@ -13,6 +13,7 @@ from trtd.client._engines import PublishedEngines
 from trtd.config.units import format_duration, format_size
 from trtd.control.messages import Selection
 from trtd.recipes import diff
+from trtd.status import wording
 from trtd.status.location import locate
 from trtd.status.reader import fetch
 from trtd.status.report import Row, SourceStatus
@@ -34,7 +35,8 @@ def explain(
 ) -> None:
     """Say why a slot is as it is.
 
-    Compares the wanted recipe with the published one, and lists why each build happened.
+    It gives the slot's notes, accuracy and repairs, how its engine differs from the one that is
+    wanted, and why each build happened.
 
     \b
     Example:
@@ -54,25 +56,34 @@ def explain(
 def _lines(row: Row, sources: Iterable[SourceStatus], layout: Layout) -> Iterator[str]:
     loadable = {True: "loadable", False: "not loadable", None: "not known to be loadable"}
     serving = f"{row.serving}, {loadable[row.loadable]}" if row.path else "nothing"
-    yield f"{row.slot}: {row.state}, serving {serving}"
-    for text in filter(None, (row.reason, row.error)):
+    yield f"{row.slot}: {'held' if row.held else row.state}, serving {serving}"
+    if progress := row.progress:
+        yield f"  {progress.phase}, after {format_duration(progress.elapsed)}"
+    said = (wording.outlook(row), row.reason, wording.pin_advice(row), row.error)
+    for text in filter(None, (*said, *wording.warnings(row))):
         yield from (f"  {line}" for line in text.splitlines())
-    yield from (f"  note: {note}" for note in row.notes)
+    yield from (f"  note: {note}" for note in wording.plain_notes(row))
     for source in sources:
         if source.name == row.detail.origin and source.revision:
             yield f"  source: {source.url}, revision {source.revision}"
     entry = Entries(layout).open(row.detail.entry) if row.detail.entry else None
+    events = read_events(layout.history, row.slot)
     if isinstance(entry, Entry):
-        yield from ("", *_published(entry, row), "", *_recipe(entry, row))
+        yield from ("", *_published(entry, row, events or []), "", *_recipe(entry, row))
         yield from _repairs(entry)
         yield from _kept(entry)
         yield from _pieces(entry, row, layout)
-    yield from ("", *_history(read_events(layout.history, row.slot)))
+    yield from ("", *_history(events))
 
 
-def _published(entry: Entry, row: Row) -> Iterator[str]:
+def _whole_times(events: list[Event]) -> dict[str | None, float]:
+    """By entry: to its publish, or else to the end of its build."""
+    return {event.entry: event.seconds for event in reversed(events) if event.seconds is not None}
+
+
+def _published(entry: Entry, row: Row, events: list[Event]) -> Iterator[str]:
     manifest, host = entry.manifest, entry.manifest.built_with
-    took = format_duration(manifest.build_seconds)
+    took = format_duration(_whole_times(events).get(entry.id, manifest.build_seconds))
     place = f"{host.gpu}, driver {host.driver}" if host.gpu else "a host with no GPU"
     cosine = "" if row.cosine is None else f"; cosine {row.cosine:.6f}"
     yield f"  key       {manifest.key}"
@@ -164,10 +175,11 @@ def _history(events: list[Event] | None) -> Iterator[str]:
     # A build is followed by its own publishing, which is not worth a line.
     built = {event.entry for event in events if event.kind == "built"}
     shown = [e for e in events if e.kind != "published" or e.entry not in built][:MOST_EVENTS]
+    times = _whole_times(events)
     yield "  HISTORY"
     for event in shown:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
-        took = "" if event.seconds is None else f" in {format_duration(event.seconds)}"
+        took = "" if event.seconds is None else f" in {format_duration(times[event.entry])}"
         why = f": {event.reason.splitlines()[0]}" if event.reason else ""
         yield f"  {when}  {(event.key or '')[:8]:8}  {event.kind}{took}{why}"
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import click
 
 from trtd.app.inspection import choose_shapes
-from trtd.base.errors import ConfigError, ModelError, TrtdError, quoted
+from trtd.base.errors import ModelError, TrtdError, quoted
 from trtd.base.text import escape_controls
 from trtd.cli.json_output import json_option, print_json
+from trtd.cli.model_argument import given_model
 from trtd.cli.options import config_option
 from trtd.config.profiles import Profile
 from trtd.config.units import format_size
 from trtd.models.access import AllowedPaths
-from trtd.models.checkpoints import why_not_a_model
 from trtd.models.info import ModelInfo, Tensor, read_info
 from trtd.recipes.settings import precision_of
 from trtd.shapes.axes import describe, dynamic_axes
@@ -24,20 +24,20 @@ from trtd.shapes.queries import ShapeAnswer
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@click.argument("model", type=click.Path(readable=False))
 @json_option
-@config_option  # Unused, but a script may pass it to every command.
-def inspect(file: Path, as_json: bool, config_file: str | None) -> None:
+@config_option
+def inspect(model: str, as_json: bool, config_file: str | None) -> None:
     """Show a model's inputs, and a sidecar to start from.
 
-    The whole output is valid TOML.
+    MODEL is an .onnx file, or the name of a model in models_dir or a source. The whole output is
+    valid TOML.
 
     \b
     Example:
       trtd inspect bert.onnx > bert.toml
     """
-    if why := why_not_a_model(file):
-        raise ConfigError(why)
+    file = given_model(model, config_file, {}).file
     anywhere = AllowedPaths((Path("/"),))
     try:
         with anywhere.open(file) as opened:

@@ -1,4 +1,4 @@
-"""The daemon's work with no daemon: `run --once`, its dry run, `gc` and `accept`."""
+"""The daemon's work with no daemon: `run --once`, its dry run, `gc`, `accept` and a first fetch."""
 
 import asyncio
 import contextlib
@@ -52,7 +52,8 @@ async def run_once(
             record_last_run(origin, once=True)
             if retry_failed:
                 daemon.failures.forget_all()
-            await _fetch_sources(daemon)
+            await _fetching(daemon, daemon.commands.sources.poll_all())
+            await daemon.reconciler.catch_up()
             await _until_at_rest(daemon, selectors, latest)
             await daemon.finish()
             final = daemon.reporter.report(daemon.commands.select(Selection(tuple(selectors))))
@@ -66,15 +67,17 @@ async def run_once(
     return 1
 
 
-async def _fetch_sources(daemon: Daemon) -> None:
-    sources = daemon.commands.sources
-    polling = daemon.tasks.create_task(sources.poll_all())
-    with display.following() as update:
-        while not (await asyncio.wait([polling], timeout=POLL))[0]:
-            busy = (source for source in sources.statuses() if source.progress)
-            if rows := [Row("", s.name, None, "building", progress=s.progress) for s in busy]:
-                update(rows)
-    await daemon.reconciler.catch_up()
+async def _fetching(daemon: Daemon, work: Coroutine[None, None, None]) -> None:
+    polling = asyncio.ensure_future(work)
+    try:
+        with display.following() as update:
+            while not (await asyncio.wait([polling], timeout=POLL))[0]:
+                busy = (source for source in daemon.commands.sources.statuses() if source.progress)
+                if rows := [Row("", s.name, None, "building", progress=s.progress) for s in busy]:
+                    update(rows)
+    finally:
+        polling.cancel()
+    polling.result()
 
 
 async def _until_at_rest(daemon: Daemon, selectors: Sequence[str], latest: list[Report]) -> None:
@@ -127,6 +130,17 @@ def collect(origin: Origin, config: Config, request: Collect) -> Collected:
         return done
 
     return _quietly(work())
+
+
+def fetch(origin: Origin, config: Config, model: str) -> None:
+    """Fetch the source that a model is in, and build nothing."""
+
+    async def work() -> bool:
+        async with running(origin, config, once=True, with_loops=False) as daemon:
+            await _fetching(daemon, daemon.commands.sources.until_fetched([model]))
+        return True
+
+    _quietly(work(), logging.ERROR)
 
 
 def accept(origin: Origin, config: Config, request: Accept) -> Report:

@@ -106,7 +106,7 @@ class Hooks(Struct, frozen=True):
 class Export(Struct, frozen=True, kw_only=True):
     folder_key: ClassVar[str] = "directory"  # The key that names the folder it writes.
     target: str | None = None
-    """Whose engines are exported. Default: the only target."""
+    """Whose engines are exported. Default: the only target, or the one named `default`."""
     include: tuple[str, ...] = ("**",)
     """Globs of the models to export, with or without `@PROFILE`."""
     exclude: tuple[str, ...] = ()
@@ -181,7 +181,7 @@ AnyExport = TritonExport | UltralyticsExport | OnnxRuntimeExport | DeepStreamExp
 
 def check_exports(exports: tuple[Export, ...], targets: Collection[str]) -> None:
     for export in exports:
-        if export.target is None and len(targets) > 1:
+        if export.target is None and len(targets) > 1 and "default" not in targets:
             raise ValueError(
                 f"the export to {export.folder} names no target. "
                 f"Set its target to one of {quoted(targets)}"

@@ -11,9 +11,11 @@ from trtd.base.names import composed
 from trtd.base.patterns import matches
 from trtd.config.build import BuildConfig, Verify
 from trtd.config.profiles import Profile, Span
-from trtd.config.schema import Config, Images, Override, Sidecar
+from trtd.config.schema import Config, Images, LoadedConfig, Override, Sidecar
 
 DEFAULT_BATCH = Span(1, 1, 8)
+
+_UNNAMED = "a configuration file"
 
 Source = Literal["nowhere", "host", "sidecar", "override", "flags", "miss"]
 
@@ -35,6 +37,7 @@ class Layers:
     images: Images | None = None  # An override's, which replaces the sidecar's whole table.
     # By target: the sidecar's keys that would have loosened the operator's.
     overruled: dict[str, list[str]] = field(default_factory=dict)
+    config_file: str = _UNNAMED  # For messages.
 
 
 def overrides_for(config: Config, name: str) -> list[Override]:
@@ -77,7 +80,8 @@ def layer(config: Config, name: str, sidecar: Sidecar) -> Layers:
             for key, p in profiles.items()
         }
     images = next((o.images for o in reversed(overrides) if o.images), None)
-    return Layers(builds, profiles, source, sidecar, images, overruled)
+    file = config.file if isinstance(config, LoadedConfig) else _UNNAMED
+    return Layers(builds, profiles, source, sidecar, images, overruled, file)
 
 
 def _no_looser(

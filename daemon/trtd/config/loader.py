@@ -14,7 +14,7 @@ from trtd.base.errors import ConfigError
 from trtd.config.decoder import decode
 from trtd.config.exports import Export
 from trtd.config.keys import read_private_key
-from trtd.config.schema import Config, TargetConfig
+from trtd.config.schema import Config, LoadedConfig, TargetConfig
 from trtd.config.syntax import parse_keys, parse_toml
 
 SYSTEM_FILE = Path("/etc/trtd/config.toml")
@@ -64,7 +64,8 @@ def load(origin: Origin, *, folders_only: bool = False) -> Config:
     _check_folders(config, label)
     targets = {name: _anchor_python(target, folder) for name, target in config.targets.items()}
     hooks = structs.replace(config.hooks, directory=config.hooks.directory or folder)
-    return structs.replace(config, targets=targets, hooks=hooks)
+    config = structs.replace(config, targets=targets, hooks=hooks)
+    return LoadedConfig(**structs.asdict(config), file=origin.file) if origin.file else config
 
 
 def _read(file: Path, folders_only: bool) -> dict[str, Any]:

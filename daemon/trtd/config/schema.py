@@ -276,9 +276,14 @@ class Config(Struct, frozen=True):
     def uses_fleet(self) -> bool:
         return bool(self.shared_remote) or not self.workers.local_builds
 
+    @property
+    def usual_target(self) -> str:
+        """The one that is meant where none is named, so that adding a target changes nothing."""
+        return next(iter(self.targets)) if len(self.targets) == 1 else "default"
+
     def with_one_target(self, name: str | None) -> "Config":
         """For a command that works on one target: the one named, the only one, or "default"."""
-        name = name or (next(iter(self.targets)) if len(self.targets) == 1 else "default")
+        name = name or self.usual_target
         if name not in self.targets:
             raise ConfigError(f"Choose one of the targets {quoted(self.targets)} with --target.")
         # Overrides and exports may name the targets that go.
@@ -290,6 +295,12 @@ class Config(Struct, frozen=True):
         """Every `[build]` table in the operator's file."""
         of_targets = (target.build for target in self.targets.values())
         return [self.build, *of_targets, *(override.build for override in self.overrides)]
+
+
+class LoadedConfig(Config, frozen=True):
+    """Apart from `Config`, whose every field is a key that users may write."""
+
+    file: str = ""
 
 
 CurrentConfig = Callable[[], Config]  # For whatever must follow a reload.

@@ -190,7 +190,7 @@ class ExportLoop(RetryLoop):
 
     @property
     def _target(self) -> str:
-        return self.export.target or next(iter(self._config().targets))
+        return self.export.target or self._config().usual_target
 
     @cached_property
     def _exporter(self) -> Exporter[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from trtd.base.errors import ModelError
+from trtd.base.errors import ModelError, ProfileError
 from trtd.base.patterns import matches
 from trtd.config.profiles import LARGEST_AXIS, Profile, Range, Span
 from trtd.models.info import Axis, Tensor
@@ -82,7 +82,7 @@ class Axes:
             if place.name and place.input in self._explicit:
                 first = self._set_by.setdefault(place.name, place)
                 if self.at(first) != self.at(place):
-                    raise ModelError(
+                    raise ProfileError(
                         f"{first} is {self.at(first)}, but {place} is {self.at(place)}. "
                         "Give an axis the same range wherever it appears."
                     )
@@ -103,7 +103,7 @@ class Axes:
         if name.isdecimal() and len(name) < 20:
             return Span(*[int(name)] * 3)
         if name in trail or len(trail) > 16:
-            raise ModelError(
+            raise ProfileError(
                 f'the sum that dims gives for "{name}" leads back to itself. '
                 "Give one of its parts a range."
             )
@@ -121,13 +121,13 @@ class Axes:
 def _check_fit(tensor: Tensor, given: Range) -> None:
     shape = tensor.shape or ()
     if len(given.min) != len(shape):
-        raise ModelError(
+        raise ProfileError(
             f'input "{tensor.name}" has rank {len(shape)}, {describe(shape)}, but the profile '
             f"gives it rank {len(given.min)} ({given}). Give it {len(shape)} numbers."
         )
     for position, (axis, span) in enumerate(zip(shape, given.spans(), strict=True)):
         if isinstance(axis, int) and set(span) != {axis}:
-            raise ModelError(
+            raise ProfileError(
                 f'axis {position} of input "{tensor.name}" is fixed at {axis}, but the profile '
                 f"gives it {span}. Use {axis}, or export the model with that axis dynamic."
             )
@@ -139,7 +139,7 @@ class Resolved:
     values: dict[str, Range]
 
 
-class Uncovered(ModelError):
+class Uncovered(ProfileError):
     def __init__(self, place: DynamicAxis) -> None:
         super().__init__(f"{place} is dynamic, and no profile covers it.")
         self.place = place
@@ -194,16 +194,16 @@ def written_values(profile: Profile, inputs: tuple[Tensor, ...]) -> dict[str, Ra
 def _checked(span: Span, subject: str, lowest: int = 0) -> Span:
     if not span.min <= span.opt <= span.max:
         fault = "min above max" if span.min > span.max else "opt outside min and max"
-        raise ModelError(f"{subject} has {fault}: {span}. Order them so that min <= opt <= max.")
+        raise ProfileError(f"{subject} has {fault}: {span}. Order them so that min <= opt <= max.")
     if span.min < lowest or span.max > LARGEST_AXIS:
-        raise ModelError(f"{subject} is {span}. Keep it between {lowest} and {LARGEST_AXIS}.")
+        raise ProfileError(f"{subject} is {span}. Keep it between {lowest} and {LARGEST_AXIS}.")
     return span
 
 
 def _values(tensor: Tensor, values: Range) -> Range:
     shape = tensor.shape or (1,)
     if not tensor.dtype.startswith(("int", "bool")) or shape != (len(values.min),):
-        raise ModelError(
+        raise ProfileError(
             f'input "{tensor.name}" is {tensor.dtype} {describe(tensor.shape)}, but is given '
             f"{len(values.min)} values. Give values to shape tensors only, one for each element."
         )

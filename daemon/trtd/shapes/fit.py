@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
-from trtd.base.errors import ModelError, quoted
+from trtd.base.errors import ModelError, ProfileError, SidecarError, quoted
 from trtd.config.build import BuildConfig
 from trtd.config.layers import DEFAULT_BATCH, Layers
 from trtd.config.profiles import BOUNDS, Profile, Range, Span
@@ -66,15 +66,16 @@ def fit_profile(
     if answer is None:
         return Fit(resolve(assumed, inputs), awaits_proof=True) if assumed and not gaps else None
 
-    where = "its [[overrides]], at the end" if source == "override" else f"{found.stem}.toml"
     broken = profiles.broken_sums(profile, inputs) if gaps else []
     cause = next(iter(broken), str(Uncovered(gaps[0])) if gaps and not may_choose else answer.error)
     if cause or not (assumed or answer.axes):
         cause = cause or f"{Uncovered(gaps[0])} It could not be chosen: {'; '.join(answer.notes)}"
         if not answer.axes or source == "flags":
-            raise ModelError(f"{cause.rstrip('.')}. Give each axis sizes at which the model runs.")
+            raise ProfileError(
+                f"{cause.rstrip('.')}. Give each axis sizes at which the model runs."
+            )
         lines = suggest_profile(name, profile, inputs, answer)
-        raise ModelError(f"{cause.rstrip('.')}. Put in {where}:{_block(lines, source)}")
+        raise ProfileError(f"{cause.rstrip('.')}. Put in {_block(lines, found, layers)}")
 
     resolved = resolve(written if answer.axes else assumed or written, inputs, answer.spans)
     if assumed and resolved == resolve(assumed, inputs):
@@ -89,7 +90,7 @@ def _check_names(layers: Layers, name: str, inputs: tuple[Tensor, ...]) -> list[
     """Refuse the names that the model lacks, or return notes on them."""
     unmatched, source = profiles.unmatched(layers.profiles[name], inputs), layers.profiles_from
     if unmatched and source == "sidecar":
-        raise ModelError(f"{unmatched[0]} Correct [profiles.{name}].")
+        raise ProfileError(f"{unmatched[0]} Correct the name.")
     if unmatched and source == "flags":
         where = "the flag, or the sidecar" if layers.sidecar.profiles else "the flag"
         raise ModelError(f"{unmatched[0]} Correct {where}.")
@@ -116,16 +117,33 @@ def _batch_notes(profile: Profile, inputs: tuple[Tensor, ...], is_default: bool)
     return []
 
 
-def _block(lines: list[str], source: str) -> str:
-    if source == "override":  # A plain header there would start a profile for every model.
-        lines = [re.sub(r"^\[profiles", "[overrides.profiles", line) for line in lines]
-    return "\n" + textwrap.indent("\n".join(lines), "    ")
+def _block(lines: list[str], found: ModelFile, layers: Layers) -> str:
+    """Where to put a profile, and its lines as they must be written there."""
+    # A plain header in the configuration would start a profile for every model.
+    own = [re.sub(r"^\[profiles", "[overrides.profiles", line) for line in lines]
+    where = f"{found.stem}.toml"
+    if layers.profiles_from == "override":
+        where, lines = "its [[overrides]], at the end", own
+    elif found.source:  # Its sidecar would be lost with the next download.
+        match = f"match = {json.dumps(found.stem, ensure_ascii=False)}"
+        where, lines = layers.config_file, ["[[overrides]]", match, *own]
+    return f"{where}:\n" + textwrap.indent("\n".join(lines), "    ")
+
+
+def place_of_profile(found: ModelFile, layers: Layers, name: str) -> str:
+    """The file and the table to edit, or else the model, for a profile that is written nowhere."""
+    table = f"profiles.{toml_key(name)}"
+    return {
+        "sidecar": f"{found.stem}.toml: {table}",
+        "override": f"{layers.config_file}: overrides.{table}, for {found.stem}",
+        "host": f"{layers.config_file}: {table}, for {found.stem}",
+    }.get(layers.profiles_from, found.file)
 
 
 def check_keep_fp32(model: SourceModel, layers: Layers, build: BuildConfig) -> None:
     for pattern in layers.sidecar.build.keep_fp32 or ():
         if pattern in (build.keep_fp32 or ()) and not model.info.node_patterns[pattern]:
-            raise ModelError(
+            raise SidecarError(
                 f'keep_fp32: "{pattern}" matches no node name or operator. '
                 f"Correct or remove it. Its operators: {quoted(sorted(model.info.operators))}."
             )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trtd.base.errors import ModelError, did_you_mean, quoted
+from trtd.base.errors import ModelError, SidecarError, did_you_mean, quoted
 from trtd.base.modes import UNREAD
 from trtd.base.patterns import matches
 from trtd.config.build import BuildConfig
@@ -65,12 +65,13 @@ def _unknown_parts(profile: Profile, axes: list[str]) -> Iterator[tuple[str, str
 
 
 def _no_input(name: str, inputs: list[str]) -> str:
-    return f'it has no input "{name}".{did_you_mean(name, inputs)} Its inputs: {quoted(inputs)}.'
+    hint = did_you_mean(name, inputs)
+    return f'the model has no input "{name}".{hint} Its inputs: {quoted(inputs)}.'
 
 
 def _no_axis(name: str, axes: list[str]) -> str:
     hint = did_you_mean(name, axes)
-    return f'it has no dynamic axis "{name}".{hint} Its named axes: {quoted(axes)}.'
+    return f'the model has no dynamic axis "{name}".{hint} Its named axes: {quoted(axes)}.'
 
 
 def fixed_inputs(
@@ -82,7 +83,7 @@ def fixed_inputs(
     in_sidecar = (layers.sidecar.build.fixed or {}) | (own.fixed if own else {})
     names = [tensor.name for tensor in inputs]
     for name in sorted(fixed.keys() & in_sidecar.keys() - set(names)):
-        raise ModelError(f"fixed: {_no_input(name, names)}")
+        raise SidecarError(f"fixed: {_no_input(name, names)}")
     if inputs and fixed.keys() >= set(names):
         raise ModelError(
             "fixed names every input, which leaves an engine nothing to do. Remove one."
