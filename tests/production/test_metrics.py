@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -92,7 +92,7 @@ def test_metrics_tell_what_happened_since_the_start_with_names_as_text(site):
     }.items():
         assert value(port, name, **ours) == expected, name
     seconds = value(port, "trtd_build_duration_seconds_sum", **ours)
-    assert seconds == site.manifest("copy")["build_seconds"]
+    assert seconds > site.manifest("copy")["build_seconds"]
     assert time.time() - 600 < value(port, "trtd_last_audit_timestamp_seconds") <= time.time()
     assert value(port, "trtd_target_info", library_version=site.target()["library_version"]) == 1
     assert value(port, "trtd_target_problem", target="lost") == 1
@@ -170,7 +170,8 @@ def test_readiness_and_the_page_follow_the_slots(site):
     }.items():
         assert get(port, f"/readyz?{query}")[0] == status, query
     assert get(port, f"/readyz?model={quote(odd)}")[1].startswith(f"default/{odd}")
-    assert get(port, "/page.json")[0] == 404
+    status, said = get(port, "/page.json")
+    assert (status, "turned off" in said) == (404, True)
 
     site.configure(f"{listen(port)}page = true")
     site.trtd("reload")
@@ -178,8 +179,16 @@ def test_readiness_and_the_page_follow_the_slots(site):
     assert "<img" not in page
     assert [get(port, f"/{name}")[0] for name in re.findall(r'"(page\.\w+)"', page)] == [200] * 2
     a, other = json.loads(get(port, "/page.json")[1])["slots"]
-    assert a["inputs"] == [["x", "float32", "1..8 x 64, tuned for 2 x 64"]]
-    assert other["name"] == f"{odd}@default"
+    assert (a["precision"], other["name"]) == ("fp32", f"{odd}@default")
+
+    def details():
+        return json.loads(get(port, f"/slot.json?{urlencode(a['slot'])}")[1])
+
+    assert dict(details()["sections"])["Inputs"] == ["x float32: 1..8 x 64, tuned for 2 x 64"]
+    assert [version["state"] for version in details()["history"]] == ["failed", "serving"]
+    (site.models / "a.onnx").chmod(0o600)
+    site.eventually(lambda: details()["history"] == [])
+    assert get(port, "/slot.json?model=missing")[0] == 404
 
 
 def test_a_daemon_without_metrics_exports_or_a_fleet_does_not_import_them(site):

@@ -170,7 +170,8 @@ def wire_daemon(
     metrics = Endpoint(
         lambda: Metrics() if once else config().metrics,
         reporter.report,
-        lambda: {state.slot: state.entry.manifest for state in table if state.entry},
+        table,
+        ledger.by_model,
         lambda: (collector.store_bytes, config().store.max_size),
         reconciler.check_liveness,
         report_due.set,

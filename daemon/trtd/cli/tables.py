@@ -85,7 +85,7 @@ def _recap(report: Report, qualified: bool, width: int) -> Iterator[str]:
 def table(rows: Sequence[Row], view: View, qualified: bool | None = None) -> list[str]:
     if qualified is None:
         qualified = len({row.target for row in rows}) > 1
-    shown = sorted(rows, key=_urgency)
+    shown = sorted(rows, key=wording.urgency)
     if view.most is not None and len(rows) > view.most:
         shown = list(filter(_is_listed, shown))[: view.most]
     lines = []
@@ -103,10 +103,6 @@ def table(rows: Sequence[Row], view: View, qualified: bool | None = None) -> lis
 
 def _is_listed(row: Row) -> bool:
     return standing(row) != "ready" or row.loadable is False
-
-
-def _urgency(row: Row) -> tuple[int, int]:
-    return MOST_PRESSING_FIRST.index(standing(row)), row.queue_position or 0
 
 
 def _name(row: Row, qualified: bool) -> str:

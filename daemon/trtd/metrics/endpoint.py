@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.logs import log
 from trtd.config.metrics import Address, Metrics
+from trtd.controller.slot_table import SlotTable
 from trtd.metrics.counters import Counters
 from trtd.status.report import Report
 from trtd.store.layout import Slot
-from trtd.store.manifest import Manifest
+from trtd.store.versions import Versions
 
 if TYPE_CHECKING:
     from trtd.metrics.server import Page, Server
@@ -29,7 +30,8 @@ _HINTS = {
 class Endpoint:
     settings: Callable[[], Metrics]
     report: Callable[[], Report]
-    manifests: Callable[[], Mapping[Slot, Manifest]]  # Of what is published.
+    table: SlotTable
+    versions: Mapping[str, Versions]  # By model.
     store_sizes: Callable[[], tuple[int, int]]  # Its bytes, and its limit.
     check_liveness: Callable[[], Awaitable[None]]
     on_change: Callable[[], None]
@@ -76,7 +78,7 @@ class Endpoint:
 
     def _pages(self) -> dict[str, "Page"]:
         from trtd.metrics.exposition import Exposition
-        from trtd.metrics.page import page_data, static_pages
+        from trtd.metrics.page import StatusPage
         from trtd.metrics.readiness import readiness, served_slots
         from trtd.metrics.server import Content, Query, through_loop
 
@@ -99,14 +101,11 @@ class Endpoint:
                 self._were_ready.add(target)
             return Content(answer)
 
-        async def data(query: Query) -> Content:
-            return page_data(self.report(), self.manifests())
-
         made = {"/metrics": metrics, "/healthz": health, "/readyz": ready}
         pages = {path: through_loop(make) for path, make in made.items()}
-        if self.settings().page:
-            pages |= {"/page.json": through_loop(data), **static_pages()}
-        return pages
+        return pages | StatusPage(self.report, self.table, self.versions).pages(
+            self.settings().page
+        )
 
     async def _listen(self, address: Address) -> str | None:
         from trtd.metrics.server import Server

@@ -1,66 +1,150 @@
-"""The status page: three static files, and the data that their script asks for."""
+"""The status page: its static files, and the list of slots that their script polls.
+
+The JSON is only for that script. Programs use `status --json`. The page has no password, so of a
+private model it shows only what `status` shows to every user.
+"""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
 from importlib import resources
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
-from trtd.metrics.server import Content, Page
-from trtd.status.report import Report, Row
-from trtd.store.layout import Slot
-from trtd.store.manifest import Binding, Manifest
+from trtd.base.names import is_model_file
+from trtd.base.precisions import PRECISIONS
+from trtd.base.text import escape_controls, plural
+from trtd.config.units import format_duration
+from trtd.controller.slot_table import SlotState
+from trtd.metrics.page_details import details, figures, is_public
+from trtd.metrics.server import Content, Page, PageUnavailable, Query, through_loop
+from trtd.status import wording
+from trtd.status.report import Progress, Report, Row
+from trtd.store.versions import Versions, place_of
 
-_FILES = {
-    "/": ("index.html", "text/html; charset=utf-8"),
-    "/page.css": ("page.css", "text/css; charset=utf-8"),
-    "/page.js": ("page.js", "text/javascript; charset=utf-8"),
-}
-
-
-def static_pages() -> dict[str, Page]:
-    return {path: _static(name, kind) for path, (name, kind) in _FILES.items()}
-
-
-def _static(name: str, kind: str) -> Page:
-    content = Content(resources.files("trtd.metrics").joinpath("static", name).read_bytes(), kind)
-    return lambda query: content
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_SERVING = {"current": "serves current", "stale": "serves stale", "none": "no engine"}
+_LABELS = (*wording.MOST_PRESSING_FIRST, *_SERVING.values(), *PRECISIONS)
 
 
-def page_data(report: Report, manifests: Mapping[Slot, Manifest]) -> Content:
-    """Only for the page's own script. Programs use `status --json`."""
-    slots = [_slot(row, manifests.get(row.slot)) for row in report.engines]
-    data = msgspec.structs.replace(report, engines=()).public()
-    data |= {"host": socket.gethostname(), "slots": slots}
+@dataclass
+class StatusPage:
+    report: Callable[[], Report]
+    table: Iterable[SlotState]
+    versions: Mapping[str, Versions]  # By model.
+
+    def pages(self, is_on: bool) -> dict[str, Page]:
+        if not is_on:
+            return dict.fromkeys(("/", "/page.json"), _turned_off)
+        files = resources.files("trtd.metrics").joinpath("static").iterdir()
+        pages = {
+            f"/{file.name}": _static(file.read_bytes(), kind)
+            for file in files
+            if (kind := _TYPES.get(PurePath(file.name).suffix))
+        }
+        pages["/"] = pages.pop("/index.html")
+        made = {"/page.json": self._list, "/slot.json": self._details}
+        return pages | {path: through_loop(make) for path, make in made.items()}
+
+    async def _list(self, query: Query) -> Content:
+        report, states = self.report(), {state.slot: state for state in self.table}
+        slots = [
+            _row(row, len(report.targets) > 1)
+            | _engine(row, states[row.slot], self.versions.get(row.model))
+            for row in sorted(report.engines, key=wording.urgency)
+        ]
+        daemon = report.daemon
+        return _json(
+            host=socket.gethostname(),
+            counts=f"{plural(daemon.builds_started, 'build')}, "
+            f"{plural(daemon.cache_hits, 'cache hit')}",
+            overview=list(_overview(report)),
+            standings=wording.MOST_PRESSING_FIRST,
+            labels=_LABELS,
+            slots=slots,
+        )
+
+    async def _details(self, query: Query) -> Content:
+        """Asked for only while a row is open, so that the list stays small."""
+        slot = tuple(query.get(part, [""])[0] for part in ("target", "model", "profile"))
+        state = next((state for state in self.table if state.slot == slot), None)
+        if not state or not state.row:
+            raise PageUnavailable("This slot is gone.", HTTPStatus.NOT_FOUND)
+        return _json(**details(state.row, state, self.versions.get(state.slot.model)))
+
+
+def _turned_off(query: Query) -> Content:
+    raise PageUnavailable(
+        "trtd is running, but its status page is turned off. "
+        "Set page = true under [metrics], and run `trtd reload`.",
+        HTTPStatus.NOT_FOUND,
+    )
+
+
+def _static(body: bytes, kind: str) -> Page:
+    return lambda query: Content(body, f"{kind}; charset=utf-8")
+
+
+def _json(**data: object) -> Content:
     return Content(msgspec.json.encode(data), "application/json")
 
 
-def _slot(row: Row, manifest: Manifest | None) -> dict[str, Any]:
-    unloadable = "this host cannot load it" if row.path and row.loadable is False else None
+def _lines(style: str, *texts: str | None) -> list[dict[str, Any]]:
+    return [{"style": style, "text": escape_controls(text)} for text in texts if text]
+
+
+def _progress(progress: Progress | None) -> list[dict[str, Any]]:
+    if not progress:
+        return []
+    percent = "" if progress.fraction is None else f"{progress.fraction:.0%} "
+    (line,) = _lines("progress", f"{percent}{progress.phase}, {format_duration(progress.elapsed)}")
+    return [line | {"fraction": progress.fraction}]
+
+
+def _overview(report: Report) -> Iterator[dict[str, Any]]:
+    yield from _lines("error", *report.problems)
+    if report.daemon.paused:
+        yield from _lines("caution", "Builds are paused. Run `trtd resume`.")
+    yield from _lines("caution", *report.notes)
+    for target in report.targets:
+        yield from _lines("", wording.target_line(target))
+        yield from _lines("error", target.problem)
+        yield from _lines("note", *target.notes)
+    for source in report.sources:
+        yield from _lines("", wording.source_line(source))
+        yield from _progress(source.progress)
+
+
+def _row(row: Row, names_target: bool) -> dict[str, Any]:
+    standing = wording.standing(row)
+    goes_without_saying = row.state in ("ready", "pinned") and row.is_current
     return {
-        "id": str(row.slot),
-        "name": row.slot.label,
-        "target": row.target,
-        "state": "retiring" if row.retiring else "held" if row.held else row.state,
-        "serving": row.serving,
-        "progress": row.progress,
-        "reason": "; ".join(filter(None, (row.reason, unloadable))),
-        "error": row.error,
-        "notes": row.notes,
-        "inputs": [*map(_input, manifest.inputs_for(row.slot.profile))] if manifest else [],
+        "slot": row.slot._asdict(),
+        "name": escape_controls(row.slot.label),
+        "target": row.target if names_target else None,
+        "ranges": row.detail.ranges,
+        "standing": standing,
+        "states": [row.state, standing] if standing == "warning" else [standing],
+        "serving": _SERVING[row.serving],
+        "showsServing": not goes_without_saying,
+        "lines": [
+            *_lines("error", row.error),
+            *_lines("caution", *wording.warnings(row)),
+            *_progress(row.progress),
+            *_lines("", wording.outlook(row), wording.reason(row), wording.pin_advice(row)),
+        ],
     }
 
 
-def _input(binding: Binding) -> tuple[str, str, str]:
-    """As in `("ids", "int64", "1..8 x 1..512, tuned for 1 x 128")`."""
-    bounds = binding.values or binding.range
-    if not bounds:
-        sizes = ["any" if size < 0 else str(size) for size in binding.shape]
-        return binding.name, binding.dtype, " x ".join(sizes) or "scalar"
-    pairs = zip(bounds.min, bounds.max, strict=True)
-    separator = ", " if binding.values else " x "
-    text = separator.join(str(low) if low == high else f"{low}..{high}" for low, high in pairs)
-    if bounds.min != bounds.max:
-        text += f", tuned for {separator.join(map(str, bounds.opt))}"
-    return binding.name, binding.dtype, f"values {text}" if binding.values else text or "scalar"
+def _engine(row: Row, state: SlotState, versions: Versions | None) -> dict[str, Any]:
+    entry, is_open = state.entry, is_public(state)
+    version = versions.version_at(place_of(state.slot), versions.serving) if versions else None
+    return {
+        **figures(row.precision, row.accuracy, entry.size if entry else None),
+        "version": entry and version and version.id,
+        "label": escape_controls(version.label or "") if entry and version and is_open else None,
+        "file": next(filter(is_model_file, row.detail.sources), None) if is_open else None,
+    }

@@ -33,6 +33,11 @@ def standing(row: Row) -> str:
     return row.state
 
 
+def urgency(row: Row) -> tuple[int, int]:
+    """The key that rows are sorted by."""
+    return MOST_PRESSING_FIRST.index(standing(row)), row.queue_position or 0
+
+
 def warnings(row: Row) -> list[str]:
     return [note for note in row.notes if note.startswith(WARNING)]
 
