@@ -4,7 +4,7 @@ DEMO := demo
 # Tests spend half of their time waiting for a daemon.
 WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 
-.PHONY: run test test-deploy test-page lint soak bench accuracy zoo conformance gpu-kit clean
+.PHONY: run test test-deploy test-page lint docs soak bench accuracy zoo conformance gpu-kit clean
 
 run: .venv/installed $(DEMO)/models
 	@echo "Drop more .onnx files into $(abspath $(DEMO)/models)"
@@ -28,6 +28,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tests.manual.references
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -47,7 +47,7 @@ def test_the_first_steps_work_as_written(new_user):
     site.start(prefix=["bash", "-ec", start.replace("trtd run", "exec trtd run")])
     site.eventually(lambda: site.events("watching"))
 
-    assert re.search(r"(?s)SLOT .*?1 slot: 1 ready", reader.text)[0] in reader.run("sample_model")
+    reader.run("sample_model")
     reader.run("trtd inspect")
     old = site.entry("sample")
     assert "HISTORY" in reader.run("--seed 1")

@@ -30,6 +30,20 @@ def test_every_guide_has_a_test():
     assert sorted(tested) == sorted(page.name for page in ROOT.glob("docs/guides/*.md"))
 
 
+def test_start_from_a_checkpoint(site):
+    reader = Reader(site, "docs/guides/checkpoint.md")
+    site.config.unlink()
+    site.engines = site.root / "home/trtd/engines"
+    folder = site.root / re.search(r'folder = Path\("(.+)"\)', reader.text)[1]
+    folder.mkdir()
+    (folder / "model.onnx").write_bytes(
+        examples.ranker().SerializeToString()
+    )  # In place of timm's.
+    reader.run("trtd run")
+    assert site.manifest("resnet/model")["recipe"]["settings"]["precision"] == "fp16"
+    reader.assert_finished()
+
+
 def test_my_model_does_not_build(site):
     reader = Reader(site, "docs/guides/does-not-build.md")
     site.drop("bert.toml", "[profiles.default]\nbatch = [1, 1, 8]\ndims.sequence = [1, 128, 1024]")
@@ -149,6 +163,7 @@ def test_upgrade_a_driver_or_tensorrt(site, host):
     serving = Interpreter(site.root / "serving")
     first_step = steps_of((ROOT / "docs/guides/serve.md").read_text())[0].code
     configuration = re.search(r"(?s)<<'END'\n(.*)END\n", first_step)[1]
+    configuration += '[[exports]]\nkind = "ultralytics"\ndirectory = "out/yolo"\n'
     site.config.write_text(configuration)
     site.drop("yolo11n.onnx", examples.yolo())
     site.start().until("yolo11n", state="ready")

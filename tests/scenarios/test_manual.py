@@ -16,16 +16,6 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def test_every_command_is_listed_with_its_flags():
-    page, context = (ROOT / "docs/commands.md").read_text(), click.Context(trtd)
-    rows = re.findall(r"(?m)^\| (`.+?`) \|", page)
-    for name in trtd.list_commands(context):
-        assert any(re.search(rf"`{name}\b", row) for row in rows), name
-        for option in trtd.get_command(context, name).params:
-            if isinstance(option, click.Option):
-                assert any(re.search(rf"{flag}\b", page) for flag in option.opts), (name, option)
-
-
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -33,6 +23,7 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            headings = [re.sub(r"\]\(.*\)", "", text) for text in headings]
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 

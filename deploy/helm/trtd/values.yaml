@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/kubernetes.md has an example.
 
 image:
   repository: trtd  # Build it from deploy/Containerfile, and push it to your own registry.
