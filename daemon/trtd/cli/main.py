@@ -1,5 +1,6 @@
 """The entry point. It imports almost nothing, so that it runs before a signal is likely."""
 
+import atexit
 import os
 import signal
 import sys
@@ -13,6 +14,24 @@ def main() -> None:
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
+    ending: list[object] = []
+    atexit.register(_leave, ending)  # First, so that it runs after the libraries' own.
+
     from trtd.cli.group import trtd
 
-    trtd(prog_name="trtd")
+    try:
+        trtd(prog_name="trtd")
+    except SystemExit as end:
+        ending.append(end.code)
+        raise
+
+
+def _leave(ending: list[object]) -> None:
+    """All that is left is to free each object, which would take a tenth of a short command."""
+    if ending and isinstance(code := ending[0], int):
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except (OSError, ValueError):
+            return  # Python reports it.
+        os._exit(code)
