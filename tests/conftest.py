@@ -10,7 +10,28 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 from tests.harness.namespace import Namespace  # noqa: E402
 from tests.harness.site import Site  # noqa: E402
+from tests.harness.templates import Templates  # noqa: E402
 from tests.harness.valve import Valve  # noqa: E402
+
+_TEMPLATES = Templates()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh", action="store_true", help="as if each test were marked `fresh`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fresh: trtd and its workers are not forked from templates")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_fresh = item.config.getoption("fresh") or any(map(item.get_closest_marker, ("fresh", "gpu")))
+    Site.templates = None if is_fresh else _TEMPLATES
+
+
+def pytest_sessionfinish():
+    _TEMPLATES.close()
 
 
 @pytest.fixture

@@ -3,11 +3,10 @@
 import contextlib
 import json
 import re
-import subprocess
 
 from tests.fleet.keys import Key
 from tests.fleet.servers import KEY_ID, SECRET, with_dummy_credentials
-from tests.harness.site import TRTD, Site, eventually
+from tests.harness.site import Site, eventually
 
 
 class Fleet:
@@ -33,7 +32,7 @@ class Fleet:
 
     def builder(self, text=""):
         site = self.host(text)
-        launch(site, "pool-worker")
+        site.launch(command="pool-worker")
         eventually(lambda: site.events("serving"), site.log)
         return site
 
@@ -44,14 +43,6 @@ class Fleet:
         for site in self._sites:
             assert KEY_ID not in site.describe()
             assert SECRET not in site.describe()
-
-
-def launch(site, *arguments):
-    """Start a command as the site's process, without waiting for it."""
-    with (site.root / "daemon.log").open("ab") as log:
-        site.process = subprocess.Popen(
-            [TRTD, *arguments], cwd=site.root, env=site.env, stdout=log, stderr=log
-        )
 
 
 def without_signature(content):

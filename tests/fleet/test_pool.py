@@ -8,7 +8,7 @@ import numpy as np
 import obstore
 import pytest
 
-from tests.fleet.hosts import counts, launch, notes
+from tests.fleet.hosts import counts, notes
 from tests.fleet.keys import Key
 from tests.fleet.servers import Temporal
 from tests.harness.models import scale_model, split_weights, unsupported_model
@@ -59,7 +59,7 @@ def test_eight_hosts_and_two_builders_make_one_build(fleet):
         host.drop("data/weights", weights)
         host.drop("a.onnx", graph)
     for host in hosts:
-        launch(host, "run", "--once")
+        host.launch("--once")
     for host in hosts:
         assert host.process.wait(2 * PATIENCE) == 0, host.describe()
         host.process = None

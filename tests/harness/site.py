@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from tests.harness import forks
 from trtd.base.errors import NoDaemon
 from trtd.control.client import ask
 from trtd.control.messages import Status
@@ -36,6 +37,8 @@ def sha256(content):
 
 class Site:
     """Slots are named as on the command line: `a`, or `a@small`."""
+
+    templates = None  # While a test runs that needs no fresh interpreters, what to fork from.
 
     def __init__(self, root):
         self.root = root
@@ -69,12 +72,12 @@ class Site:
 
     def trtd(self, *arguments, expect=0, prefix=(), **options):
         """Run a command, and check its exit code unless `expect` is None."""
-        done = subprocess.run(
-            [*prefix, TRTD, *map(str, arguments)],
-            **{"cwd": self.root, "env": self.env, "timeout": 4 * PATIENCE, **options},
-            capture_output=True,
-            text=True,
-        )
+        command = [*prefix, TRTD, *map(str, arguments)]
+        options = {"cwd": self.root, "env": self.env, "timeout": 4 * PATIENCE, **options}
+        if self._may_fork(prefix, options["env"]) and options.keys() == {"cwd", "env", "timeout"}:
+            done = self.templates.run(command, **options)
+        else:
+            done = subprocess.run(command, **options, capture_output=True, text=True)
         assert expect in (None, done.returncode), f"{done}\n{self.describe()}"
         assert "Traceback" not in done.stderr, done.stderr
         return done
@@ -92,16 +95,15 @@ class Site:
         eventually(self._answers, self.describe)
         return self
 
-    def launch(self, *arguments, prefix=()):
+    def launch(self, *arguments, prefix=(), command="run"):
+        """Start a command as the site's process, without waiting for it."""
+        arguments = [*prefix, TRTD, command, *map(str, arguments)]
         with (self.root / "daemon.log").open("ab") as log:
-            self.process = subprocess.Popen(
-                [*prefix, TRTD, "run", *map(str, arguments)],
-                cwd=self.root,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+            options = {"cwd": self.root, "env": self.env, "stdout": log, "stderr": log}
+            if self._may_fork(prefix, self.env):
+                self.process = self.templates.start(arguments, **options)
+            else:
+                self.process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, **options)
 
     def stop(self, how=signal.SIGTERM):
         process, self.process = self.process, None
@@ -175,7 +177,10 @@ class Site:
         found = []
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
-                if os.fsencode(self.state / "jobs") in path.read_bytes():
+                words = path.read_bytes()
+                if forks.__name__.encode() in words:  # That is its template's command line.
+                    words = os.fsencode(path.with_name("cwd").readlink())
+                if os.fsencode(self.state / "jobs") in words:
                     found.append(int(path.parent.name))
         return found
 
@@ -187,6 +192,9 @@ class Site:
         if self.process:
             self.stop()
         assert "Traceback" not in self.log(), self.log()
+
+    def _may_fork(self, prefix, env):
+        return self.templates and not prefix and forks.suits(env)
 
     def _answers(self):
         with contextlib.suppress(NoDaemon):

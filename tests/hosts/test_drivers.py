@@ -4,6 +4,8 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD
 from tests.standins.host import A100
@@ -12,6 +14,7 @@ OLD, NEW, NEWER = "570.86.15", "580.65.06", "580.95.05"
 VERIFY = '[audit]\non_driver_change = "verify"\n'
 
 
+@pytest.mark.fresh
 def test_a_new_driver_rebuilds_once_while_the_old_engine_serves(site, host, classic):
     site.drop("a.onnx", scale_model())
     site.start().until("a", state="ready")

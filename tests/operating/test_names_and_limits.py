@@ -35,6 +35,7 @@ def test_a_model_and_its_files_are_found_in_either_normal_form(site, on_disk, ty
     assert Client(site.config).engine(name).path == engine.resolve()
 
 
+@pytest.mark.fresh
 def test_a_sidecar_of_one_long_dotted_key_is_refused_at_once(site):
     site.drop("a.onnx", scale_model())
     site.drop("a.toml", ".".join("a" * 12_000) + " = 1")

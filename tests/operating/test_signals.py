@@ -11,6 +11,7 @@ from tests.harness.site import TRTD
 from tests.harness.valve import Valve
 from tests.operating.steps import serves
 
+pytestmark = pytest.mark.fresh
 # Runs a program, which signals itself at the first audit event of a kind that mentions a word.
 SIGNAL_AT = """
 import os, runpy, sys, time

@@ -18,6 +18,7 @@ from tests.harness.consumer import Consumer, fault_in
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD, sha256
 
+pytestmark = pytest.mark.fresh
 CRASH_AT = Path(consumer.__file__).with_name("crash_at.py")
 KILLS = int(os.environ.get("TEST_KILLS", "12"))
 EXPORT = (

@@ -14,7 +14,10 @@ from tests.harness.models import scale_model, split_weights
 from tests.harness.site import Site
 from tests.partition.graphs import nonzero_model
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be a second user")
+pytestmark = [
+    pytest.mark.fresh,
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be a second user"),
+]
 
 NOBODY, SERVING = 65534, 4242
 EXPORTS = """

@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.harness.models import scale_model, split_weights, unsupported_model
 from tests.harness.site import sha256
 from trtd.base.errors import ModelError
@@ -160,6 +162,7 @@ def test_names_and_builder_messages_stay_text(site):
         assert not set("\x1b\x07\x9b\u202e") & set(done.stdout + done.stderr), command
 
 
+@pytest.mark.fresh
 def test_past_the_limits_the_refusal_is_clear_and_takes_little_memory(site):
     site.drop("sidecar.onnx", scale_model())
     for name in ("huge.onnx", "sidecar.toml"):

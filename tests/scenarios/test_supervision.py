@@ -8,9 +8,13 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.harness import downloads
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD
+
+pytestmark = pytest.mark.fresh
 
 
 def test_a_crash_costs_one_build(site, valve):
