@@ -186,6 +186,7 @@ def test_however_a_command_fails_it_prints_one_object(site, monkeypatch, command
 
 def test_json_is_printed_for_a_command_that_lacks_the_flag_and_after_a_signal(site, valve):
     assert "--json" in as_json(site, "path", "a", expect=2)["error"]
+    assert 'Did you mean "status"?' in as_json(site, "stauts", expect=2)["error"]
     model = site.drop("a.onnx", scale_model())
     assert "-o a file" in as_json(site, "build", model, "-o", "/dev/stdout", expect=2)["error"]
     valve.hold()

@@ -9,6 +9,7 @@ from trtd.cli.tables import View, status_lines
 from trtd.config.profiles import Range
 from trtd.status.report import Estimate, Progress, Report, Row, RowDetail
 from trtd.status.wording import outlook, short_ranges
+from trtd.store.manifest import Binding
 
 HEALTHY = Row(
     *("default", "resnet", "default", "ready", "current", True, "/e"),
@@ -44,7 +45,7 @@ def test_a_healthy_slot_has_one_line_after_those_that_need_attention():
         "  warning: it changed",
         "a@default       ready   current  fp32       not compared    1..32x3x224x224",
         "resnet@default  ready   current  fp16       0.9984 samples  1..32x3x224x224",
-        "5 slots: 1 failed, 1 held, 1 with a warning, 2 ready",
+        "5 slots: 1 failed, 1 held, 3 ready; 1 with a warning",
     ]
     verbose = "\n".join(lines_of([HEALTHY], is_verbose=True))
     assert all(text in verbose for text in (*HEALTHY.notes, "top-1 is the same"))
@@ -90,14 +91,15 @@ def test_the_queue_is_listed_in_its_order_with_its_end():
         "1st in the queue, done in about 1m55s",
         "a@default queued none",
         "2nd in the queue, done in about 3m",
-        "3 slots: 1 building, 2 queued; all done in about 3m",
+        "3 slots: 1 building, 2 queued",
+        "All done in about 3m.",
     ]
     unknown = row("d", "queued", None, queue_position=12)
     assert outlook(unknown) == "12th in the queue, took 1m14s last time"
-    assert "all done" not in lines_of([*rows, unknown])[-1]
+    assert "All done" not in lines_of([*rows, unknown])[-1]
 
 
 def test_ranges_in_short_tell_each_shape_once():
-    tokens, scalar = Range((1, 1), (1, 128), (8, 512)), Range((), (), ())
-    assert short_ranges([tokens, tokens, scalar]) == "1..8x1..512"
-    assert short_ranges(Range((n,), (n,), (n,)) for n in range(1, 6)) == "1, 2, 3, +2"
+    tokens = Binding("ids", "int64", (-1, -1), range=Range((1, 1), (1, 128), (8, 512)))
+    assert short_ranges([tokens, tokens, Binding("rate", "int64", ())]) == "1..8x1..512"
+    assert short_ranges(Binding("x", "float32", (1, n)) for n in range(5)) == "1x0, 1x1, 1x2, +2"

@@ -227,7 +227,7 @@ def _outcome(profile: str, built: Built) -> str:
         format_size(built.entry.size),
         lowest_precision(recipe, built.spec.model.info),
         short_accuracy(accuracy) if accuracy else None,
-        short_ranges(recipe.for_profile(profile).shapes.values()),
+        short_ranges(built.entry.manifest.inputs_for(profile)),
     )
     how = "Found in the cache" if built.was_cached else f"Built in {took}"
     return f"{how}: {', '.join(filter(None, facts))}"

@@ -100,7 +100,7 @@ def _fitted(report: Report, is_verbose: bool, size: os.terminal_size) -> list[st
 
 def _work_in_hand(rows: Sequence[Row], size: os.terminal_size) -> list[str]:
     busy = [row for row in rows if not row.is_at_rest]
-    return [*table(busy, View(size.columns, max(1, size.lines // 5))), summary(rows)]
+    return [*table(busy, View(size.columns, max(1, size.lines // 5))), *summary(rows)]
 
 
 def _size(stream: TextIO) -> os.terminal_size:

@@ -89,6 +89,8 @@ def _findings(origin: Origin) -> Iterator[Diagnostic]:
             yield Diagnostic("fault", f"Target {target.name}, for the daemon: {target.problem}")
     if failed := sum(row.state == "failed" for row in report.engines):
         yield Diagnostic("note", f"{plural(failed, 'slot')} failed. `trtd status` says why.")
+    if held := sum(row.held for row in report.engines):
+        yield Diagnostic("note", f"{plural(held, 'slot')} held. `trtd status` says why.")
 
 
 def _of_host(prober: HostProber) -> Iterator[Diagnostic]:

@@ -12,7 +12,7 @@ import click
 
 from trtd.base import console
 from trtd.base.console import print_error
-from trtd.base.errors import ConfigError, TrtdError, describe
+from trtd.base.errors import ConfigError, TrtdError, describe, did_you_mean
 from trtd.cli.json_output import expect_json, print_json_error
 
 # In the order of `--help`: under each heading, each command and its module.
@@ -84,6 +84,13 @@ class _Group(click.Group):
         except ModuleNotFoundError as error:
             return _unavailable(name, error)
         return next(one for one in members if isinstance(one, click.Command) and one.name == name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and args[0][:1].isalpha() and not ctx.resilient_parsing:
+            ctx.fail(f'No such command "{args[0]}".{did_you_mean(args[0], _COMMANDS)}')
+        return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         expect_json(ctx, args)

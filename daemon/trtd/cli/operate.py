@@ -65,7 +65,8 @@ def cancel(selectors: tuple[str, ...], target: str | None, config_file: str | No
       trtd cancel 'llm/*'
     """
     report = _tell(config_file, messages.Cancel(Selection(selectors, target)))
-    _say(f"Cancelled the work on {plural(len(report.engines), 'slot')}.")
+    count = len(report.engines)
+    _say(f"Cancelled the work on {plural(count, 'slot')}." if count else "Nothing is being built.")
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """A report as styled lines of text: what needs attention first, and within a given width."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,12 @@ class View(NamedTuple):
     is_verbose: bool = False
 
 
+class _Column(NamedTuple):
+    place: int  # Among a row's cells.
+    heading: str
+    width: int
+
+
 def status_lines(report: Report, view: View, height: int) -> list[str]:
     """If its start would scroll out of `height` lines, its end repeats what needs attention."""
     lines, width = [_headline(report)], view.width
@@ -57,9 +64,9 @@ def status_lines(report: Report, view: View, height: int) -> list[str]:
         qualified = len(report.targets) > 1
         lines += ["", *table(rows, view, qualified), ""]
         is_abridged = view.most is not None and sum(map(_is_listed, rows)) > view.most
-        if is_abridged or len(lines) + 2 > height:
+        if is_abridged or len(lines) + 3 > height:
             lines += _recap(report, qualified, width)
-        lines.append(summary(rows))
+        lines += summary(rows)
     return lines
 
 
@@ -91,10 +98,11 @@ def table(rows: Sequence[Row], view: View, qualified: bool | None = None) -> lis
     lines = []
     if shown:
         cells = [_cells(row, qualified) for row in shown]
-        headings, widths = _columns(cells, view.width)
-        lines.append(_styled("  ".join(map(str.ljust, headings, widths)).rstrip(), "bold"))
+        columns = _columns(cells, view.width)
+        headings = (column.heading.ljust(column.width) for column in columns)
+        lines.append(_styled("  ".join(headings).rstrip(), "bold"))
         for row, own in zip(shown, cells, strict=True):
-            lines += (*_row(own, widths), *_details(row, view))
+            lines += (*_row(own, columns), *_details(row, view))
     if hidden := len(rows) - len(shown):
         more = f"{hidden} more" if shown else f"all {hidden}"
         lines.append(_styled(f"`trtd status --all` lists {more}.", "dim"))
@@ -109,40 +117,40 @@ def _name(row: Row, qualified: bool) -> str:
     return escape_controls(str(row.slot) if qualified else row.slot.label).replace("\n", r"\n")
 
 
+def _state(row: Row) -> str:
+    return row.state if (word := standing(row)) == "warning" else word
+
+
 def _cells(row: Row, qualified: bool) -> tuple[str, ...]:
-    state = row.state if standing(row) == "warning" else standing(row)
     accuracy = "not compared" if row.path else ""
     if found := row.accuracy:
         accuracy = f"{found.agreement:.4f} {found.inputs}"
     name, precision = _name(row, qualified), row.precision or ""
-    return name, state, row.serving, precision, accuracy, row.detail.ranges
+    return name, _state(row), row.serving, precision, accuracy, row.detail.ranges
 
 
-def _columns(cells: list[tuple[str, ...]], width: int) -> tuple[list[str], list[int]]:
-    """The headings and widths of those that fit, and that have something to show."""
-    headings, needs = list(_HEADINGS), [max(map(len, each)) for each in zip(*cells, strict=True)]
-    while not needs[-1]:
-        del needs[-1], headings[-1]
+def _columns(cells: list[tuple[str, ...]], width: int) -> list[_Column]:
+    """Those that have something to show, and that fit."""
+    needs = [max(map(len, each)) for each in zip(*cells, strict=True)]
     needs[0] = min(needs[0], max(width - 20, 20), 80)
-    if sum(map(max, needs, map(len, headings))) + 2 * len(needs) - 2 > width:
-        headings = [name[:4] if name == "PRECISION" else name for name in headings]
-    widths: list[int] = []
-    for heading, need in zip(headings, needs, strict=True):
-        room = width - sum(widths) - 2 * len(widths)
-        # Half of a range still says something, and half of a figure misleads.
+    wanted = [(place, _HEADINGS[place], need) for place, need in enumerate(needs) if need]
+    is_tight = sum(max(need, len(heading)) + 2 for _, heading, need in wanted) - 2 > width
+    columns: list[_Column] = []
+    for place, heading, need in wanted:
+        room = width - sum(column.width + 2 for column in columns)
+        heading = "PREC" if heading == "PRECISION" and is_tight else heading
         need = max(min(need, room) if heading == "RANGES" else need, len(heading))
-        if need > room and len(widths) >= _ESSENTIAL:
+        if need > room and place >= _ESSENTIAL:
             break
-        widths.append(need)
-    return headings, widths
+        columns.append(_Column(place, heading, need))
+    return columns
 
 
-def _row(cells: tuple[str, ...], widths: list[int]) -> list[str]:
-    name, column = cells[0], widths[0]
-    rest = list(zip(cells[1:], widths[1:], strict=False))
-    while not rest[-1][0]:
-        rest.pop()
-    texts = [_cut(text, width).ljust(width) for text, width in rest]
+def _row(cells: tuple[str, ...], columns: list[_Column]) -> list[str]:
+    name, column = cells[0], columns[0].width
+    texts = [_cut_range(cells[place], width).ljust(width) for place, _, width in columns[1:]]
+    while texts[-1].isspace():
+        texts.pop()
     texts[-1] = texts[-1].rstrip()
     texts[:2] = (_styled(text, _STYLES.get(text.rstrip(), "")) for text in texts[:2])
     line = "  ".join(["", *texts])
@@ -175,17 +183,15 @@ def _progress(progress: Progress, width: int) -> str:
     return f"  {bar} {_cut(words, max(width - BAR_WIDTH - 3, 1))}"
 
 
-def summary(rows: Sequence[Row]) -> str:
-    counts = Counter(map(standing, rows))
-    parts = [
-        _styled(f"{counts[word]} {'with a warning' if word == 'warning' else word}", _STYLES[word])
-        for word in MOST_PRESSING_FIRST
-        if counts[word]
-    ]
-    ends = [row.estimate and row.estimate.left for row in rows if not row.is_at_rest]
-    is_known = len(ends) > 1 and None not in ends
-    end = f"; all done in {wording.roughly(max(each or 0 for each in ends))}" if is_known else ""
-    return f"{plural(len(rows), 'slot')}: {', '.join(parts)}{end}"
+def summary(rows: Sequence[Row]) -> list[str]:
+    counts, warned = Counter(map(_state, rows)), sum(standing(row) == "warning" for row in rows)
+    parts = [_styled(f"{counts[s]} {s}", _STYLES[s]) for s in MOST_PRESSING_FIRST if counts[s]]
+    warnings = f"; {_styled(f'{warned} with a warning', _STYLES['warning'])}" if warned else ""
+    lines = [f"{plural(len(rows), 'slot')}: {', '.join(parts)}{warnings}"]
+    ends = [row.estimate.left if row.estimate else None for row in rows if not row.is_at_rest]
+    if len(ends) > 1 and None not in ends:
+        lines.append(f"All done in {wording.roughly(max(end or 0 for end in ends))}.")
+    return lines
 
 
 def _one_line(text: str) -> str:
@@ -194,6 +200,11 @@ def _one_line(text: str) -> str:
 
 def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def _cut_range(text: str, width: int) -> str:
+    """Between two axes, since half of a number misleads."""
+    return re.sub(r"[\d.]+…$", "…", _cut(text, width))
 
 
 def _styled(text: str, style: str) -> str:

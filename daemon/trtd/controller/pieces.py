@@ -29,6 +29,7 @@ from trtd.models.results import SourceFile, SourceModel
 from trtd.recipes.recipe import fingerprint
 from trtd.shapes.axes import Resolved
 from trtd.shapes.misses import Learned
+from trtd.status.report import WARNING
 from trtd.store.entries import Damaged, Entries, Entry
 from trtd.store.layout import Slot
 from trtd.store.manifest import Piece
@@ -150,7 +151,7 @@ def failure_notes(states: Sequence[SlotState]) -> Iterator[str]:
         if isinstance(state.action, Fail):
             has_engine = state.entry and not (state.row and state.row.detail.is_unfit)
             place = "its earlier engine" if has_engine else "ONNX Runtime"
-            yield f"left on {place}: {state.action.message}"
+            yield f"{WARNING}a piece is left on {place}: {state.action.message}"
 
 
 def _pieces_are_unknown(parent: SlotState) -> bool:

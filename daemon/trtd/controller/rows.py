@@ -105,7 +105,7 @@ class RowBuilder:
             loadable,
             path=self._path(state),
             key=state.key,
-            reason=_joined(cause, waits_for),
+            reason=_joined(None if held else cause, waits_for),
             error=action.message if isinstance(action, Fail) else None,
             notes=tuple(dict.fromkeys((*_warnings(state, placement), *notes))),
             retiring=state.is_retiring,
@@ -155,11 +155,8 @@ def _precision(state: SlotState) -> Precision | None:
 
 
 def _ranges(state: SlotState) -> str:
-    """Of what it serves, or else of what it is to serve."""
-    if not (source := state.entry.manifest if state.entry else state.spec):
-        return ""
-    shapes = source.recipe.for_profile(state.slot.profile).shapes
-    return sys.intern(short_ranges(shapes.values()))  # Many slots have the same.
+    inputs = state.entry.manifest.inputs_for(state.slot.profile) if state.entry else ()
+    return sys.intern(short_ranges(inputs))  # Many slots have the same.
 
 
 def _joined(*reasons: str | None) -> str | None:

@@ -64,7 +64,7 @@ def _as_unreported(row: Row, entry: Entry, layout: Layout) -> Row:
 def _showing(row: Row, entry: Entry, layout: Layout) -> Row:
     main = entry.manifest.main
     detail = RowDetail(entry.id, entry.manifest.files[main].size, sources=row.detail.sources)
-    ranges = short_ranges(entry.manifest.recipe.for_profile(row.slot.profile).shapes.values())
+    ranges = short_ranges(entry.manifest.inputs_for(row.slot.profile))
     detail = structs.replace(detail, ranges=ranges)
     path = str(layout.link(row.slot) / main)
     row = structs.replace(row, held=False, held_for=(), drift=None, accuracy=None)

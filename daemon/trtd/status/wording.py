@@ -1,12 +1,15 @@
 """How a report is put into words, so that the commands and the status page say the same."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from trtd.base.accuracy import Accuracy
 from trtd.base.text import plural
-from trtd.config.profiles import Range
 from trtd.config.units import format_duration
 from trtd.status.report import WARNING, Row, SourceStatus, TargetStatus
+
+if TYPE_CHECKING:  # Importing it would slow `status` down.
+    from trtd.store.manifest import Binding
 
 MOST_PRESSING_FIRST = (
     "failed",
@@ -62,14 +65,15 @@ def short_accuracy(found: Accuracy) -> str:
     return f"agreement {found.agreement:.4f} on {inputs}"
 
 
-def short_ranges(ranges: Iterable[Range]) -> str:
+def short_ranges(inputs: Iterable["Binding"]) -> str:
     """As in "1..8x1..512". Inputs of one shape are told once, and of many shapes the first few."""
 
-    def sizes(each: Range) -> str:
-        pairs = zip(each.min, each.max, strict=True)
-        return "x".join(str(low) if low == high else f"{low}..{high}" for low, high in pairs)
+    def sizes(binding: "Binding") -> str:
+        given = binding.range
+        pairs = zip(given.min, given.max, strict=True) if given else ((n, n) for n in binding.shape)
+        return "x".join("?" if a < 0 else str(a) if a == b else f"{a}..{b}" for a, b in pairs)
 
-    shapes = [text for text in dict.fromkeys(map(sizes, ranges)) if text]
+    shapes = [text for text in dict.fromkeys(map(sizes, inputs)) if text]
     rest = [f"+{len(shapes) - _MOST_SHAPES}"] if len(shapes) > _MOST_SHAPES else []
     return ", ".join([*shapes[:_MOST_SHAPES], *rest])
 
