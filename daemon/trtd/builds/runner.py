@@ -10,7 +10,7 @@ import hashlib
 import shutil
 import time
 import typing
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from trtd.builds.capacity import ResourceRequest
 from trtd.builds.job_status import JobStatus
 from trtd.builds.queue import Queue
 from trtd.builds.spec import BuildSpec
+from trtd.builds.workers import WorkerPool
 from trtd.builds.workspace import Workspace, Workspaces
 from trtd.compiler.steps import GRAPH, Step
 from trtd.config.units import format_duration
@@ -338,9 +339,11 @@ class Runner:
     queue: Queue
     timeout: float
     converters: Callable[[], dict[str, str]]  # The versions of the compiler's libraries.
+    library_files: Callable[[], Iterable[str]]  # Of the targets.
 
     def __post_init__(self) -> None:
-        self._workspaces = Workspaces(self.layout.jobs)
+        self._pool = WorkerPool(self.layout.jobs, self.library_files)
+        self._workspaces = Workspaces(self.layout.jobs, self._pool)
 
     def offer_copies_to(self, sources: Sources) -> None:
         """Only for whoever holds the store's lock."""
@@ -355,6 +358,8 @@ class Runner:
     async def turn(self, job: Job, resources: ResourceRequest) -> AsyncIterator[BuildTurn]:
         async with self.queue.allocate(job.status, resources) as gpu:
             spec = job.spec
+            if gpu and resources.is_build:  # One on the GPU would look like another user of it.
+                await self._pool.dismiss()
             async with (
                 self._in_time(spec.model, job.status) as deadline,
                 self._workspaces.of(spec.model) as workspace,

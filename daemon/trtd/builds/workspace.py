@@ -1,7 +1,7 @@
 """A folder for each version of a model, which all of its profiles and targets share.
 
-It has one private copy of the model, whatever steps have made from that, and the workers that have
-it loaded. It stays for a moment after its last job, since the next is often about to begin.
+It has one private copy of the model, and whatever steps have made from that. It stays for a moment
+after its last job, since the next is often about to begin.
 """
 
 import asyncio
@@ -10,48 +10,43 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtd.base.concurrency import Wakeup, in_thread
+from trtd.base.scratch import claimed_folder
+from trtd.builds.workers import Customer, WorkerPool
 from trtd.launcher.errors import Crashed, JobError, TryLater
-from trtd.launcher.folders import job_folder
 from trtd.launcher.processes import Resident
 from trtd.models.results import SourceModel
 from trtd.store.sources import Sources
 
-LINGER = 2.0  # Seconds, for an unused workspace and for an idle worker.
+LINGER = 2.0  # Seconds.
 MOST_UNUSED = 2
-# A larger model's worker is not kept: it would hold its memory while TensorRT needs that.
-LARGEST_KEPT = 256 << 20
 _TICK = 0.25
 _LOST = "trtd's folders have been moved or deleted"
 
 
-@dataclass
-class _Workers:
-    idle: dict[Resident, float] = field(default_factory=dict)  # And since when.
-    busy: int = 0
-    freed: asyncio.Condition = field(default_factory=asyncio.Condition)
-
-
 class Workspace:
-    def __init__(self, jobs_dir: Path, model_size: int, sources: Sources | None) -> None:
+    def __init__(
+        self, jobs_dir: Path, model: SourceModel, pool: WorkerPool, sources: Sources | None
+    ) -> None:
         self.outcomes: dict[str, object] = {}  # By key. The runner's.
         self.users = 0
         self.left_at = math.inf
         self._jobs_dir = jobs_dir
         self._sources = sources
         self._moved: list[Path] = []  # Links to the copies that are now in the store.
-        self._keeps_workers = model_size <= LARGEST_KEPT
+        self._pool = pool
+        self._customer = Customer(model.digest, model.size, model.audience_in(Path("/")))
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._done: set[str] = set()
-        self._workers = defaultdict[object, _Workers](_Workers)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def open(self) -> None:
         async def make() -> None:
-            self.folder = await self._cleanup.enter_async_context(job_folder(self._jobs_dir))
+            claim = contextlib.ExitStack()
+            self.folder = claim.enter_context(claimed_folder(self._jobs_dir))
+            self._cleanup.push_async_callback(in_thread, claim.close)
 
         await self.once("", make)
 
@@ -85,42 +80,20 @@ class Workspace:
                 await work()
                 self._done.add(name)
 
-    @contextlib.asynccontextmanager
-    async def worker(self, kind: object, patience: float = 0) -> AsyncIterator[Resident]:
-        """An idle one of this kind, or a new one if none is free within `patience` seconds."""
-        workers = self._workers[kind]
-        if self._keeps_workers and patience:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience), workers.freed:
-                    await workers.freed.wait_for(lambda: workers.idle or not workers.busy)
-        worker = workers.idle.popitem()[0] if workers.idle else Resident(self.folder)
-        workers.busy += 1
-        try:
-            yield worker
-        finally:
-            workers.busy -= 1
-            if self._keeps_workers and worker.is_alive:
-                workers.idle[worker] = time.monotonic()
-            else:
-                await worker.close()
-            async with workers.freed:
-                workers.freed.notify_all()
-
-    async def dismiss_workers(self, idle_before: float) -> None:
-        ended = []
-        for workers in self._workers.values():
-            ended += [worker for worker, since in workers.idle.items() if since < idle_before]
-            workers.idle = {w: since for w, since in workers.idle.items() if since >= idle_before}
-        await asyncio.gather(*(worker.close() for worker in ended))
+    def worker(
+        self, role: object, patience: float = 0
+    ) -> contextlib.AbstractAsyncContextManager[Resident]:
+        return self._pool.worker(role, self._customer, patience)
 
     async def close(self) -> None:
         async with self._cleanup:
-            await self.dismiss_workers(math.inf)
+            await self._pool.release(self._customer.digest)
 
 
 class Workspaces:
-    def __init__(self, jobs_dir: Path) -> None:
+    def __init__(self, jobs_dir: Path, pool: WorkerPool) -> None:
         self._jobs_dir = jobs_dir
+        self._pool = pool
         self.sources: Sources | None = None
         self._open: dict[object, Workspace] = {}
         self._may_linger = False
@@ -129,7 +102,7 @@ class Workspaces:
     @contextlib.asynccontextmanager
     async def of(self, model: SourceModel) -> AsyncIterator[Workspace]:
         if (version := model.digest) not in self._open:
-            self._open[version] = Workspace(self._jobs_dir, model.size, self.sources)
+            self._open[version] = Workspace(self._jobs_dir, model, self._pool, self.sources)
         workspace, has_ended_well = self._open[version], False
         workspace.users, workspace.left_at = workspace.users + 1, math.inf
         try:
@@ -154,18 +127,21 @@ class Workspaces:
             elif not workspace.users:
                 self._retire(version, workspace)
                 await workspace.close()
+            if not self._may_linger:
+                await self._pool.dismiss()
             self._wakeup.set()
 
     async def run(self) -> None:
-        """Unless this runs, a workspace ends with its last job."""
+        """Unless this runs, a workspace and its workers end with their last job."""
         self._may_linger = True
         try:
             while True:
-                await self._wakeup.wait(_TICK if self._open else None)
+                await self._wakeup.wait(_TICK if self._open or self._pool else None)
                 await self._tidy(time.monotonic() - LINGER)
         finally:
             self._may_linger = False
             await self._tidy(math.inf)
+            await self._pool.dismiss()
 
     def _retire(self, version: object, workspace: Workspace) -> None:
         if self._open.get(version) is workspace:
@@ -179,7 +155,4 @@ class Workspaces:
             for rank, version in enumerate(unused)
             if rank >= MOST_UNUSED or self._open[version].left_at < before
         ]
-        await asyncio.gather(
-            *(each.close() for each in ended),
-            *(each.dismiss_workers(before) for each in self._open.values()),
-        )
+        await asyncio.gather(*(each.close() for each in ended), self._pool.tidy())

@@ -131,12 +131,14 @@ class Child:
                 raise overrun or _exit_error(code, cause)
         if result["outcome"] == "done":
             return msgspec.convert(result["value"], answer)
+        if self.resident:
+            self.resident.has_failed = True
         if result["outcome"] == "graph_refused":
             raise GraphRejected(msgspec.convert(result["value"], protocol.GraphRefusal))
         if result["outcome"] == "refused":
             raise Rejected(*result["value"])
         if self.resident:  # Its library may have been replaced, or its memory be short.
-            await self.resident.close()
+            await self.resident.aclose()
         raise TryLater(result["value"])
 
     @contextlib.asynccontextmanager

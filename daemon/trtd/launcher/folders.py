@@ -6,6 +6,7 @@ import importlib.util
 import io
 import marshal
 import os
+import struct
 import tempfile
 import zipfile
 from collections.abc import AsyncIterator
@@ -18,7 +19,8 @@ from trtd.base.scratch import claimed_folder
 
 WORKER = "worker.pyz"
 _SHIPPED = ("base", "runtime", "compiler", "client")
-_UNCHECKED_HASH = (1).to_bytes(12, "little")  # The header of a .pyc that is used as it is: PEP 552.
+_HEADER = struct.Struct("<4sIII")  # Of a .pyc: magic, flags, and its source's time and size.
+_UNCHECKED = 1  # The flags of one that is used as it is: PEP 552.
 _MEMORY = "/dev/shm"
 # Enough for a few probes at once.
 _LEAST_BYTES, _LEAST_FILES = 4 << 20, 32
@@ -38,25 +40,35 @@ async def job_folder(jobs_dir: Path) -> AsyncIterator[Path]:
 @functools.cache
 def _worker_archive() -> bytes:
     """Made once, so that upgrading trtd's files cannot change a running daemon's workers."""
-    source = Path(trtd.__file__).parent
+    source = os.path.dirname(trtd.__file__)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         # A ZipInfo has a fixed date. A plain name would get today's, and zip has none before 1980.
         main = "from trtd.runtime.main import main\n\nmain()\n"
         archive.writestr(zipfile.ZipInfo("__main__.py"), main)
-        modules = (path for name in _SHIPPED for path in (source / name).rglob("*.py"))
-        for path in (source / "__init__.py", *modules):
-            member = zipfile.ZipInfo(f"trtd/{path.relative_to(source)}")
-            archive.writestr(member, path.read_bytes())
-            if os.path.exists(importlib.util.cache_from_source(str(path))):
-                archive.writestr(zipfile.ZipInfo(f"{member.filename}c"), _bytecode(path))
+        modules = [f"{source}/__init__.py"]
+        for folder, _, names in (each for name in _SHIPPED for each in os.walk(f"{source}/{name}")):
+            modules += (f"{folder}/{name}" for name in names if name.endswith(".py"))
+        for path in modules:
+            member = f"trtd{path.removeprefix(source)}"
+            with open(path, "rb") as file:
+                archive.writestr(zipfile.ZipInfo(member), file.read())
+            if bytecode := _bytecode(path):
+                archive.writestr(zipfile.ZipInfo(f"{member}c"), bytecode)
     return buffer.getvalue()
 
 
-def _bytecode(path: Path) -> bytes:
+def _bytecode(path: str) -> bytes | None:
     """A zip file has no cache, so each child would compile afresh. Another Python ignores this."""
-    code = SourceFileLoader(path.stem, str(path)).get_code(path.stem)
-    return importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + marshal.dumps(code)
+    try:
+        with open(importlib.util.cache_from_source(path), "rb") as file:
+            header, code = file.read(_HEADER.size), file.read()
+    except OSError:
+        return None
+    source, magic = os.stat(path), importlib.util.MAGIC_NUMBER
+    if header != _HEADER.pack(magic, 0, int(source.st_mtime) % 2**32, source.st_size):
+        code = marshal.dumps(SourceFileLoader("", path).get_code(""))
+    return _HEADER.pack(magic, _UNCHECKED, 0, 0) + code
 
 
 def is_full(folder: Path) -> bool:

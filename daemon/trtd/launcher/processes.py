@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import mmap
 import socket
 import subprocess
 import sys
@@ -11,29 +12,47 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trtd.base.processes import inherited_environment, stop
-from trtd.launcher.folders import WORKER
+from trtd.launcher.folders import WORKER, job_folder
 
 # For a container runner to pass on the closed input, before it is killed and cannot.
 STOP_GRACE = 2.0
+# Weights and activations are large and short-lived, so page faults cost up to half of a job.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+# What is freed stays in the heap, for the next tensor and the next task.
+KEPT_HEAP = ":glibc.malloc.".join(
+    (_HUGE_PAGES, "mmap_max=0", f"trim_threshold={1 << 30}", "tcache_count=4000", "mxfast=0")
+)
 
 
 class Resident:
     """It loads its libraries and a model only once. A task that crashes or is cancelled ends it."""
 
-    def __init__(self, folder: Path) -> None:
-        """`folder` is a job folder, which has the worker's code."""
-        self._folder = folder
+    def __init__(self, jobs_dir: Path, *, keeps_heap: bool) -> None:
+        self.has_failed = False  # A task of its was refused.
+        self._jobs_dir = jobs_dir
+        self._allocator = KEPT_HEAP if keeps_heap else _HUGE_PAGES
         self._process: asyncio.subprocess.Process | None = None
+        self._cleanup = contextlib.AsyncExitStack()
 
     @property
-    def is_alive(self) -> bool:
-        return self._process is not None and self._process.returncode is None
+    def is_usable(self) -> bool:
+        """It imports its code as it needs it, so that must still be there."""
+        is_alive = self._process is not None and self._process.returncode is None
+        return is_alive and self._code.exists()
+
+    @property
+    def memory(self) -> int:
+        with contextlib.suppress(OSError):
+            if self._process:
+                pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]
+                return int(pages) * mmap.PAGESIZE
+        return 0
 
     @contextlib.asynccontextmanager
     async def serving(self, folder: Path, output: BinaryIO) -> AsyncIterator[asyncio.Future[int]]:
         """Starts the task in `folder`. The future gives 0 once that is done, or the exit code."""
-        if not self.is_alive:
-            await self.close()
+        if not self.is_usable:
+            await self.aclose()
             await self._start(output)
         self._writer.write(json.dumps([str(folder), output.name]).encode() + b"\n")
         done = asyncio.ensure_future(self._answer())
@@ -41,24 +60,29 @@ class Resident:
             yield done
         finally:
             if done.cancel():
-                await self.close()
+                await self.aclose()
 
-    async def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            self._writer.close()
-            await stop(process, STOP_GRACE)
+    def forget(self) -> None:
+        """Has it let go of the models that it has loaded, and of their files."""
+        if self.is_usable:
+            self._writer.write(b"\n")
+
+    async def aclose(self) -> None:
+        self._process, self.has_failed = None, False
+        await self._cleanup.aclose()
 
     async def _start(self, output: BinaryIO) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-            arguments = [sys.executable, str(self._folder / WORKER), str(theirs.fileno())]
-            try:
-                self._process = await start(arguments, self._folder, output, None, theirs.fileno())
-            except BaseException:
-                self._writer.close()
-                raise
+        async with contextlib.AsyncExitStack() as stack:
+            folder = await stack.enter_async_context(job_folder(self._jobs_dir))
+            self._code = folder / WORKER
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+                stack.callback(self._writer.close)
+                arguments = [sys.executable, str(self._code), str(fd := theirs.fileno())]
+                self._process = await start(arguments, folder, output, None, self._allocator, fd)
+            stack.push_async_callback(stop, self._process, STOP_GRACE)
+            self._cleanup = stack.pop_all()
 
     async def _answer(self) -> int:
         process = self._process
@@ -70,10 +94,14 @@ class Resident:
 
 
 async def start(
-    arguments: list[str], folder: Path, output: BinaryIO, gpu: str | None, *fds: int
+    arguments: list[str],
+    folder: Path,
+    output: BinaryIO,
+    gpu: str | None,
+    allocator: str = _HUGE_PAGES,
+    *fds: int,
 ) -> asyncio.subprocess.Process:
-    # Weights and activations are large and short-lived, so page faults cost a third of a job.
-    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **inherited_environment()}
+    environment = {"GLIBC_TUNABLES": allocator, **inherited_environment()}
     if gpu is not None:
         environment["CUDA_VISIBLE_DEVICES"] = gpu
     return await asyncio.create_subprocess_exec(

@@ -45,8 +45,14 @@ def main() -> NoReturn:
 
 
 def _serve(socket: int) -> int:
-    """Each line names a task's folder and its log. A line in return says that it is done."""
+    """Each line names a task's folder and its log. A line in return says that it is done.
+
+    An empty line says that the work on a model has ended.
+    """
     for line in open(socket, "rb"):  # noqa: SIM115  (it lasts as long as the process)
+        if line.isspace():
+            parent_link.forget_models()
+            continue
         folder, log = json.loads(line)
         os.chdir(folder)
         with open(log, "ab") as output:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import gc
 import json
 import os
 import resource
@@ -12,7 +13,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ _LONGEST = 1e9  # Seconds. A timer cannot hold much more.
 _LAST_WORDS = b"Standard input closed. Unless the job was stopped, a container runner needs -i.\n"
 _latest: list[protocol.ProgressReport] = []
 _limits: dict[str, Any] = {}  # As in `launcher/time_limits.py`.
+# Each empties a cache that a worker keeps between the tasks of one model.
+forgetting: list[Callable[[], object]] = []
 
 
 class PastMemoryLimit(Exception):
@@ -95,6 +98,12 @@ def limited_memory(most: int) -> Iterator[None]:
 
 def report(phase: str, fraction: float | None = None) -> None:
     _latest[:] = [{"phase": phase, "fraction": fraction}]
+
+
+def forget_models() -> None:
+    for forget in forgetting:
+        forget()
+    gc.collect()  # A graph is full of cycles.
 
 
 def await_files() -> None:

@@ -34,6 +34,7 @@ from trtd.compiler.verify.comparison import (
 from trtd.compiler.verify.measures import Purpose
 from trtd.compiler.verify.probes import Extremes, ProbedSession, float_tensors, overall
 from trtd.compiler.verify.purposes import purposes_of
+from trtd.runtime import parent_link
 from trtd.runtime.protocol import Range
 
 _ENOUGH_NOISE = 1_000_000  # input values
@@ -45,6 +46,7 @@ _KEPT_WEIGHT_BYTES = 128 << 20  # in a session, or in a graph that could not lea
 _KEPT_OUTPUT_BYTES = 32 << 20
 _KEPT_CASES = 128
 _kept: dict[object, "Oracle"] = {}
+parent_link.forgetting.append(_kept.clear)
 _T = TypeVar("_T")
 
 
