@@ -1,6 +1,7 @@
 """One file through the daemon's own pipeline and cache, with no daemon and no slot."""
 
 import asyncio
+import contextlib
 import shlex
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from trtd.models.discovery import ModelFile
 from trtd.models.info import ModelInfo
 from trtd.models.reader import read_model
 from trtd.models.results import Invalid, SourceModel
+from trtd.models.spool import Spool
 from trtd.recipes.recipe import Recipe
 from trtd.shapes.profiles import under_flags
 from trtd.shapes.queries import Lookup
@@ -71,9 +73,11 @@ async def build_single(
     `to_compare` keeps the fleet out of it, so that nothing is shared and latencies are this host's.
     """
     require_extra(config)
-    async with open_environment(config, Layout.of(config)) as builds:
+    async with contextlib.AsyncExitStack() as stack:
+        builds = await stack.enter_async_context(open_environment(config, Layout.of(config)))
+        spool = stack.enter_context(contextlib.closing(Spool(builds.layout.jobs)))
         remove_leftovers(builds.layout)
-        reading = in_thread(read_whole, config, found)
+        reading = in_thread(read_whole, config, found, spool)
         (model, layers), _ = await asyncio.gather(reading, builds.prober.probe())
         if flagged := flags(model.info):
             layers = under_flags(layers, flagged, model.info.inputs)
@@ -145,8 +149,10 @@ async def build_profiles(
     return by_name
 
 
-def read_whole(config: Config, found: ModelFile) -> tuple[SourceModel, Layers]:
-    reading = read_model(config, found, {})
+def read_whole(
+    config: Config, found: ModelFile, spool: Spool | None = None
+) -> tuple[SourceModel, Layers]:
+    reading = read_model(config, found, {}, spool=spool)
     match reading.outcome:
         case SourceModel() as model:
             assert reading.layers

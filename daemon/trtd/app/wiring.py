@@ -71,6 +71,7 @@ def wire_daemon(
     dirty: DirtyModels = DirtyModels(lambda: [*table.models(), *catalogue.models], report_due.set)
     table = SlotTable(layout, entries, records, dirty.mark)
     catalogue = Catalogue(initial, history, tasks, dirty.mark)
+    catalogue.spool_in = layout.jobs
     learned, recorder = LearnedProfiles(records), EventRecorder(history)
     failures, load_tests = Failures(history, initial.workers.timeout), LoadTests(entries, pipeline)
     kept = Sources(layout)

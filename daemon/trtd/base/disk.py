@@ -6,6 +6,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -66,12 +67,21 @@ def digest(source: BinaryIO, copy_to: BinaryIO | None = None) -> str:
     """The SHA-256 of a whole file, read in constant memory and copied on the way if asked."""
     source.seek(0)
     sha256 = hashlib.sha256()
-    while chunk := source.read(CHUNK):
-        stop_if_abandoned()
-        sha256.update(chunk)
-        if copy_to:
-            copy_to.write(chunk)
+    with ThreadPoolExecutor(1) as pool:  # Each chunk is written while it is hashed.
+        while chunk := source.read(CHUNK):
+            stop_if_abandoned()
+            written = pool.submit(copy_to.write, chunk) if copy_to else None
+            sha256.update(chunk)
+            if written:
+                written.result()
     return sha256.hexdigest()
+
+
+def copy_and_digest(source: BinaryIO, destination: BinaryIO) -> str:
+    """The SHA-256 of what the copy holds, even if `source` changes meanwhile."""
+    found = digest(destination) if clone(source, destination) else digest(source, destination)
+    destination.flush()
+    return found
 
 
 def copy(source: BinaryIO, destination: BinaryIO) -> None:

@@ -15,6 +15,7 @@ from trtd.models import hints
 from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.info import REVISION, read_info
 from trtd.models.results import BeingWritten, Incomplete, SourceFile
+from trtd.models.spool import Spool
 
 LARGEST_SIDECAR = 1 << 20
 
@@ -74,7 +75,13 @@ class ModelFiles:
             self.files.append(SourceFile(name, stamp, disk.digest(file)))
             return os.pread(file.fileno(), largest, 0)
 
-    def source(self, path: Path, role: str, patterns: frozenset[str] | None = None) -> SourceFile:
+    def source(
+        self,
+        path: Path,
+        role: str,
+        patterns: frozenset[str] | None = None,
+        spool: Spool | None = None,
+    ) -> SourceFile:
         """With `patterns`, the file is the graph, and it is parsed too."""
         with self.open(path, role) as (file, stamp):
             known = self.known.get(str(path))
@@ -82,7 +89,10 @@ class ModelFiles:
             info = known.info if known and known.info and known.info.revision == REVISION else None
             if patterns is not None and not (info and patterns <= info.node_patterns.keys()):
                 info = read_info(file, patterns)
-            sha256 = known.sha256 if known else disk.digest(file)
+            if known:
+                sha256 = known.sha256
+            else:
+                sha256 = spool.digest(file, stamp.size) if spool else disk.digest(file)
         self.files.append(SourceFile(str(path), stamp, sha256, info))
         return self.files[-1]
 

@@ -34,6 +34,7 @@ from trtd.models.results import (
     SourceModel,
 )
 from trtd.models.samples import SampleKeys, read_samples
+from trtd.models.spool import Spool
 
 
 def read_model(
@@ -41,6 +42,7 @@ def read_model(
     found: ModelFile,
     known: Mapping[str, SourceFile],
     sidecar: Sidecar | None = None,
+    spool: Spool | None = None,
 ) -> ReadResult:
     """Files in `known` whose stamps still hold are not read again. `sidecar` replaces the file."""
     allowed, copy = AllowedPaths.of(config), Copy.of(config, found.source) if found.source else None
@@ -59,7 +61,7 @@ def read_model(
             p.is_relative_to(copy.files) for p in layers.sidecar.build.data_files()
         ):
             raise ModelError("its sidecar names data outside its source. Use a path within it.")
-        outcome = reader.model(layers, _sample_keys(config, found, layers))
+        outcome = reader.model(layers, _sample_keys(config, found, layers), spool)
     except NotYet as pause:
         outcome = pause.outcome
     except ConfigError as error:
@@ -135,13 +137,13 @@ class _Reader(ModelFiles):
             raise ModelError(f'its sidecar is misnamed "{misnamed}". Rename it to {label}.')
         return Sidecar()
 
-    def model(self, layers: Layers, keys: SampleKeys) -> SourceModel:
+    def model(self, layers: Layers, keys: SampleKeys, spool: Spool | None) -> SourceModel:
         builds = layers.builds.values()
         patterns = frozenset(pattern for build in builds for pattern in build.node_patterns())
-        graph = self.source(self.path, "the model", patterns)
+        graph = self.source(self.path, "the model", patterns, spool)
         assert graph.info
         external = {
-            location: self.external(location, size)
+            location: self.external(location, size, spool)
             for location, size in graph.info.external.items()
         }
         data_files = {path for build in builds for path in build.data_files()}
@@ -153,7 +155,13 @@ class _Reader(ModelFiles):
             members = file.members.values() if isinstance(file, SampleSet) else [file]
             self.check_sum(path, {Path(each.path): each.sha256 for each in members})
         model = SourceModel(
-            graph, graph.info, external, data, self.allowed, is_vouched_for=is_vouched_for
+            graph,
+            graph.info,
+            external,
+            data,
+            self.allowed,
+            is_vouched_for=is_vouched_for,
+            spool=spool,
         )
         shapes = (tensor.shape or () for tensor in graph.info.inputs)
         if all(isinstance(axis, int) for shape in shapes for axis in shape[1:]):
@@ -198,7 +206,7 @@ class _Reader(ModelFiles):
         read = (file for file in self.files if file.path == str(path))
         return (next(read, None) or self.source(path, "the listed file")).sha256
 
-    def external(self, location: str, size: int) -> SourceFile:
+    def external(self, location: str, size: int, spool: Spool | None) -> SourceFile:
         if leads_out(location):
             raise ModelError(
                 f'its external data "{location}" is outside the model\'s folder. '
@@ -212,4 +220,4 @@ class _Reader(ModelFiles):
             with self.open(path, "external data"):
                 reason = f'waiting for external data "{location}": {stamp.size} of {size} bytes'
             raise NotYet(Incomplete(reason))
-        return self.source(path, "external data")
+        return self.source(path, "external data", spool=spool)

@@ -20,9 +20,9 @@ def graph_name(sha256: str) -> str:
 
 
 def copy_model(model: SourceModel, folder: Path) -> None:
-    for location, source in model.external.items():
-        copy_file(source, model.allowed, folder / location)
-    copy_file(model.graph, model.allowed, folder / graph_name(model.graph.sha256))
+    for name, source in (model.external | {graph_name(model.graph.sha256): model.graph}).items():
+        if not (model.spool and model.spool.take(source.sha256, folder / name)):
+            copy_file(source, model.allowed, folder / name)
 
 
 def copy_samples(source: SourceFile, allowed: AllowedPaths, destination: Path) -> None:
@@ -47,8 +47,7 @@ def copy_file(source: SourceFile, allowed: AllowedPaths, destination: Path) -> N
         raise SourceChanged(source.path) from error
     destination.parent.mkdir(parents=True, exist_ok=True)
     with original, open(destination, "w+b", opener=_for_the_owner) as copy:
-        found = disk.digest(copy) if disk.clone(original, copy) else disk.digest(original, copy)
-        if found != source.sha256:
+        if disk.copy_and_digest(original, copy) != source.sha256:
             raise SourceChanged(source.path)
 
 

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from trtd.base import audience, disk
@@ -14,11 +15,13 @@ from trtd.config.schema import Config
 from trtd.models.discovery import Listing, ModelFile, find_arrival, find_models
 from trtd.models.reader import read_model
 from trtd.models.results import BeingWritten, Incomplete, Pair, ReadResult, SourceFile, SourceModel
+from trtd.models.spool import Spool
 from trtd.store.history import History
 from trtd.watch.pairs import HalfUpdate, half_update, pair_of
 
 WRITER_POLL = 0.25
 READERS = 4
+SPOOLED_FOR = 2.0  # Seconds. A build that has to wait longer makes a copy of its own.
 
 
 class Poll(NamedTuple):
@@ -60,6 +63,7 @@ class Catalogue:
         self.models: dict[str, TrackedModel] = {}
         self.listing = Listing()
         self.request_poll: Callable[[str], None] = lambda source: None
+        self.spool_in: Path | None = None  # For a daemon that will build what it reads.
         self._config = config
         self._history = history
         self._tasks = tasks
@@ -209,7 +213,15 @@ class Catalogue:
         async with self._readers:
             model.scanned_meanwhile, began = False, time.monotonic()
             last, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
-            reading, half = await in_thread(_read, self._config, model.found, self._known, last)
+            # A second look at the same file needs no copy.
+            spool = Spool(self.spool_in) if self.spool_in and model.changed else None
+            try:
+                reading, half = await in_thread(
+                    _read, self._config, model.found, self._known, last, spool
+                )
+            finally:
+                if spool:
+                    asyncio.get_running_loop().call_later(SPOOLED_FOR, spool.close)
         model.task = None
         self._remember(reading)
         if model.scanned_meanwhile and reading.is_outdated():
@@ -293,9 +305,13 @@ class Catalogue:
 
 
 def _read(
-    config: Config, found: ModelFile, known: dict[str, SourceFile], last: Pair | None
+    config: Config,
+    found: ModelFile,
+    known: dict[str, SourceFile],
+    last: Pair | None,
+    spool: Spool | None,
 ) -> tuple[ReadResult, HalfUpdate | None]:
-    reading = read_model(config, found, known)
+    reading = read_model(config, found, known, spool=spool)
     return reading, half_update(config, reading, last)
 
 
