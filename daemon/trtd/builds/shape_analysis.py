@@ -20,6 +20,7 @@ from trtd.compiler.input_steps import ChooseValues, FindModes
 from trtd.compiler.steps import Shapes, Step
 from trtd.config.profiles import Profile
 from trtd.launcher.errors import Crashed, Rejected, Superseded, TryLater
+from trtd.models.outline import outline_of
 from trtd.models.results import SourceModel
 from trtd.runtime import protocol
 from trtd.shapes.queries import (
@@ -37,6 +38,7 @@ T = TypeVar("T")
 
 AT_ONCE = 2
 FIRST_TURN = 5.0  # Seconds. Most take one.
+_MOST_WEIGHTS_READ = 32  # With more, some are learned, and new weights would not match anyway.
 UNANALYSED = "cannot analyse its shapes"
 
 
@@ -134,8 +136,20 @@ class ShapeAnalyser:
     async def _run(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> ShapeAnswer:
         status.started_at, status.held_by = time.monotonic(), None
         async with self._runner.analysis(model, status) as turn:
+            earlier = self.known(before) if (before := query.of_served()) else None
+            is_current = earlier and earlier.outline and earlier.rules == RULES_REVISION
+            if earlier and is_current and await _outline(turn, earlier) == earlier.outline:
+                return earlier
             result = await turn.run(_step(turn, query))
-        return msgspec.convert(msgspec.to_builtins(result), ShapeAnswer)
+            answer = msgspec.convert(msgspec.to_builtins(result), ShapeAnswer)
+            if answer.weights_read is None or len(answer.weights_read) > _MOST_WEIGHTS_READ:
+                return msgspec.structs.replace(answer, weights_read=None)
+            return msgspec.structs.replace(answer, outline=await _outline(turn, answer))
+
+
+async def _outline(turn: Turn, answer: ShapeAnswer) -> str:
+    graph = await turn.copied(turn.source)
+    return await in_thread(outline_of, graph, turn.model.external, answer.weights_read or ())
 
 
 async def _stop(task: asyncio.Future[T]) -> None:

@@ -24,17 +24,28 @@ _DATA = (4, 9, 10)
 def may_have_bad_weights(graph: Path) -> bool:
     """False for most models. Only the graph can tell whether such a value is there on purpose."""
     with graph.open("rb") as file:
-        scan = _Scan(file.fileno(), graph.parent)
+        scan = _Scan(file.fileno(), graph)
         for number, value in scan.wire.fields(Region(0, graph.stat().st_size)):
             if isinstance(value, Region) and number in (_GRAPH, _FUNCTION):
                 (scan.graph if number == _GRAPH else scan.function)(value)
     return scan.has_found
 
 
+def stored_data(wire: Wire, tensor: Region, graph: Path) -> list[tuple[Path, Region]]:
+    """Where a float tensor's values lie, unless they are written as integers."""
+    fields = wire.message(tensor)
+    if _EXTERNAL_DATA in fields and integer(fields.get(_EXTERNAL_DATA + 1)):
+        where = dict(map(wire.pair, wire.parts(tensor, _EXTERNAL_DATA)))
+        path = graph.parent / where["location"]
+        start, length = int(where.get("offset", 0)), int(where.get("length", 0))
+        return [(path, Region(start, start + length if length else path.stat().st_size))]
+    return [(graph, value) for number in _DATA if isinstance(value := fields.get(number), Region)]
+
+
 class _Scan(GraphContents):
-    def __init__(self, fd: int, folder: Path) -> None:
+    def __init__(self, fd: int, path: Path) -> None:
         super().__init__(Wire(fd), frozenset())
-        self._fd, self._folder = fd, folder
+        self._path = path
         self.has_found = False
 
     def tensor(self, message: Region) -> str:
@@ -45,14 +56,11 @@ class _Scan(GraphContents):
         fields = self.wire.message(message)
         if not (form := _FORMATS.get(dtype_name(fields.get(_DTYPE)))):
             return False
-        if _EXTERNAL_DATA in fields and integer(fields.get(_EXTERNAL_DATA + 1)):
-            where = dict(map(self.wire.pair, self.wire.parts(message, _EXTERNAL_DATA)))
-            with (path := self._folder / where["location"]).open("rb") as file:
-                start, length = int(where.get("offset", 0)), int(where.get("length", 0))
-                end = start + length if length else path.stat().st_size
-                return _holds_any(file.fileno(), Region(start, end), *form)
-        regions = (value for number in _DATA if isinstance(value := fields.get(number), Region))
-        return _INTEGERS in fields or any(_holds_any(self._fd, each, *form) for each in regions)
+        for path, data in stored_data(self.wire, message, self._path):
+            with path.open("rb", buffering=0) as file:
+                if _holds_any(file.fileno(), data, *form):
+                    return True
+        return _INTEGERS in fields
 
 
 def _holds_any(fd: int, data: Region, width: int, exponent: int) -> bool:

@@ -136,7 +136,11 @@ class ChosenAxis(TypedDict):
     reason: str  # Empty if the range is written.
 
 
-class ShapesResult(TypedDict):
+class _Dependence(TypedDict, total=False):
+    weights_read: list[str] | None  # The only float initializers whose values count, if known.
+
+
+class ShapesResult(_Dependence):
     axes: list[ChosenAxis]  # With an error, a range that does run.
     notes: list[str]
     error: str | None  # Why the written range is false.

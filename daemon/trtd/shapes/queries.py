@@ -1,7 +1,7 @@
 """What is asked of the child that analyses a graph's shapes, and what it answers."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct, structs
 
@@ -43,6 +43,12 @@ class ShapeQuery(Struct, frozen=True):
     def id(self) -> str:
         return fingerprint(structs.replace(self, served=None))[:32]
 
+    def of_served(self) -> Self | None:
+        """The same question, about the version in service."""
+        if not (served := self.served):
+            return None
+        return structs.replace(self, model=served.model, external=served.external)
+
 
 class InputsQuery(ShapeQuery, frozen=True):
     """What the values of the inputs decide."""
@@ -72,6 +78,9 @@ class ShapeAnswer(Struct, frozen=True):
     modes: tuple[Mode, ...] = ()
     values: dict[str, Range] = {}  # Chosen, for inputs that hold sizes.
     rules: int = 0  # Their revision.
+    # The only float initializers whose values it depends on, if that is known.
+    weights_read: tuple[str, ...] | None = None
+    outline: str | None = None  # Of the model, with those. Any with the same has this answer.
 
     @property
     def spans(self) -> dict[tuple[str, int], Span]:

@@ -36,6 +36,7 @@ from trtd.compiler.graph.structure import (
     sizing_inputs,
     walk,
 )
+from trtd.runtime import parent_link
 
 _Inference = Callable[[Sequence[Value]], list[Value] | Violation]
 _GATHERS = ("Gather", "GatherElements", "GatherND")
@@ -117,6 +118,9 @@ def _loaded(path: Path, fixed: str) -> ir.Model:
     return model
 
 
+parent_link.forgetting.append(_loaded.cache_clear)
+
+
 class Tracer:
     def __init__(self, model: ir.Model, *, enters_branches: bool = False) -> None:
         """With `enters_branches`, both are followed where a condition is not known."""
@@ -124,10 +128,10 @@ class Tracer:
         self._enters_branches = enters_branches
         self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
         self._inputs = list(graph.inputs)
-        self._needed = shape_sources(graph, ("If", "RotaryEmbedding", *INDEXING))
+        self.needed = shape_sources(graph, ("If", "RotaryEmbedding", *INDEXING))
         loops = (node for node in walk(graph) if node.op_type == "Loop")
         self._counters = {node: found for node in loops if (found := counters_of(node))}
-        self._needed.update(v for c in self._counters.values() for each in c for v in each if v)
+        self.needed.update(v for c in self._counters.values() for each in c for v in each if v)
         self._lookups = _position_lookups(graph)
         self._slices = _moving_slices(graph)
         self._opset = opset_of(model)
@@ -135,7 +139,7 @@ class Tracer:
         self._count = 0
         self._constants: dict[ir.Value | None, Value] = {None: ABSENT}
         for value, tensor in constants(graph).items():
-            data = array(tensor) if value in self._needed and tensor.size <= MOST_ELEMENTS else None
+            data = array(tensor) if value in self.needed and tensor.size <= MOST_ELEMENTS else None
             self._constants[value] = Value(
                 int(tensor.dtype), tuple(tensor.shape.numpy()), data, True
             )
@@ -145,7 +149,7 @@ class Tracer:
         trace = Trace(dict(self._constants))
         for tensor in self._inputs:
             given = inputs.get(name_of(tensor), UNKNOWN)
-            is_followed = tensor in self._needed
+            is_followed = tensor in self.needed
             trace.values[tensor] = given if is_followed else Value(given.dtype, given.shape)
         self._follow(self._main, trace)
         return trace
@@ -170,7 +174,7 @@ class Tracer:
     def _inference(self, node: ir.Node) -> _Inference:
         if bodies(node):  # Nothing is inferred of what a body gives.
             return lambda _: [UNKNOWN] * len(node.outputs)
-        is_needed = not self._needed.isdisjoint(node.outputs)
+        is_needed = not self.needed.isdisjoint(node.outputs)
         given = map(ir.serde.serialize_attribute, node.attributes.values())
         attributes = tuple(each.SerializeToString() for each in given)
         present = [tuple(bool(name_of(v)) for v in side) for side in (node.inputs, node.outputs)]

@@ -42,7 +42,7 @@ def with_free_batch(
         cause = failure.cause if isinstance(failure, CannotProve) else failure
         error = f"its batch cannot be freed. {cause}"
         return {"axes": [], "notes": [], "error": error, "switches": []}
-    return result
+    return {**result, "weights_read": None}  # The proof ran it.
 
 
 def _require_independence(freed: Path, shapes: dict[str, Range], traced: int) -> None:

@@ -33,12 +33,12 @@ def choose_shapes(request: ShapesRequest) -> ShapesResult:
     if data := request["data"]:
         evidence.samples = _sample_shapes(Path(data), model.graph)
     try:
-        result = Analysis(model, evidence, request["values"]).of(
-            request["axes"], request.get("served")
-        )
+        analysis = Analysis(model, evidence, request["values"])
+        result = analysis.of(request["axes"], request.get("served"))
     except CannotRunGraph as error:
         raise Refused(str(error)) from None
-    return {**result, "switches": list(map(name_of, switches_of(model.graph)))}
+    switches = list(map(name_of, switches_of(model.graph)))
+    return {**result, "switches": switches, "weights_read": analysis.prover.weights_read}
 
 
 def _sample_shapes(path: Path, graph: ir.Graph) -> list[dict[str, tuple[int, ...]]]:

@@ -31,6 +31,7 @@ _MOST_SECONDS_TO_RUN = 15  # Of processor time, as a smaller run foretells it.
 # A few copies of the largest tensor are alive at once.
 _LIVE_COPIES = 3
 _INPUTS_SHOWN = 2
+_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
 class Prover:
@@ -50,6 +51,14 @@ class Prover:
     @property
     def has_runtime(self) -> bool:
         return not isinstance(self._session, str)
+
+    @property
+    def weights_read(self) -> list[str] | None:
+        """The float initializers whose values traces follow. None if a run may have read all."""
+        if "_session" in vars(self):
+            return None
+        weights = self.tracer.needed.intersection(self.model.graph.initializers.values())
+        return sorted(name_of(each) for each in weights if each.dtype not in _INTEGERS)
 
     @property
     def has_shape_tensors(self) -> bool:
