@@ -31,10 +31,14 @@ def _in_a_new_site(group: Callable[[Site, int], Iterator[Figure]]) -> Group:
 
 
 GROUPS: dict[str, Group] = {
-    "one": _in_a_new_site(building.one_model),
-    "eight": _in_a_new_site(building.many_models),
-    "minilm": _in_a_new_site(one_shot.minilm),
     "resnet": _in_a_new_site(one_shot.resnet),
+    "yolo": _in_a_new_site(one_shot.yolo),
+    "minilm": _in_a_new_site(one_shot.minilm),
+    "fp16": _in_a_new_site(one_shot.halves),
+    "cold": _in_a_new_site(one_shot.cold),
+    "profiles": _in_a_new_site(one_shot.profiles),
+    "tiny": _in_a_new_site(one_shot.tiny),
+    "int8": _in_a_new_site(one_shot.quantised),
     "detr": _in_a_new_site(one_shot.detr),
     "zoo": _in_a_new_site(zoo.exports),
     "nodes": _in_a_new_site(large.nodes),
@@ -48,7 +52,7 @@ GROUPS: dict[str, Group] = {
     "idle": scale.idle,
     "huge": _in_a_new_site(strain.huge_model),
 }
-LONG = ("detr", "zoo", "nodes", "bytes", "convert")  # These take half as many rounds.
+LONG = ("tiny", "detr", "zoo", "nodes", "bytes", "convert")  # These take half as many rounds.
 
 
 @click.command()

@@ -42,7 +42,6 @@ def layers(path: Path, count: int, width: int) -> Path:
 def _ten_times(
     site: Site, rounds: int, count: int, width: int, what: str, smaller: str
 ) -> Iterator[Figure]:
-    site.configure(settle="1s")
     site.start()
     paths = [layers(site.root / f"layers{n}.onnx", n, width) for n in (10 * count, count)]
     ours = (dropping(site, path.stem, Copies(site.root, path), FP16) for path in paths)

@@ -6,112 +6,141 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks.speed import gauges
-from benchmarks.speed.building import INPUTS, Copies, polygraphy
-from benchmarks.speed.figures import SECONDS, Figure, flush, interleaved
+from benchmarks.speed.building import Copies, polygraphy
+from benchmarks.speed.figures import SECONDS, Figure, Trial, flush, interleaved
+from tests.harness.models import scale_model
 from tests.harness.site import Site
 from tests.precision import graphs
 from trtd.base import disk
+from trtd.launcher.processes import KEPT_HEAP
 
 CONVERTERS = [sys.executable, Path(__file__).with_name("converters.py")]
 ZOO = Path(__file__).parents[2] / ".cache/zoo/models"
 FP16 = '[build]\nprecision = "fp16"'
-WIDE = {"min": [1, 1], "opt": [8, 128], "max": [32, 512]}
-IMAGES = {"min": [1, 3, 224, 224], "opt": [1, 3, 224, 224], "max": [8, 3, 224, 224]}
-
-
-def profile(name: str, shapes: dict) -> str:
-    bounds = ", ".join(f"{bound} = {shape}" for bound, shape in shapes.items())
-    return f"[profiles.{name}]\ninputs.input_ids = {{ {bounds} }}\n"
-
-
-def tokens(shapes: dict) -> dict:
-    return dict.fromkeys(INPUTS, shapes)
+POLYGRAPHY = "`polygraphy convert`"
+LENGTHS = (32, 128, 512)
+TINY = 50
 
 
 def alone(site: Site, *commands: list) -> float:
-    time.sleep(disk.RACY_SECONDS)  # Or the daemon's second look at its model would slow them.
+    time.sleep(disk.RACY_SECONDS + 0.5)  # Or the daemon's second look at a model would slow them.
     flush()
     return sum(gauges.seconds_of(command, site) for command in commands)
 
 
-def dropping(site: Site, name: str, copies: Copies, sidecar: str, profiles=("default",)):
+def dropping(site: Site, name: str, copies: Copies, sidecar: str, profiles=("default",)) -> Trial:
     if sidecar:
         site.drop(f"{name}.toml", sidecar)
     slots = [f"{name}@{each}" for each in profiles]
-    return lambda _: gauges.rename_in(site, {name: copies.fresh()}, slots)
+
+    def drop(_: int) -> float:
+        staged = copies.fresh()
+        time.sleep(disk.RACY_SECONDS + 0.5)
+        return gauges.rename_in(site, {name: staged}, slots)
+
+    return drop
 
 
-def minilm(site: Site, rounds: int) -> Iterator[Figure]:
-    copies = Copies(site.root)
-    model, half = copies.fresh(), site.root / "half.onnx"
-    site.configure(settle="1s")
-    site.start()
-    wide = profile("default", WIDE)
-    chosen = {"min": [1, 1], "opt": [1, 128], "max": [8, 512]}
-    three = {f"p{n}": WIDE | {"opt": [8, min(n, 128)], "max": [32, n]} for n in (32, 128, 512)}
-    rows = [
-        ("MiniLM, fp32", 0.9, "`polygraphy convert`", wide, [polygraphy(model, tokens(WIDE))]),
-        (
-            "MiniLM, shapes chosen by trtd",
-            1.0,
-            "The same, told the shapes",
-            "",
-            [polygraphy(model, tokens(chosen))],
-        ),
-        (
-            "MiniLM, fp16, with the gate",
-            1.0,
-            "ONNX Runtime's converter, then Polygraphy",
-            wide + FP16,
-            [[*CONVERTERS, "fp16", model, half], polygraphy(half, tokens(WIDE))],
-        ),
-        (
-            "Three MiniLM profiles",
-            0.5,
-            "Polygraphy three times",
-            "".join(profile(*each) for each in three.items()),
-            [polygraphy(model, tokens(shapes)) for shapes in three.values()],
-        ),
-    ]
-    for number, (what, goal, baseline, sidecar, commands) in enumerate(rows):
-        profiles = list(three) if "Three" in what else ["default"]
-        ours, theirs = interleaved(
-            rounds,
-            dropping(site, f"minilm{number}", copies, sidecar, profiles),
-            lambda _, commands=commands: alone(site, *commands),
-        )
-        yield Figure(what, SECONDS, ours, goal, baseline, theirs)
-    at_once, in_turn = interleaved(
-        rounds,
-        lambda _: gauges.seconds_on_every_core(commands, site),
-        lambda _: alone(site, *commands),
+def _told_the_shapes(site: Site, slot: str, model: Path) -> list:
+    return polygraphy(model, site.manifest(slot)["recipe"]["shapes"])
+
+
+def _new_weights(site: Site, rounds: int, what: str, source: Path | None) -> Iterator[Figure]:
+    copies = Copies(site.root, source)
+    (drop := dropping(site.start(), "model", copies, ""))(0)
+    command = _told_the_shapes(site, "model", copies.fresh())
+    tuned = ["env", f"GLIBC_TUNABLES={KEPT_HEAP}", *command]
+    ours, theirs, of_tuned = interleaved(
+        rounds, drop, lambda _: alone(site, command), lambda _: alone(site, tuned)
     )
-    yield Figure("Polygraphy's three, on every core", SECONDS, at_once, None, "In turn", in_turn)
+    assert site.builds_started == rounds + 1
+    yield Figure(f"New weights for {what}", SECONDS, ours, 0.5, POLYGRAPHY, theirs)
+    yield Figure("Polygraphy with trtd's allocator", SECONDS, of_tuned, None, "Without", theirs)
 
 
 def resnet(site: Site, rounds: int) -> Iterator[Figure]:
-    model, small = graphs.trained_convnet(site.root / "resnet.onnx"), site.root / "small.onnx"
-    np.savez(samples := site.models / "images.npz", **graphs.image_samples(32))
-    site.configure(settle="1s")
-    site.start()
-    sidecar = '[build]\nprecision = "int8"\ncalibration.data = "images.npz"'
-    commands = [*CONVERTERS, "int8", model, small, samples], polygraphy(small, {"pixels": IMAGES})
-    ours, theirs = interleaved(
-        rounds,
-        dropping(site, "resnet", Copies(site.root, model), sidecar),
-        lambda _: alone(site, *commands),
+    return _new_weights(site, rounds, "ResNet-18", graphs.trained_convnet(site.root / "net.onnx"))
+
+
+def yolo(site: Site, rounds: int) -> Iterator[Figure]:
+    return _new_weights(site, rounds, "YOLO11n", ZOO / "yolo_static/yolo11n.onnx")
+
+
+def minilm(site: Site, rounds: int) -> Iterator[Figure]:
+    return _new_weights(site, rounds, "MiniLM", None)
+
+
+def halves(site: Site, rounds: int) -> Iterator[Figure]:
+    copies, half = Copies(site.root), site.root / "half.onnx"
+    (drop := dropping(site.start(), "model", copies, FP16))(0)
+    commands = [*CONVERTERS, "fp16", copies.fresh(), half], _told_the_shapes(site, "model", half)
+    ours, theirs = interleaved(rounds, drop, lambda _: alone(site, *commands))
+    what, baseline = "The same in fp16, with the gate", "ONNX Runtime's converter, then Polygraphy"
+    yield Figure(what, SECONDS, ours, 0.8, baseline, theirs)
+
+
+def cold(site: Site, rounds: int) -> Iterator[Figure]:
+    copies = Copies(site.root)
+    dropping(site.start(), "first", copies, "")(0)
+    command = _told_the_shapes(site, "first", copies.fresh())
+
+    def drop(number: int) -> float:
+        site.restart().wait()  # Quicker than waiting for its workers to end.
+        return dropping(site, f"model{number}", copies, "")(number)
+
+    ours, theirs = interleaved(rounds, drop, lambda _: alone(site, command))
+    yield Figure("A new MiniLM on an idle daemon", SECONDS, ours, 1.0, POLYGRAPHY, theirs)
+
+
+def profiles(site: Site, rounds: int) -> Iterator[Figure]:
+    copies, names = Copies(site.root), [f"p{length}" for length in LENGTHS]
+    sidecar = "".join(
+        f"[profiles.p{n}]\nbatch = [1, 8, 32]\ndims.sequence_length = [1, {min(n, 128)}, {n}]\n"
+        for n in LENGTHS
     )
-    baseline = "ONNX Runtime's quantiser, then Polygraphy"
-    yield Figure("ResNet-18, int8, with the gate", SECONDS, ours, 1.0, baseline, theirs)
+    (drop := dropping(site.start(), "model", copies, sidecar, names))(0)
+    commands = [_told_the_shapes(site, f"model@{name}", copies.fresh()) for name in names]
+    ours, theirs = interleaved(rounds, drop, lambda _: alone(site, *commands))
+    yield Figure("Three MiniLM profiles", SECONDS, ours, 0.4, "Polygraphy three times", theirs)
+
+
+def tiny(site: Site, rounds: int) -> Iterator[Figure]:
+    """Each round's models have new names, so each has its shapes chosen."""
+
+    def staged(number: int) -> dict[str, Path]:
+        paths = {f"tiny{number}-{n}": site.root / f"tiny{number}-{n}.onnx" for n in range(TINY)}
+        for n, path in enumerate(paths.values()):
+            onnx.save(scale_model(2 + n + TINY * number), path)
+        flush()
+        return paths
+
+    gauges.rename_in(site.start(), first := staged(rounds))
+    commands = [_told_the_shapes(site, name, path) for name, path in staged(rounds).items()]
+    ours, theirs = interleaved(
+        rounds, lambda n: gauges.rename_in(site, staged(n)), lambda _: alone(site, *commands)
+    )
+    assert site.builds_started == (rounds + 1) * len(first)
+    yield Figure("Fifty tiny models at once", SECONDS, ours, 0.1, "Polygraphy in turn", theirs)
+
+
+def quantised(site: Site, rounds: int) -> Iterator[Figure]:
+    copies = Copies(site.root, graphs.trained_convnet(site.root / "net.onnx"))
+    np.savez(samples := site.models / "images.npz", **graphs.image_samples(32))
+    sidecar = '[build]\nprecision = "int8"\ncalibration.data = "images.npz"'
+    (drop := dropping(site.start(), "model", copies, sidecar))(0)
+    converting = [*CONVERTERS, "int8", copies.fresh(), small := site.root / "small.onnx", samples]
+    commands = converting, _told_the_shapes(site, "model", small)
+    ours, theirs = interleaved(rounds, drop, lambda _: alone(site, *commands))
+    what = "New weights for ResNet-18 in int8, with the gate"
+    yield Figure(what, SECONDS, ours, 1.0, "ONNX Runtime's quantiser, then Polygraphy", theirs)
 
 
 def detr(site: Site, rounds: int) -> Iterator[Figure]:
-    """Needs the exports of `make zoo`."""
     copies = Copies(site.root, ZOO / "detr/model.onnx")
     site.drop("preprocessor_config.json", ZOO / "detr/preprocessor_config.json")
-    site.configure(settle="1s")
     site.start()
     half, full = interleaved(
         rounds,

@@ -44,7 +44,6 @@ def _at_once(root: Path, names: list[str]) -> float:
     """In a new site, so that nothing is cached."""
     with contextlib.closing(Site(root)) as site:
         staged = _copy_exports(root / "staged", names)
-        site.configure(settle="1s")
         site.start()
         flush()
         began = time.perf_counter()
@@ -67,5 +66,5 @@ def exports(site: Site, rounds: int) -> Iterator[Figure]:
         lambda _: gauges.seconds_on_every_core(commands.values(), site),
     )
     what, baseline = f"{len(commands)} real exports at once", "Polygraphy in turn, told the shapes"
-    yield Figure(what, SECONDS, ours, 0.6, baseline, theirs)
+    yield Figure(what, SECONDS, ours, 0.4, baseline, theirs)
     yield Figure("Polygraphy on them, on every core", SECONDS, at_once, None, "In turn", theirs)
