@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,11 +23,19 @@ from trtd.metrics.page_details import details, figures, is_public
 from trtd.metrics.server import Content, Page, PageUnavailable, Query, through_loop
 from trtd.status import wording
 from trtd.status.report import Progress, Report, Row
-from trtd.store.versions import Versions, place_of
+from trtd.store.entries import Entry
+from trtd.store.layout import Slot
+from trtd.store.versions import Version, Versions, place_of
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _SERVING = {"current": "serves current", "stale": "serves stale", "none": "no engine"}
 _LABELS = (*wording.MOST_PRESSING_FIRST, *_SERVING.values(), *PRECISIONS)
+
+
+class _Served(NamedTuple):
+    entry: Entry | None
+    version: Version | None
+    is_public: bool
 
 
 @dataclass
@@ -46,26 +54,18 @@ class StatusPage:
             if (kind := _TYPES.get(PurePath(file.name).suffix))
         }
         pages["/"] = pages.pop("/index.html")
-        made = {"/page.json": self._list, "/slot.json": self._details}
-        return pages | {path: through_loop(make) for path, make in made.items()}
+        # The loop only gathers the facts. Wording a thousand rows is left to the server's thread.
+        facts = through_loop(self._facts)
+        pages["/page.json"] = lambda query: _list(*facts(query))
+        return pages | {"/slot.json": through_loop(self._details)}
 
-    async def _list(self, query: Query) -> Content:
-        report, states = self.report(), {state.slot: state for state in self.table}
-        slots = [
-            _row(row, len(report.targets) > 1)
-            | _engine(row, states[row.slot], self.versions.get(row.model))
-            for row in sorted(report.engines, key=wording.urgency)
-        ]
-        daemon = report.daemon
-        return _json(
-            host=socket.gethostname(),
-            counts=f"{plural(daemon.builds_started, 'build')}, "
-            f"{plural(daemon.cache_hits, 'cache hit')}",
-            overview=list(_overview(report)),
-            standings=wording.MOST_PRESSING_FIRST,
-            labels=_LABELS,
-            slots=slots,
-        )
+    async def _facts(self, query: Query) -> tuple[Report, dict[Slot, _Served]]:
+        return self.report(), {state.slot: self._served(state) for state in self.table}
+
+    def _served(self, state: SlotState) -> _Served:
+        versions = self.versions.get(state.slot.model) if state.entry else None
+        version = versions.version_at(place_of(state.slot), versions.serving) if versions else None
+        return _Served(state.entry, version, is_public(state))
 
     async def _details(self, query: Query) -> Content:
         """Asked for only while a row is open, so that the list stays small."""
@@ -90,6 +90,19 @@ def _static(body: bytes, kind: str) -> Page:
 
 def _json(**data: object) -> Content:
     return Content(msgspec.json.encode(data), "application/json")
+
+
+def _list(report: Report, served: Mapping[Slot, _Served]) -> Content:
+    daemon, rows = report.daemon, sorted(report.engines, key=wording.urgency)
+    builds, hits = plural(daemon.builds_started, "build"), plural(daemon.cache_hits, "cache hit")
+    return _json(
+        host=socket.gethostname(),
+        counts=f"{builds}, {hits}",
+        overview=list(_overview(report)),
+        standings=wording.MOST_PRESSING_FIRST,
+        labels=_LABELS,
+        slots=[_row(row, len(report.targets) > 1) | _engine(row, served[row.slot]) for row in rows],
+    )
 
 
 def _lines(style: str, *texts: str | None) -> list[dict[str, Any]]:
@@ -139,12 +152,11 @@ def _row(row: Row, names_target: bool) -> dict[str, Any]:
     }
 
 
-def _engine(row: Row, state: SlotState, versions: Versions | None) -> dict[str, Any]:
-    entry, is_open = state.entry, is_public(state)
-    version = versions.version_at(place_of(state.slot), versions.serving) if versions else None
+def _engine(row: Row, served: _Served) -> dict[str, Any]:
+    entry, version, is_open = served
     return {
         **figures(row.precision, row.accuracy, entry.size if entry else None),
-        "version": entry and version and version.id,
-        "label": escape_controls(version.label or "") if entry and version and is_open else None,
+        "version": version and version.id,
+        "label": escape_controls(version.label or "") if version and is_open else None,
         "file": next(filter(is_model_file, row.detail.sources), None) if is_open else None,
     }

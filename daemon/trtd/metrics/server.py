@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qs
 
 from trtd.base.logs import log
@@ -36,6 +36,7 @@ class Content(NamedTuple):
 
 Query = Mapping[str, Sequence[str]]
 Page = Callable[[Query], Content]
+T = TypeVar("T")
 
 
 class PageUnavailable(Exception):
@@ -46,11 +47,11 @@ class PageUnavailable(Exception):
         self.status = status
 
 
-def through_loop(make: Callable[[Query], Coroutine[Any, Any, Content]]) -> Page:
-    """A page that is asked for on a server thread, and made in the event loop."""
+def through_loop(make: Callable[[Query], Coroutine[Any, Any, T]]) -> Callable[[Query], T]:
+    """A page, or its facts, asked for on a server thread and made in the event loop."""
     loop = asyncio.get_running_loop()
 
-    def page(query: Query) -> Content:
+    def page(query: Query) -> T:
         answer = asyncio.run_coroutine_threadsafe(make(query), loop)
         try:
             return answer.result(PAGE_TIMEOUT)

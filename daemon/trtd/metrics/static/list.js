@@ -39,7 +39,8 @@ export function showSlots(data) {
 export async function updateOpenRows() {
   for (const row of [...rows.values()].filter((one) => one.isOpen)) {
     const { top, bottom } = row.item.getBoundingClientRect();
-    if (bottom > 0 && top < innerHeight) await row.loadDetails();
+    // If the daemon hangs, waiting for each row would put off saying so.
+    if (bottom > 0 && top < innerHeight && !(await row.loadDetails())) return;
   }
 }
 

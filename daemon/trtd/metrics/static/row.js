@@ -54,6 +54,7 @@ export class Row {
     setChildren(this.#lines, ...slot.lines.map(line));
   }
 
+  /** Whether the daemon gave them. */
   async loadDetails() {
     const { data, problem } = await ask(`slot.json?${new URLSearchParams(this.slot.slot)}`);
     if (data) {
@@ -62,6 +63,7 @@ export class Row {
     } else if (!this.#details.hasChildNodes()) {
       setChildren(this.#details, line({ style: "dim", text: problem }));
     }
+    return Boolean(data);
   }
 }
 
