@@ -11,7 +11,8 @@ from tests.harness.models import scale_model, sequence_model
 from tests.page.locators import row
 from tests.production.test_metrics import free_port, get, listen
 
-pytestmark = pytest.mark.page
+# The templates that commands are forked from cannot start while Playwright's event loop runs.
+pytestmark = [pytest.mark.page, pytest.mark.fresh]
 
 MARKUP = "<img src=x onerror=document.title='run'>"
 
