@@ -41,15 +41,14 @@ class Stopwatch:
     def shown_in(self, row: Row, job: JobStatus, ends_in: float | None) -> Row:
         """Progress changes too often to reconcile on, so it is added when a report is made."""
         has_started = job.started_at is not None
+        elapsed = round(max(self.seconds, job.elapsed), 1)  # It goes on during a wait for a GPU.
         left = None if ends_in is None else round(ends_in, 1)
         return structs.replace(
             row,
             # Choosing shapes is no build, so that stays "waiting".
             state="building" if row.state == "queued" and has_started else row.state,
             reason="; ".join(filter(None, (row.reason, job.held_by))) or None,
-            progress=Progress(job.phase, job.fraction, round(self.seconds, 1))
-            if has_started
-            else None,
+            progress=Progress(job.phase, job.fraction, elapsed) if has_started else None,
             queue_position=job.position,
             estimate=Estimate(round(self._expected, 1), left) if self._expected else None,
         )

@@ -101,9 +101,10 @@ def compare(
     config_file: str | None,
     **flags: str | None,
 ) -> None:
-    """Compare precisions by size, memory, accuracy, latency and kernels.
+    """Compare precisions by size, memory, accuracy and latency.
 
-    MODEL is an .onnx file, or the name of a model in models_dir or a source. Nothing is published.
+    It also counts their kernels, and publishes nothing. MODEL is an .onnx file, or the name of a
+    model in models_dir or a source.
 
     \b
     Example:
