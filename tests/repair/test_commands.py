@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from tests.harness.models import scale_model, split_weights
-from tests.repair.graphs import assert_close, graph, rand, run
+from tests.repair.graphs import assert_close, graph, i64, rand, run
 
 # One tensor as the query, the key and the value crashes TensorRT-RTX.
 CRASHING = graph(
@@ -61,3 +61,24 @@ def test_a_partitioned_model_leaves_to_the_cpu_only_what_has_no_repair(site):
     assert [r["nodes"] for r in manifest["repairs"] if r["name"] == "fused"] == [["QuickGelu_1"]]
     explained = site.trtd("explain", "a").stdout
     assert "fused operators with standard ones: 1 node (QuickGelu)" in explained
+
+
+def test_a_repair_that_the_builder_may_refuse_is_proved_only_if_it_builds(site):
+    """In each, the data decides a size. The Squeeze's repair is wrong for a batch of 1."""
+    text = """(float[N,5,1] x) => (float[A,B] y) {{
+        g = com.microsoft.QuickGelu(x)  s = {}  p = Softmax<axis=0>(s)  {} }}"""
+    sliced = """f = Reshape(p,row)  a = ArgMax<axis=1,keepdims=0>(f)  e = Add(a,one)
+        y = Slice(f,a,e,one)"""
+    cases = {
+        "hopeless": graph(text.format("Flatten(g)", "z = NonZero(p)  y = Cast<to=1>(z)")),
+        "right": graph(text.format("Flatten(g)", sliced), row=i64(1, -1), one=i64(1)),
+        "wrong": graph(text.format("Squeeze(g)", sliced), row=i64(1, -1), one=i64(1)),
+    }
+    for name, case in cases.items():
+        site.drop(f"{name}.onnx", case.model)
+    site.once(expect=1)
+    logs = {name: site.trtd("logs", name).stdout for name in cases}
+    assert [name for name in cases if "prove the repair" in logs[name]] == ["right", "wrong"]
+    assert "depends on the data" in site.row("hopeless")["error"]
+    assert site.manifest("right")["repairs"][-1]["cosine"] > 0.99999
+    assert site.row("wrong")["state"] == "failed"

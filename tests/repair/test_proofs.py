@@ -10,6 +10,7 @@ from tests.repair.building import build_all
 from tests.repair.graphs import f32, graph, i64, rand
 from trtd.compiler.graph.normalisation import normalise
 from trtd.compiler.repair.batch_mixing import mixing_node
+from trtd.compiler.verify.oracle import Oracle
 from trtd.compiler.verify.proof import CannotProve, prove
 from trtd.store.manifest import Repair
 
@@ -60,6 +61,39 @@ def test_a_repair_that_is_right_only_for_some_inputs_is_not_proved(tmp_path, nam
     assert proved(tmp_path, original, original, shapes).cosine == pytest.approx(1)
     with pytest.raises(CannotProve, match="differs"):
         proved(tmp_path, original, repair, shapes)
+
+
+def test_a_slow_model_is_proved_once_at_opt_and_then_at_sizes_that_end_in_time(
+    tmp_path, monkeypatch
+):
+    seconds, run = [], Oracle.run
+
+    def slowly(oracle, case):
+        seconds.append(case["a"].size / 100)
+        return run(oracle, case)
+
+    monkeypatch.setattr(Oracle, "run", slowly)
+    monkeypatch.setattr("time.process_time", lambda: sum(seconds))
+    text = "(float[1,T] a) => (float[1,T] y) {{ y = {}(a) }}"
+    original, false = (graph(text.format(kind)) for kind in ("Abs", "Relu"))
+    shapes = {"a": {"min": [1, 1], "opt": [1, 1000], "max": [1, 4000]}}
+    assert proved(tmp_path, original, original, shapes).cosine == pytest.approx(1)
+    assert seconds[0] == 10
+    assert len(set(seconds)) > 8
+    assert sum(seconds) < 90
+    with pytest.raises(CannotProve, match="differs"):
+        proved(tmp_path, original, false, shapes)
+
+
+def test_a_squeeze_whose_meaning_follows_a_size_is_named_and_no_lower_limit_is_offered(tmp_path):
+    text = "(float[N,4] a) => (float[A,B] y) {{ s = {}(a)  y = Softmax<axis=0>(s) }}"
+    original, repair = (graph(text.format(kind)) for kind in ("Squeeze", "Identity"))
+    shapes = {"a": {"min": [1, 4], "opt": [2, 4], "max": [8, 4]}}
+    with pytest.raises(CannotProve, match=r'"Squeeze_0" has no axes.*never 1') as refusal:
+        proved(tmp_path, original, repair, shapes)
+    assert refusal.value.cure is None
+    shapes["a"]["min"] = [2, 4]
+    assert proved(tmp_path, original, repair, shapes).cosine == pytest.approx(1)
 
 
 def test_a_freed_batch_is_tried_with_a_loud_sample_beside_a_quiet_one(tmp_path):

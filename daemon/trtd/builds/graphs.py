@@ -40,6 +40,7 @@ class Source:
     rewriting: Rewriting | None = None
     repairs: tuple[Repair, ...] = ()
     notes: tuple[str, ...] = ()
+    awaits_proof: bool = False  # What is built from it may not be stored. See `Repairs.proved`.
 
 
 @dataclass(frozen=True)
@@ -124,10 +125,13 @@ async def repaired(
     refused: Collection[str] = (),
     suspected: Collection[str] = (),
     last: Rewriting | None = None,
+    *,
+    may_defer: bool = False,
 ) -> Source:
     """It has `repairs` only if they are proved, and differ from the `last` that was refused.
 
-    A close and fast one is tried first.
+    A close and fast one is tried first. With `may_defer`, one that the builder is expected to
+    refuse is not proved yet, since a proof can take minutes.
     """
     settings, partition = turn.spec.recipe.settings, turn.spec.recipe.partition
     profiles = profiles_of(turn.spec.recipe)
@@ -143,7 +147,7 @@ async def repaired(
         ranges=tuple(each["shapes"] for each in profiles if settles_branches),
         ones=() if partition else _axes_of_one(turn.spec.model.info, profiles),
     )
-    source = await _proved(turn, step, last)
+    source = await _proved(turn, step, last, may_defer)
     assert source.rewriting
     if last and source.rewriting.origins == last.origins:
         return source
@@ -188,6 +192,7 @@ class Repairs:
         self._tried: list[Rewriting] = []
         self._refusal: protocol.GraphRefusal | None = None
         self._suspected: set[str] = set()
+        self._refused: Collection[str] = ()  # As the latest repair was asked for.
 
     async def first(self) -> Source:
         """A model is first tried as it is, unless it has a batch to free or float64 to narrow."""
@@ -225,6 +230,11 @@ class Repairs:
             raise self._giving_up(last)
         return await self._next(more.union(last.refused))
 
+    async def proved(self) -> Source:
+        """The latest repair, now that the builder has taken it, or else an exact one."""
+        self._tried.pop()
+        return await self._next(self._refused, may_defer=False)
+
     async def _on_suspicion(self, failure: JobError) -> Source:
         """A crash or a failed conversion is the graph's fault only if it has nodes to replace."""
         spec, is_crash = self._turn.spec, isinstance(failure, Faulted)
@@ -257,10 +267,10 @@ class Repairs:
                 return await self._next(refused)
         return None
 
-    async def _next(self, refused: Collection[str]) -> Source:
+    async def _next(self, refused: Collection[str], *, may_defer: bool = True) -> Source:
+        self._refused, last = refused, self._tried[-1] if self._tried else None
         try:
-            last = self._tried[-1] if self._tried else None
-            source = await repaired(self._turn, refused, self._suspected, last)
+            source = await repaired(self._turn, refused, self._suspected, last, may_defer=may_defer)
         except Crashed as crash:
             if not self._refusal:
                 raise
@@ -292,7 +302,9 @@ def _convert(turn: BuildTurn, model: str, names: list[str], settings: Settings) 
     )
 
 
-async def _proved(turn: BuildTurn, step: Rewrite, last: Rewriting | None = None) -> Source:
+async def _proved(
+    turn: BuildTurn, step: Rewrite, last: Rewriting | None = None, may_defer: bool = False
+) -> Source:
     spec = turn.spec
     rewriting = await turn.run(step, _StoredRepair.of(turn, step))
     source = Source(turn.graph_of(step), tuple(rewriting.keep_fp32), rewriting)
@@ -301,6 +313,8 @@ async def _proved(turn: BuildTurn, step: Rewrite, last: Rewriting | None = None)
     if rewriting.lossy and not spec.proof_data:  # Made-up inputs cannot say how large they get.
         error = refusals.needing_float64(rewriting, spec.recipe.settings)
         return replace(source, rewriting=structs.replace(rewriting, error=error, cure="samples"))
+    if may_defer and rewriting.faults:
+        return replace(source, repairs=_stamped(rewriting, None), awaits_proof=True)
     proofs = []
     for profile in profiles_of(spec.recipe):
         proof = Prove(
@@ -322,9 +336,13 @@ async def _proved(turn: BuildTurn, step: Rewrite, last: Rewriting | None = None)
     if not all(each["exact"] for each in rewriting.repairs) or (worst.cosine or 1) < _CLOSE:
         cosine = f", with cosine {worst.cosine:.4f}" if worst.cosine is not None else ""
         notes.append(f"the repaired graph is close to the original, not exact{cosine}")
-    stamp = {"revision": passes.REPAIR_REVISION, "cosine": worst.cosine}
-    repairs = msgspec.convert([{**each, **stamp} for each in rewriting.repairs], tuple[Repair, ...])
+    repairs = _stamped(rewriting, worst.cosine)
     return replace(source, repairs=repairs, notes=tuple(dict.fromkeys(notes)))
+
+
+def _stamped(rewriting: Rewriting, cosine: float | None) -> tuple[Repair, ...]:
+    stamp = {"revision": passes.REPAIR_REVISION, "cosine": cosine}
+    return msgspec.convert([{**each, **stamp} for each in rewriting.repairs], tuple[Repair, ...])
 
 
 class _StoredGraph:

@@ -56,9 +56,14 @@ class Pipeline:
                     try:
                         graph = await graphs.converted(turn, source)
                         draft, graph = await _compile_cured(turn, graph, job.retune)
-                        break
                     except (Rejected, Faulted) as failure:
                         source = await repairs.after(failure)
+                        continue
+                    if source.awaits_proof:
+                        source = await repairs.proved()
+                    if source.path == graph.source.path:
+                        graph = replace(graph, source=source)
+                        break
             if source.repairs:
                 draft = structs.replace(draft, build_seconds=round(time.monotonic() - began, 3))
 

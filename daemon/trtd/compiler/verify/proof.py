@@ -1,6 +1,7 @@
 """Compares a repaired graph with the original on ONNX Runtime, at several shapes."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
@@ -10,9 +11,11 @@ import onnx_ir as ir
 
 from trtd.base.accuracy import Limits
 from trtd.compiler.graph.constants import ConstantTooLarge, bind_inputs
+from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
+from trtd.compiler.graph.structure import operands, walk
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
 from trtd.compiler.verify.comparison import Comparison, Outputs, acceptance
@@ -34,9 +37,15 @@ from trtd.runtime.failures import Refused
 
 _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts no build.
 _GIVE_SAMPLES = 'Give it real ones, with verify = { data = "samples.npz" } under [build]'
+_SQUEEZES = (
+    'Squeeze node "{}" has no axes, so it drops every axis that is 1 in a call, which no plan can. '
+    "Export it with its axes, or write a profile in which each dynamic axis that it gets is never 1."
+)
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
 _MOST_MEMORY_AT_MAX = 4 << 30
+_MOST_SECONDS = 45  # Of processor time, for the original's runs after the first slow one.
+_QUICK = 0.5  # Seconds. Such a run foretells nothing.
 _SEVEN_DIGITS = 2**24
 _STEPS = 1000  # Large numbers must spread over this many times their error.
 
@@ -67,13 +76,15 @@ def prove(
     """
     oracle, after = _oracle(original, fixed), _repair(repaired)
     spec, batched = CaseSpec(data, shapes, values), batched_inputs(after.graph)
-    try:
-        made = proof_cases(
-            oracle.model.graph, after.graph, spec, traced_batch, is_rounded=is_rounded
-        )
-        cases = list(made)
-    except CannotRunGraph as error:
-        raise CannotProve(f"No repair can be proved: {error}.") from None
+
+    def cases_of(share: float) -> list[Case]:
+        given = oracle.model.graph, after.graph, spec, traced_batch
+        try:
+            return list(proof_cases(*given, is_rounded=is_rounded, share=share))
+        except CannotRunGraph as error:
+            raise CannotProve(f"No repair can be proved: {error}.") from None
+
+    cases = _in_time(cases_of(1), cases_of, shapes)
     try:
         with oracle:
             ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
@@ -97,10 +108,12 @@ def prove(
 
     comparison = judge(slice(None))
     # Together, a case of large values would drown the others. Rounding is noisy in a single one.
-    alone = (judge(slice(at, at + 1)) for at in range(0 if is_rounded else len(ran)))
+    alone = [judge(slice(at, at + 1)) for at in range(0 if is_rounded else len(ran))]
     if faults := [each for each in (comparison, *alone) if each.fault]:
         worst = min(faults, key=lambda each: -each.strain(limits))
         cause = f"Its repair differs from the original: {worst.fault}."
+        if not all(each.fault for each in alone) and (node := _open_squeeze(oracle.model.graph)):
+            raise CannotProve(f"{cause} {_SQUEEZES.format(label(node))}")
         if advice := acceptance(worst, limits):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
@@ -139,8 +152,28 @@ def _repair(path: Path) -> ir.Model:
     return model
 
 
+def _in_time(
+    cases: list[Case], smaller: Callable[[float], list[Case]], shapes: Ranges
+) -> Iterator[Case]:
+    """Each is run before the next is asked for. If the rest would take too long, they shrink."""
+    dynamic = [name for name, each in shapes.items() if each["min"] != each["max"]]
+    sizes = [sum(case[name].size for name in dynamic if name in case) for case in cases]
+    for index, case in enumerate(_with_progress(cases, 0)):
+        began = time.process_time()
+        yield case
+        took = time.process_time() - began
+        foretold = took * sum(sizes[index + 1 :]) / (sizes[index] or 1)
+        if took > _QUICK and foretold > _MOST_SECONDS:
+            yield from _with_progress(smaller(_MOST_SECONDS / foretold)[1:], 0)
+            return
+
+
 def _references(
-    oracle: Oracle, cases: list[Case], shapes: Ranges, batched: set[str], traced_batch: int | None
+    oracle: Oracle,
+    cases: Iterable[Case],
+    shapes: Ranges,
+    batched: set[str],
+    traced_batch: int | None,
 ) -> tuple[list[Case], list[list[Outputs]]]:
     """The cases that the original runs, and its outputs for each part of their batches."""
     try:
@@ -151,7 +184,7 @@ def _references(
         ) from None
     results, cause = [], "no inputs could be made up"
     tries_max = True
-    for case in _with_progress(cases, 0):
+    for case in cases:
         # The max is tried only if it is small, and small inputs may still make large tensors.
         if (is_max := _is_only_max(case, shapes)) and not tries_max:
             continue
@@ -217,6 +250,15 @@ def _blurred(expected: list[dict[str, Array]], actual: list[dict[str, Array]]) -
         right, given = right[is_long], given[is_long]
         if right.size and 0 < np.ptp(right) < _STEPS * np.abs(given - right).max():
             return name
+    return None
+
+
+def _open_squeeze(graph: ir.Graph) -> ir.Node | None:
+    """One that has no axes, and whose input's shape is not fixed."""
+    for node in walk(graph):
+        if node.op_type == "Squeeze" and len(given := operands(node)) == 1:
+            if given[0].shape is None or not given[0].shape.is_static():
+                return node
     return None
 
 

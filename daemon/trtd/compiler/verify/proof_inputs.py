@@ -25,6 +25,7 @@ _SMALL = 4096  # Elements of input. A profile's max is tried only if it is no la
 # Shapes inside the range. A model with few weights and small inputs runs in no time.
 _FEW_POINTS, _MANY_POINTS = 3, 16
 _LIGHT_WEIGHTS, _LIGHT_INPUTS = 1 << 18, 1 << 16  # Elements.
+_LEAST_USUAL = 8
 _UNIX_TIME = 1_700_000_000
 # These take any integer for a number, where others may take it for a place or a count.
 _COUNTING_ON = BROADCASTING | {"Abs", "Cast", "Clip", "Concat", "MatMul", "Neg", "Sign"}
@@ -47,11 +48,13 @@ def proof_cases(
     step: int | None,
     *,
     is_rounded: bool = False,
+    share: float = 1,
 ) -> Iterator[Case]:
     """Real ones, and made-up ones at several shapes. With `step`, each batch is a multiple of it.
 
     They are made for the repair, whose batch is free and whose tables are read by plain operators.
     A graph that `is_rounded` was quantised for values of the usual size, and gets no others.
+    With a `share` below 1, made-up inputs have about that share of their elements at opt.
     """
     maker, batched = InputMaker(repaired), batched_inputs(repaired)
     batches = dict.fromkeys(batched, 2 * step) if step else {}
@@ -72,7 +75,7 @@ def proof_cases(
         lengths = _cache_lengths(original, cases[0])
         return [(case | lengths, {*spec.values, *lengths}) for case in cases]
 
-    axes = _Axes(repaired, spec.shapes)
+    axes = _Axes(repaired, spec.shapes, share)
     for index, (sizes, at) in enumerate(axes.corners()):
         if pair := seeded(sizes, at):
             yield pair[0][0]
@@ -103,8 +106,8 @@ def with_scale(maker: InputMaker, like: Case, factor: float) -> Case:
 class _Axes:
     """The axes of a profile. Those that have one name, or one place and no name, are one axis."""
 
-    def __init__(self, graph: ir.Graph, shapes: Ranges) -> None:
-        self._shapes = shapes
+    def __init__(self, graph: ir.Graph, shapes: Ranges, share: float) -> None:
+        self._shapes, self._share = shapes, share
         self._weights = sum(tensor.size for tensor in constants(graph).values())
         self._inputs: dict[str, list[_Axis]] = {}
         for value in graph.inputs:
@@ -124,10 +127,10 @@ class _Axes:
         def several(axis: _Axis) -> int:
             # An axis with no name and the range of a batch is one too, as in a recurrent state.
             is_batch = axis in firsts or (isinstance(axis.name, int) and axis[1:] in batches)
-            return 3 if is_batch else axis.opt if axis.opt > 1 else 8
+            return 3 if is_batch else self._usual(axis) if axis.opt > 1 else 8
 
         yield self._sizes({axis: several(axis) for axis in self._all}), "opt"
-        for at in _BOUNDS:
+        for at in _BOUNDS if self._share == 1 else _BOUNDS[1:2]:
             sizes = {name: each[at] for name, each in self._shapes.items()}
             if at != "max" or _elements(sizes) <= _SMALL:
                 yield sizes, at
@@ -136,7 +139,8 @@ class _Axes:
         """Sizes inside the range, each axis with one of its own. The original may refuse some."""
         usual = _elements({name: each["opt"] for name, each in self._shapes.items()})
         is_light = self._weights <= _LIGHT_WEIGHTS and usual <= _LIGHT_INPUTS
-        budget, draws = max(usual // 2, _LIGHT_INPUTS * is_light), random.Random(0)
+        most = max(usual // 2, _LIGHT_INPUTS * is_light) if self._share == 1 else usual // 2
+        budget, draws = self._share * most, random.Random(0)
         for index in range(_MANY_POINTS if is_light else _FEW_POINTS):
             for reach in np.geomspace(2, 0.01, 24):
                 sizes = self._sizes({a: _drawn(a, reach, index % 2 == 0, draws) for a in self._all})
@@ -144,7 +148,16 @@ class _Axes:
                     break
             yield sizes
         for empty in (axis for axis in self._all if axis.least == 0 < axis.most):
-            yield self._sizes({axis: axis.opt for axis in self._all} | {empty: 0})
+            yield self._sizes({axis: self._usual(axis) for axis in self._all} | {empty: 0})
+
+    def _usual(self, axis: _Axis) -> int:
+        """Opt, or its part of the share. It stays a multiple of what the range's sizes are."""
+        if self._share == 1:
+            return axis.opt
+        most = max(sum(a.least < a.opt for a in each) for each in self._inputs.values())
+        size = max(axis.opt * self._share ** (1 / (most or 1)), min(axis.opt, _LEAST_USUAL))
+        unit = max(math.gcd(*axis[1:]), 1)
+        return unit * math.ceil(size / unit)
 
     def _sizes(self, wanted: dict[_Axis, int]) -> Sizes:
         chosen = {axis: axis.nearest(size) for axis, size in wanted.items()}
