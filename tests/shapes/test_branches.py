@@ -1,5 +1,6 @@
 """An If on shapes, whose branches TensorRT cannot hold together."""
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -9,7 +10,13 @@ from trtd.compiler.shapes.branches import settled_conditions
 SQUEEZE = """If(test) <then_branch = a () => (float[] s) { s = Squeeze(x, ones) },
     else_branch = b () => (float[] i) { i = Identity(x) }>"""
 SIZES = "batch = Shape<end = 1>(x) length = Shape<start = 1>(x)"
-NUMBERS = {"zero": [0], "ones": [1], "some": [77], "thousand": [1000]}
+NUMBERS = {
+    "zero": [0],
+    "ones": [1],
+    "some": [77],
+    "thousand": [1000],
+    "table": np.arange(100) == 77,
+}
 
 
 def spans(*bounds):
@@ -34,9 +41,18 @@ def spans(*bounds):
             [spans((1, 2), (1, 9), (8, 9)), spans((1, 99), (1, 99), (8, 999))],
             [],
         ),
+        (
+            "gap = Sub(length, some) far = Abs(gap) m = Min(far, ones) test = Equal(m, zero)",
+            [spans((1, 2), (1, 9), (8, 9000))],
+            [],
+        ),
+        ("test = Gather(table, length)", [spans((1, 2), (1, 9), (8, 99))], []),
         ("top = ReduceMax(x) test = Cast<to = 9>(top)", [spans((1, 2), (1, 9), (8, 9))], []),
     ],
-    ids=["never", "always", "at min", "inside", "two axes", "a remainder", "two profiles", "data"],
+    ids=[
+        *("never", "always", "at min", "inside", "two axes", "a remainder", "two profiles"),
+        *("a hidden turn", "a table", "data"),
+    ],
 )
 def test_a_condition_is_settled_only_if_no_size_changes_it(test, profiles, settled):
     branches = SQUEEZE.replace("Squeeze(x, ones)", "Relu(x)")

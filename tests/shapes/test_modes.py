@@ -33,6 +33,10 @@ def modes(condition, mode="int64 n"):
             {"to0": [-9, 0], "from1": [2, 3, 4, 5, 6, 1 << 40]},
         ),
         (
+            "k = Cast<to = 7>(half) c = Equal(n, k)",
+            {"0": [0], "other": [-9, 2, 3, 4, 5, 6, 1 << 40]},
+        ),
+        (
             "d = Equal(n, three) e = Equal(five, n) c = Or(d, e)",
             {"3": [3], "5": [5], "other": [-9, 0, 2, 4, 6, 1 << 40]},
         ),

@@ -18,6 +18,7 @@ from trtd.compiler.graph.structure import (
     reads,
     walk,
 )
+from trtd.runtime.arrays import Array
 
 _SAME_VALUES = RESHAPING | {"Cast", "Expand", "Gather", "ReduceMax", "ReduceMin", "Slice"}
 # With the input on the left, and on the right.
@@ -82,15 +83,24 @@ def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:
         return [0] if index == 0 or node.op_type != "Where" else []
     if node.op_type != "Equal" and node.op_type not in _ORDERINGS:
         return []
-    other = node.inputs[1 - index]
-    while other not in known and other and (maker := other.producer()):
-        if maker.op_type == "Constant":  # One that is not spelled as a tensor.
-            return list(np.ravel([each.value for each in maker.attributes.values()]).tolist())
-        other = maker.inputs[0] if maker.op_type in _SAME_VALUES else None
-    if other not in known or element_count(known[other]) > _MOST_ELEMENTS:
-        return []
-    values = array(known[other])
-    return list(np.unique(values[np.isfinite(values)]).tolist())
+    return list(np.unique(_numbers_in(node.inputs[1 - index], known)).tolist())
+
+
+def _numbers_in(value: ir.Value | None, known: Constants) -> Array:
+    """The finite ones of a small constant, or of the one that it is taken from."""
+    if value in known:
+        is_small = element_count(known[value]) <= _MOST_ELEMENTS
+        numbers = array(known[value]) if is_small else np.zeros(0)
+        return numbers[np.isfinite(numbers)]
+    maker = value.producer() if value else None
+    if maker and maker.op_type == "Constant":  # One that is not spelled as a tensor.
+        return np.ravel([each.value for each in maker.attributes.values()])
+    if not maker or maker.op_type not in _SAME_VALUES:
+        return np.zeros(0)
+    numbers = _numbers_in(maker.inputs[0], known)
+    if maker.op_type == "Cast":
+        return numbers.astype(ir.DataType(maker.attributes["to"].as_int()).numpy())
+    return numbers
 
 
 def _conditions(graph: ir.Graph) -> set[ir.Value]:

@@ -7,24 +7,24 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.inference import Value
-from trtd.compiler.graph.operators import MEASURING
+from trtd.compiler.graph.operators import COMPARING, INDEXING, MEASURING
 from trtd.compiler.graph.structure import bodies, name_of, operands, walk
 from trtd.compiler.graph.tracer import Trace, Tracer
+from trtd.runtime.arrays import Array
 from trtd.runtime.protocol import Range
 
 Ranges = Mapping[str, Range]
 _Place = tuple[str, int]  # An input and a position.
 _Point = dict[_Place, int]
 
-_COMPARING = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _NEAR = 8  # So many sizes above the least are all tried.
 
 
 def settled_conditions(model: ir.Model, profiles: Sequence[Ranges]) -> dict[ir.Node, bool]:
-    """Not every size can be traced. But if what a condition compares moves one way between two
-    sizes, and compares alike at both, then it does at all the sizes between them.
+    """Not every size can be traced. But if all that a condition is computed from moves one way
+    between two sizes, and compares alike at both, then it does at all the sizes between them.
     """
-    tests = {node: _tests(node) for node in walk(model.graph) if node.op_type == "If"}
+    tests = {node: _steps(node) for node in walk(model.graph) if node.op_type == "If"}
     tracer, taken = Tracer(model, enters_branches=True), dict[ir.Node, bool]()
     signs: dict[ir.Node, object] = {}
 
@@ -33,7 +33,7 @@ def settled_conditions(model: ir.Model, profiles: Sequence[Ranges]) -> dict[ir.N
         for condition in (trace.conditions[node] for trace in reached):
             if condition is None or taken.setdefault(node, condition) != condition:
                 return False
-        return all(_is_steady(test, reached, signs) for test in tests[node])
+        return all(_is_steady(step, reached, signs) for step in tests[node])
 
     for ranges in profiles:
         corners = [_trace(tracer, model.graph, each) for each in _corners(ranges)]
@@ -48,32 +48,47 @@ def settled_conditions(model: ir.Model, profiles: Sequence[Ranges]) -> dict[ir.N
     return {node: taken[node] for node in tests if node in taken}
 
 
-def _tests(branch: ir.Node) -> list[ir.Node]:
-    """The comparisons that its condition is made of."""
+def _steps(branch: ir.Node) -> list[ir.Node]:
+    """The nodes that compute its condition from shapes."""
     pending, seen = operands(branch), dict[ir.Node, None]()
     while pending:
         node = pending.pop().producer()
-        if node and node not in seen and node.op_type not in MEASURING:
+        if node and node not in seen:
             seen[node] = None
-            pending += [*operands(node), *(v for body in bodies(node) for v in body.outputs)]
-    return [node for node in seen if node.op_type in _COMPARING or _casts_to_bool(node)]
+            if node.op_type not in MEASURING:
+                pending += [*operands(node), *(v for body in bodies(node) for v in body.outputs)]
+    return list(seen)
 
 
 def _casts_to_bool(node: ir.Node) -> bool:
     return node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
 
 
-def _is_steady(test: ir.Node, line: list[Trace], signs: dict[ir.Node, object]) -> bool:
-    """Its sides differ in the one way that `signs` records, and their gap never turns back."""
-    gaps = []
+def _is_steady(step: ir.Node, line: list[Trace], signs: dict[ir.Node, object]) -> bool:
+    """Nothing can happen to it between the traced sizes that does not show at them."""
+    if step.op_type in COMPARING or _casts_to_bool(step):
+        gaps = [sides[0] - sum(sides[1:]) for sides in _known(operands(step), line)]
+        orders = (np.sign(gap).tolist() for gap in gaps)
+        return all(signs.setdefault(step, each) == each for each in orders) and _is_one_way(gaps)
+    if step.op_type in INDEXING:  # A table may hold anything between the rows that were read.
+        return len({each.tobytes() for (each,) in _known(operands(step)[1:2], line)}) < 2
+    # A later step may hide a turn, as a Min does that of an Abs or a remainder.
+    return _is_one_way([each for (each,) in _known(step.outputs[:1], line)])
+
+
+def _known(values: Sequence[ir.Value], line: list[Trace]) -> Iterator[list[Array]]:
+    """Their numbers, in each trace that has them all."""
     for trace in line:
-        sides = [trace.of(value).data for value in operands(test)]
-        known = [side.astype(np.float64) for side in sides if side is not None]
-        if len(known) == len(sides):
-            gaps.append(gap := known[0] - sum(known[1:]))
-            if signs.setdefault(test, sign := np.sign(gap).tolist()) != sign:
-                return False
-    steps = np.diff(gaps, axis=0) if gaps else np.zeros(1)
+        given = (trace.of(value).data for value in values)
+        known = [each.astype(np.float64) for each in given if each is not None]
+        if len(known) == len(values):
+            yield known
+
+
+def _is_one_way(numbers: list[Array]) -> bool:
+    if len({each.shape for each in numbers}) > 1:
+        return False
+    steps = np.diff(numbers, axis=0) if numbers else np.zeros(1)
     return bool(((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).all())
 
 
