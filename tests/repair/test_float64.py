@@ -79,6 +79,11 @@ LOSSY = {
     "end_of_integers": of_times("c = Add(a,s)", "double", **doubles(s=30)),
     "an_hour_later": of_times("c = Add(a,s)", "double", **doubles(s=3600)),
     "seconds": of_times("c = Div(a,s)", "double", **doubles(s=1000)),
+    "soon": of_doubles("c = Add(a,s)", **doubles(s=30)),
+    "from_milliseconds": of_doubles("c = Mul(a,s)", **doubles(s=0.001)),
+    "deadline": of_doubles(
+        "m = ReduceMax<axes=[1]>(a)  p = Div(m,k)  c = Sub(p,s)", **doubles(k=1000, s=0.5)
+    ),
     "event_times": of_doubles("c = CumSum(a,one)", one=np.int64(1)),
     "recency": of_times("j = Concat<axis=1>(a,b)  c = Softmax(j)"),
     "newer": of_doubles("g = Greater(a,b)  c = Where(g,a,b)"),
@@ -129,6 +134,7 @@ HARMLESS = {
     "log_of_counts": of_times("p = Add(a,k)  c = Log(p)", "double", **doubles(k=1)),
     "end_as_float": of_times("c = Add(a,b)"),
     "scaled": of_doubles("p = Mul(a,s)  c = Add(p,k)", **doubles(s=-2, k=1)),
+    "standardised": of_doubles("d = Sub(a,m)  c = Div(d,s)", **doubles(m=0.5, s=0.2)),
     "largest": of_doubles("m = Max(a,b)  c = ReduceMean<axes=[1]>(m)"),
     "threshold": of_doubles("g = Greater(a,k)  c = Where(g,a,b)", **doubles(k=0.5)),
     "cosine": of_doubles(

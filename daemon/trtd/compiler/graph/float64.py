@@ -52,6 +52,8 @@ _HARMLESS = (flow.MOVING | _BOUNDED | _SHRINKING) | frozenset(
     | {"Compress", "Resize", "ReverseSequence", "ScatterElements", "ScatterND", "Trilu"}
     | {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceInsert", "SplitToSequence"}
 )
+_SELECTING = MOVING | _CASTS | {"Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Where"}
+_UNITS = np.array([60, 3600, 86_400, 1e3, 1e6, 1e9])  # Of time, in a smaller one.
 _CANCELS = "it subtracts numbers that may be large and close"
 
 
@@ -79,6 +81,10 @@ def lossy_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     return _Digits(graph).lossy if has_float64(graph) else {}
 
 
+def _are_units(factors: Array) -> bool:
+    return bool(np.isclose(factors.reshape(-1, 1), [*_UNITS, *1 / _UNITS], atol=0).any(1).all())
+
+
 def _is_cast_input(value: ir.Value) -> bool:
     while (node := value.producer()) and node.op_type in (*_CASTS, *MOVING, "Neg"):
         value = operands(node)[0]
@@ -97,9 +103,28 @@ class _Digits:
         self._unbounded: set[ir.Value] = set()  # These may leave the range of float32.
         self._visit(graph)
         for value in graph.outputs:
-            is_long = element_type(value) == _T.DOUBLE and _Is.LONG in self._of(value)
-            if is_long and (node := value.producer()):
+            is_long = _Is.LONG in self._of(value) or self._may_be_a_time(value)
+            if is_long and element_type(value) == _T.DOUBLE and (node := value.producer()):
                 self.lossy.setdefault(node, "it gives a number that may have over seven digits")
+
+    def _may_be_a_time(self, result: ir.Value) -> bool:
+        """Whether it is a float64 input that is only shifted, or put in another unit of time."""
+        pending, seen = [(result, False)], set()
+        while pending:
+            value, is_changed = each = pending.pop()
+            if each in seen or element_type(value) != _T.DOUBLE or _Is.GIVEN not in self._of(value):
+                continue
+            seen.add(each)
+            if not (node := value.producer()):
+                if is_changed:
+                    return True
+            elif node.op_type in _SELECTING:
+                pending += ((source, is_changed) for source in flow.sources(node))
+            elif (constant := self._offset(node)) is not None and (
+                node.op_type in _ADDING or (node.op_type in ("Div", "Mul") and _are_units(constant))
+            ):
+                pending += ((source, True) for source in operands(node))
+        return False
 
     def _visit(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
