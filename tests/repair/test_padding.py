@@ -82,6 +82,17 @@ PADDED = {
         PAD,
         back=i64(-6),
     ),
+    "sums_to_the_end": detector(
+        FILTER,
+        "r = CumSum<reverse=1>(b2,s0)  d = Slice(r,i0,i6,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)",
+        PAD,
+    ),
+    "summed_in_a_product": detector(
+        FILTER, "t = Transpose(b2)  y = MatMul(t,b2)", result="float[4,4]"
+    ),
+    "place_of_the_least": detector(
+        FILTER, "a = Concat<axis=0>(p,top)  y = ArgMin(a)", result="int64[1]", top=f32([7])
+    ),
     "classes": detector(
         """d = NonMaxSuppression<center_point_box=1>(b,s,i2,iou,limit)
         c = Shape<end=1>(d)  more = Sub(twelve,c)""",

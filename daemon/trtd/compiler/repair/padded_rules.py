@@ -26,9 +26,7 @@ from trtd.compiler.repair.simplification import OPSET
 from trtd.compiler.repair.suppression import chosen_boxes
 
 Made = Tensor | Sequence[Tensor]
-_ROW_BY_ROW = (
-    ELEMENTWISE | MOVING | {"Gemm", "LayerNormalization", "LogSoftmax", "MatMul", "Softmax"}
-)
+_ROW_BY_ROW = ELEMENTWISE | MOVING | {"Gemm", "LayerNormalization", "LogSoftmax", "Softmax"}
 
 
 def apply(p: Padding) -> Sequence[Tensor]:
@@ -250,6 +248,24 @@ def _reduce(p: Padding) -> Made:
     return p.repeated()[0]._replace(value=masked_reduction(op, x.value, is_row, axes, op.Identity))
 
 
+def _running_sum(p: Padding) -> Made:
+    """Zeros add nothing, in either direction."""
+    op, (x, axis) = p.op, operands(p.op.node)
+    return p.repeated(
+        [p.filled(p.tensor(x), op.constant(0, dtype_of(x))), p.copies.get(axis, axis)]
+    )
+
+
+def _matrix_product(p: Padding) -> Made:
+    """If it sums over the rows, zeros in the padding add nothing."""
+    a, b = map(p.tensor, operands(p.op.node))
+    if p.axis(a) != len(a.sizes) - 1:
+        return _row_by_row(p)
+    _require(p.axis(b) == max(len(b.sizes) - 2, 0) and a.sizes[-1] in b.sizes)
+    zero = p.op.constant(0, dtype_of(operand(p.op.node)))
+    return p.repeated([p.filled(a, zero), p.filled(b, zero)])
+
+
 def _rank(p: Padding) -> Made:
     """The padding comes last in the order."""
     op, x = p.op, _first(p)
@@ -278,7 +294,9 @@ _RULES: dict[str, Callable[[Padding], Made]] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     "Concat": _concat,
     "ConstantOfShape": _fill,
+    "CumSum": _running_sum,
     "Expand": _expand,
+    "MatMul": _matrix_product,
     "NonMaxSuppression": _suppression,
     "NonZero": _non_zero,
     "Pad": _pad,

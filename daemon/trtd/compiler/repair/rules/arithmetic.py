@@ -41,6 +41,15 @@ def top_k(op: Replacement) -> Outputs:
     return op.GatherElements(x, indices, axis=axis), indices
 
 
+def arg_extreme(op: Replacement) -> Outputs:
+    """TensorRT wants two axes or more."""
+    x = op.inputs(1)[0]
+    if x.shape is None or len(x.shape) != 1:
+        return None
+    attributes = op.attributes() | {"axis": 1}
+    return op.Squeeze(op.emit(op.node.op_type, 1, op.Unsqueeze(x, [0]), **attributes)[0], [0])
+
+
 def bit_shift(op: Replacement) -> Outputs:
     x, by = op.inputs(2)
     dtype, wide, by = dtype_of(x), op.cast(x, INT64), op.cast(by, INT64)
@@ -140,6 +149,7 @@ def local_response_norm(op: Replacement) -> Outputs:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), bitwise),
+    **dict.fromkeys(("ArgMax", "ArgMin"), arg_extreme),
     "BatchNormalization": batch_norm,
     "BitShift": bit_shift,
     "Celu": celu,
