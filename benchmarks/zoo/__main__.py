@@ -1,6 +1,7 @@
 """python -m benchmarks.zoo FOLDER [GLOB...]: drops the exports in FOLDER, and prints a table.
 
-A model that fails is tried again with the cure that its error prints.
+A model that fails is tried again with the cure that its error prints. One whose input is past the
+budget of memory is tried again with a written profile.
 """
 
 import re
@@ -10,7 +11,7 @@ import textwrap
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks.zoo.inputs import ACCEPTS
+from benchmarks.zoo.inputs import ACCEPTS, PAST_THE_BUDGET
 from benchmarks.zoo.site import Site
 
 CURES_TO_TRY = 2
@@ -37,7 +38,12 @@ def outcome(site, model):
         return "failed", str(waiting[0]["reason"])
     ranges = (note.partition(":")[0] for note in rows[0]["notes"] if " = [" in note)
     detail = " ".join(cures).replace("\n", " ") or ", ".join(ranges)
-    return ("cured" if cures else "ready") if site.accepts(model) else "too narrow", detail
+    if site.accepts(model):
+        return "cured" if cures else "ready", detail
+    if profile := PAST_THE_BUDGET.get(model):
+        (site.models / f"{model}.toml").write_text("\n".join([*cures, profile]))
+        site.trtd("run", "--once", model)
+    return "by profile" if profile and site.accepts(model) else "too narrow", detail
 
 
 def main(exports, *globs):
@@ -50,7 +56,7 @@ def main(exports, *globs):
             words.append(word)
             print(f"{model:38}{word:12}{detail}", flush=True)
     print(", ".join(f"{words.count(word)} {word}" for word in dict.fromkeys(words)))
-    return int(not set(words) <= {"ready", "cured"})
+    return int(not set(words) <= {"ready", "cured", "by profile"})
 
 
 if __name__ == "__main__":

@@ -18,6 +18,13 @@ def test_a_batch_grows_to_the_budget_and_never_falls_below_the_default(analyse):
     assert most == [1024, 128, 128, 8]
 
 
+@pytest.mark.parametrize("kind", ["int64", "float"])
+def test_a_text_reaches_a_page_before_its_batch_grows(analyse, kind):
+    body = "i = Cast<to = 7>(x) y = Gather(words, i)"
+    result = analyse(graph(f"({kind}[batch, n] x) => (float[] y)", body, words=(9, 2000)))
+    assert [result[axis]["span"][2] for axis in ("batch", "n")] == [16, 4096]
+
+
 def test_a_new_version_takes_the_batch_in_service_unless_that_needs_far_more(analyse):
     batches = [analyse(widening(12_000), served={"x": [n, 64, 4]})["batch"] for n in (8, 256, 1024)]
     assert [batch["span"][2] for batch in batches] == [128, 256, 128]

@@ -21,6 +21,7 @@ BUDGET = 512 << 20
 _AMPLE = {Role.FRAMES: 8192, Role.SAMPLES: 1 << 21, Role.POINTS: 1 << 16, Role.VIDEO: 128}
 _AMPLE_LENGTH = 2048
 _FURTHER = 8
+_PAGE = 4096  # Of text, in characters. It is more often sent than a batch of over 8.
 _MOST_ITEMS, _MOST_ROWS, _MOST_IN_TIME = 1024, 16_384, 1 << 22  # The last is of input values.
 _WIDEST_ROW = 4096
 _USUAL_SHARE = 32  # Of its max, that an axis of time is usually sent.
@@ -42,6 +43,7 @@ class Budget:
         lengths = self._open(is_batch=False)
         ample = {v: _AMPLE.get(v.role, _AMPLE_LENGTH) for v in lengths}
         self._grow(ample)
+        self._grow({v: _PAGE for v in lengths if v.role is Role.TOKENS and not self._has_past})
         self._fit_a_screen([v for v in lengths if v.role in SIDES])
         self._grow({v: self._most_of_batch(v) for v in batches})
         self._grow({v: _FURTHER * size for v, size in ample.items()})
@@ -77,6 +79,10 @@ class Budget:
     @property
     def _top(self) -> dict[str, int]:
         return self.chooser.corner(MAX)
+
+    @property
+    def _has_past(self) -> bool:
+        return any(variable.role is Role.PAST for variable in self.chooser.space.free)
 
     @cached_property
     def _activations(self) -> Activations:

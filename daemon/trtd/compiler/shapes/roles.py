@@ -6,7 +6,7 @@ from enum import Enum
 import onnx_ir as ir
 
 from trtd.base.patterns import NOT_A_BATCH, is_mask
-from trtd.compiler.graph.structure import walk
+from trtd.compiler.graph.structure import readers, walk
 from trtd.runtime.protocol import AxisRequest
 
 
@@ -76,8 +76,14 @@ def roles_of(axes: list[AxisRequest], graph: ir.Graph, runs_one_item: bool) -> l
         if _is_batch(axis, shape, axes, tensor in time_first):
             roles.append(Role.BATCH)
         else:
-            roles.append(_role(axis, shape, tensor.dtype in FLOATS, is_appended))
+            is_float = tensor.dtype in FLOATS and not _holds_ids(tensor)
+            roles.append(_role(axis, shape, is_float, is_appended))
     return roles
+
+
+def _holds_ids(tensor: ir.Value) -> bool:
+    """Keras takes the ids for an embedding as floats."""
+    return any(node.op_type == "Gather" and at == 1 for node, at in readers(tensor, ("Cast",)))
 
 
 def _time_first(graph: ir.Graph) -> set[ir.Value | None]:
