@@ -84,7 +84,8 @@ PADDED = {
     ),
     "sums_to_the_end": detector(
         FILTER,
-        "r = CumSum<reverse=1>(b2,s0)  d = Slice(r,i0,i6,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)",
+        "r = CumSum<reverse=1>(b2,s0)  d = Slice(r,i0,i6,i0)",
+        "c = Shape<end=1>(d)  more = Sub(i6,c)",
         PAD,
     ),
     "summed_in_a_product": detector(

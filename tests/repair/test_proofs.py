@@ -89,7 +89,7 @@ def test_a_squeeze_whose_meaning_follows_a_size_is_named_and_no_lower_limit_is_o
     text = "(float[N,4] a) => (float[A,B] y) {{ s = {}(a)  y = Softmax<axis=0>(s) }}"
     original, repair = (graph(text.format(kind)) for kind in ("Squeeze", "Identity"))
     shapes = {"a": {"min": [1, 4], "opt": [2, 4], "max": [8, 4]}}
-    with pytest.raises(CannotProve, match=r'"Squeeze_0" has no axes.*never 1') as refusal:
+    with pytest.raises(CannotProve, match=r'"Squeeze_0" has no axes.*ever 1') as refusal:
         proved(tmp_path, original, repair, shapes)
     assert refusal.value.cure is None
     shapes["a"]["min"] = [2, 4]

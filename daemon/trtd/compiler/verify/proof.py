@@ -39,7 +39,7 @@ _THEN = "and run `trtd rebuild --failed`"  # `verify` is in no key, so it starts
 _GIVE_SAMPLES = 'Give it real ones, with verify = { data = "samples.npz" } under [build]'
 _SQUEEZES = (
     'Squeeze node "{}" has no axes, so it drops every axis that is 1 in a call, which no plan can. '
-    "Export it with its axes, or write a profile in which each dynamic axis that it gets is never 1."
+    "Export it with its axes, or write a profile in which no dynamic axis that it gets is ever 1."
 )
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
@@ -256,9 +256,9 @@ def _blurred(expected: list[dict[str, Array]], actual: list[dict[str, Array]]) -
 def _open_squeeze(graph: ir.Graph) -> ir.Node | None:
     """One that has no axes, and whose input's shape is not fixed."""
     for node in walk(graph):
-        if node.op_type == "Squeeze" and len(given := operands(node)) == 1:
-            if given[0].shape is None or not given[0].shape.is_static():
-                return node
+        is_open = node.op_type == "Squeeze" and len(given := operands(node)) == 1
+        if is_open and (given[0].shape is None or not given[0].shape.is_static()):
+            return node
     return None
 
 
