@@ -160,8 +160,8 @@ def _row(cells: tuple[str, ...], columns: list[_Column]) -> list[str]:
 def _details(row: Row, view: View) -> Iterator[str]:
     if row.progress:
         yield _progress(row.progress, view.width)
-    texts = [(wording.outlook(row), "cyan"), (wording.reason(row), "")]
-    texts += [(wording.pin_advice(row) or "", "dim"), (row.error or "", "red")]
+    texts = [(row.error or "", "red"), (wording.outlook(row), "cyan")]
+    texts += [(wording.reason(row), ""), (wording.pin_advice(row) or "", "dim")]
     texts += [(warning, "yellow") for warning in wording.warnings(row)]
     if view.is_verbose:
         if row.accuracy:
