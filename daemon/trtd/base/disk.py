@@ -67,13 +67,15 @@ def digest(source: BinaryIO, copy_to: BinaryIO | None = None) -> str:
     """The SHA-256 of a whole file, read in constant memory and copied on the way if asked."""
     source.seek(0)
     sha256 = hashlib.sha256()
-    with ThreadPoolExecutor(1) as pool:  # Each chunk is written while it is hashed.
+    with ThreadPoolExecutor(1) as pool:  # Each whole chunk is written while it is hashed.
         while chunk := source.read(CHUNK):
             stop_if_abandoned()
-            written = pool.submit(copy_to.write, chunk) if copy_to else None
+            written = copy_to and len(chunk) == CHUNK and pool.submit(copy_to.write, chunk)
             sha256.update(chunk)
             if written:
                 written.result()
+            elif copy_to:
+                copy_to.write(chunk)
     return sha256.hexdigest()
 
 

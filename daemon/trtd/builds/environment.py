@@ -24,14 +24,7 @@ class BuildEnvironment:
         self.records = Records(layout)
         self.prober = HostProber(config, layout.jobs, self.records)
         self.queue = Queue(config.workers.jobs, self.prober.read_gpus, on_queue_change)
-        self.runner = Runner(
-            layout,
-            self.entries,
-            self.queue,
-            config.workers.timeout,
-            lambda: self.prober.converters,
-            lambda: self.prober.stamps,
-        )
+        self.runner = Runner(layout, self.entries, self.queue, config.workers.timeout, self.prober)
         self.analyser = ShapeAnalyser(self.runner, self.records)
         self.pipeline = Pipeline(self.runner)
 

@@ -10,7 +10,8 @@ import hashlib
 import shutil
 import time
 import typing
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from trtd.backends.readings import Gpu
+from trtd.backends import backend_named
+from trtd.backends.readings import Gpu, Target
 from trtd.base import disk, sample_index
 from trtd.base.concurrency import in_thread
 from trtd.base.modes import FixedInputs
@@ -27,13 +29,15 @@ from trtd.builds.capacity import ResourceRequest
 from trtd.builds.job_status import JobStatus
 from trtd.builds.queue import Queue
 from trtd.builds.spec import BuildSpec
-from trtd.builds.workers import WorkerPool
+from trtd.builds.workers import Builder, Role, WorkerPool
 from trtd.builds.workspace import Workspace, Workspaces
 from trtd.compiler.steps import GRAPH, Step
 from trtd.config.units import format_duration
+from trtd.host.prober import HostProber
 from trtd.launcher.child import Child, Interpreter
 from trtd.launcher.errors import Crashed, GraphRejected, Rejected, Superseded, TryLater
 from trtd.launcher.folders import job_folder
+from trtd.launcher.processes import Resident
 from trtd.launcher.time_limits import TimeLimits
 from trtd.models import snapshots
 from trtd.models.results import SourceFile, SourceModel
@@ -174,10 +178,13 @@ class Turn:
 
     async def _perform(self, step: Step[R], folder: Path) -> R:
         self.heading(step.title())
-        async with self.workspace.worker("compiler", PATIENCE) as worker:
+        async with self._worker("compiler", PATIENCE) as worker:
             report = self.status.report
             child = Child(folder, Interpreter(), None, self.log, report, self.limits, worker)
             return await child.perform(step, self._copier(step))
+
+    def _worker(self, role: Role, patience: float = 0) -> AbstractAsyncContextManager[Resident]:
+        return self.workspace.pool.worker(role, self.workspace.customer, patience)
 
     def _private(
         self, name: str, copy: Callable[[Path], None], within: str = "", kept_as: str | None = None
@@ -252,7 +259,7 @@ class BuildTurn(Turn):
                     await stack.enter_async_context(self._on_a_gpu())
                 child = self.target_child()
                 if step.may_share_a_worker and child.interpreter == Interpreter():
-                    shared = self.workspace.worker((self.spec.recipe.backend, child.gpu))
+                    shared = self._worker(Builder(self.spec.recipe.backend, child.gpu))
                     child = replace(child, resident=await stack.enter_async_context(shared))
                 copy = self._copier(step.request)
                 return await child.run(step.task, step.request, step.answer, copy)
@@ -293,9 +300,7 @@ class BuildTurn(Turn):
 
     def target_child(self) -> Child:
         target = self.spec.target
-        # Without a turn on a GPU, a child is still shown none but the target's own.
-        fallback = "" if target.config.gpus == () else next(iter(target.gpu_ids), None)
-        gpu = self.gpu.id if self.gpu else fallback
+        gpu = self.gpu.id if self.gpu else _shown_gpu(target)
         # Where kernels are compiled on the GPU, the first run at each shape is a build of its own.
         limits = TimeLimits(
             self.limits.step if self.spec.backend.compiles_on_load else self.limits.run
@@ -338,11 +343,10 @@ class Runner:
     entries: Entries
     queue: Queue
     timeout: float
-    converters: Callable[[], dict[str, str]]  # The versions of the compiler's libraries.
-    library_files: Callable[[], Iterable[str]]  # Of the targets.
+    prober: HostProber
 
     def __post_init__(self) -> None:
-        self._pool = WorkerPool(self.layout.jobs, self.library_files)
+        self._pool = WorkerPool(self.layout.jobs, lambda: self.prober.stamps)
         self._workspaces = Workspaces(self.layout.jobs, self._pool)
 
     def offer_copies_to(self, sources: Sources) -> None:
@@ -386,6 +390,14 @@ class Runner:
         async with self._in_time(model, status), self._workspaces.of(model) as workspace:
             yield Turn(model=model, status=status, workspace=workspace, limits=limits)
 
+    async def prepare_builders(self, turn: Turn) -> None:
+        """For the builds that follow an analysis."""
+        for target in self.prober.targets.values():
+            library, is_own = target.library, Interpreter.of(target.config) == Interpreter()
+            if library and is_own and not backend_named(library.backend).times_tactics:
+                builder = Builder(library.backend, _shown_gpu(target))
+                await self._pool.prepare(builder, turn.workspace.customer)
+
     @contextlib.asynccontextmanager
     async def _in_time(
         self, model: SourceModel, status: JobStatus
@@ -407,6 +419,11 @@ class Runner:
 def key_of(step: Step[Any]) -> str:
     fields = msgspec.json.encode(step, order="sorted")
     return f"{step.task}-{hashlib.sha256(fields).hexdigest()[:32]}"
+
+
+def _shown_gpu(target: Target) -> str | None:
+    """Without a turn on a GPU, a child is still shown none but the target's own."""
+    return "" if target.config.gpus == () else next(iter(target.gpu_ids), None)
 
 
 def _copy_file(source: str, destination: str) -> None:

@@ -140,6 +140,8 @@ class ShapeAnalyser:
             is_current = earlier and earlier.outline and earlier.rules == RULES_REVISION
             if earlier and is_current and await _outline(turn, earlier) == earlier.outline:
                 return earlier
+            if not self.is_read_only:
+                await self._runner.prepare_builders(turn)
             result = await turn.run(_step(turn, query))
             answer = msgspec.convert(msgspec.to_builtins(result), ShapeAnswer)
             if answer.weights_read is None or len(answer.weights_read) > _MOST_WEIGHTS_READ:

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from trtd.base import disk
 from trtd.base.audience import Audience
@@ -22,6 +23,14 @@ IDLE_SECONDS = 75.0
 LARGEST_KEPT = 256 << 20
 MOST_MEMORY = 1536 << 20  # Of one idle worker.
 _SHARE_OF_FREE_MEMORY = 0.25  # For all the idle ones.
+
+
+class Builder(NamedTuple):
+    backend: str
+    gpu: str | None
+
+
+Role = Builder | Literal["compiler"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class WorkerPool:
 
     @contextlib.asynccontextmanager
     async def worker(
-        self, role: object, customer: Customer, patience: float = 0
+        self, role: Role, customer: Customer, patience: float = 0
     ) -> AsyncIterator[Resident]:
         """Waits `patience` seconds at most for a busy one that has this model loaded."""
         if customer.size > LARGEST_KEPT:
@@ -79,6 +88,13 @@ class WorkerPool:
             finally:
                 async with self._freed:
                     self._freed.notify_all()
+
+    async def prepare(self, role: Builder, customer: Customer) -> None:
+        """Has a builder load its library meanwhile, if there is none."""
+        kind = role, customer.audience
+        if customer.size <= LARGEST_KEPT and all(each.kind != kind for each in self._workers):
+            async with self.worker(role, customer) as process:
+                await process.load(*role)
 
     async def release(self, model: str) -> None:
         """Its work has ended. A worker in which a task of it failed serves no other."""

@@ -16,7 +16,6 @@ from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.scratch import claimed_folder
 from trtd.builds.workers import Customer, WorkerPool
 from trtd.launcher.errors import Crashed, JobError, TryLater
-from trtd.launcher.processes import Resident
 from trtd.models.results import SourceModel
 from trtd.store.sources import Sources
 
@@ -36,8 +35,8 @@ class Workspace:
         self._jobs_dir = jobs_dir
         self._sources = sources
         self._moved: list[Path] = []  # Links to the copies that are now in the store.
-        self._pool = pool
-        self._customer = Customer(model.digest, model.size, model.audience_in(Path("/")))
+        self.pool = pool
+        self.customer = Customer(model.digest, model.size, model.audience_in(Path("/")))
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._done: set[str] = set()
         self._cleanup = contextlib.AsyncExitStack()
@@ -80,14 +79,9 @@ class Workspace:
                 await work()
                 self._done.add(name)
 
-    def worker(
-        self, role: object, patience: float = 0
-    ) -> contextlib.AbstractAsyncContextManager[Resident]:
-        return self._pool.worker(role, self._customer, patience)
-
     async def close(self) -> None:
         async with self._cleanup:
-            await self._pool.release(self._customer.digest)
+            await self.pool.release(self.customer.digest)
 
 
 class Workspaces:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import mmap
+import os
 import socket
 import subprocess
 import sys
@@ -54,7 +55,7 @@ class Resident:
         if not self.is_usable:
             await self.aclose()
             await self._start(output)
-        self._writer.write(json.dumps([str(folder), output.name]).encode() + b"\n")
+        self._order("do", str(folder), output.name)
         done = asyncio.ensure_future(self._answer())
         try:
             yield done
@@ -65,13 +66,22 @@ class Resident:
     def forget(self) -> None:
         """Has it let go of the models that it has loaded, and of their files."""
         if self.is_usable:
-            self._writer.write(b"\n")
+            self._order("forget")
+
+    async def load(self, backend: str, gpu: str | None) -> None:
+        """Starts it ahead of its first task."""
+        with open(os.devnull, "wb") as output:  # noqa: ASYNC230
+            await self._start(output, gpu)
+        self._order("load", backend)
 
     async def aclose(self) -> None:
         self._process, self.has_failed = None, False
         await self._cleanup.aclose()
 
-    async def _start(self, output: BinaryIO) -> None:
+    def _order(self, *words: str) -> None:
+        self._writer.write(json.dumps(words).encode() + b"\n")
+
+    async def _start(self, output: BinaryIO, gpu: str | None = None) -> None:
         async with contextlib.AsyncExitStack() as stack:
             folder = await stack.enter_async_context(job_folder(self._jobs_dir))
             self._code = folder / WORKER
@@ -80,7 +90,7 @@ class Resident:
                 self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
                 stack.callback(self._writer.close)
                 arguments = [sys.executable, str(self._code), str(fd := theirs.fileno())]
-                self._process = await start(arguments, folder, output, None, self._allocator, fd)
+                self._process = await start(arguments, folder, output, gpu, self._allocator, fd)
             stack.push_async_callback(stop, self._process, STOP_GRACE)
             self._cleanup = stack.pop_all()
 

@@ -17,7 +17,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from trtd.runtime import parent_link, protocol, tasks
+from trtd.runtime import libraries, parent_link, protocol, tasks
 from trtd.runtime.failures import GraphRefused, Refused, Unavailable
 from trtd.runtime.selection import select_gpu
 
@@ -45,22 +45,23 @@ def main() -> NoReturn:
 
 
 def _serve(socket: int) -> int:
-    """Each line names a task's folder and its log. A line in return says that it is done.
-
-    An empty line says that the work on a model has ended.
-    """
+    """Each line is an order. A line in return says that a task is done."""
     for line in open(socket, "rb"):  # noqa: SIM115  (it lasts as long as the process)
-        if line.isspace():
-            parent_link.forget_models()
-            continue
-        folder, log = json.loads(line)
-        os.chdir(folder)
-        with open(log, "ab") as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
-        if code := do_task():
-            return code
-        os.write(socket, b"\n")
+        match json.loads(line):
+            case ["forget"]:
+                parent_link.forget_models()
+            case ["load", backend]:
+                lower_priority()
+                with contextlib.suppress(Exception):  # Its first task meets that, and reports it.
+                    libraries.backend(backend)
+            case ["do", folder, log]:
+                os.chdir(folder)
+                with open(log, "ab") as output:
+                    os.dup2(output.fileno(), 1)
+                    os.dup2(output.fileno(), 2)
+                if code := do_task():
+                    return code
+                os.write(socket, b"\n")
     return 0
 
 
