@@ -35,9 +35,11 @@ docs: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# Only two groups need the zoo's exports.
-bench: .venv/installed-dev $(if $(filter detr zoo,$(or $(ARGS),zoo)),.cache/zoo/exported)
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+# It times a plain install, as users have. Only some groups need the zoo's exports.
+bench: $(if $(filter detr features reuse yolo zoo,$(or $(ARGS),zoo)),.cache/zoo/exported)
+	$(PYTHON) -m venv .cache/plain
+	.cache/plain/bin/pip install --quiet . polygraphy pytest
+	.cache/plain/bin/python -m benchmarks.speed $(ARGS)
 
 accuracy: .venv/installed-dev .cache/zoo/exported
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.speed import building, crowds, large, one_shot, scale, strain, zoo
+from benchmarks.speed import building, crowds, large, one_shot, reuse, scale, strain, zoo
 from benchmarks.speed.figures import HEADING, Figure
 from tests.harness.site import Site
 
@@ -39,6 +39,7 @@ GROUPS: dict[str, Group] = {
     "profiles": _in_a_new_site(one_shot.profiles),
     "tiny": _in_a_new_site(one_shot.tiny),
     "int8": _in_a_new_site(one_shot.quantised),
+    "reuse": _in_a_new_site(reuse.mixed_jobs),
     "detr": _in_a_new_site(one_shot.detr),
     "zoo": _in_a_new_site(zoo.exports),
     "nodes": _in_a_new_site(large.nodes),

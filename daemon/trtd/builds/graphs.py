@@ -378,7 +378,7 @@ class _StoredRepair(_StoredGraph):
             model=built.model,
             external=built.external,
             passes=(*built.passes, (key_of(step), passes.REPAIR_REVISION)),
-            converters=turn.runner.converters(),
+            converters=turn.runner.prober.converters,
             backend=CONVERTER,
             library="",
         )
