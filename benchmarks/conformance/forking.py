@@ -3,25 +3,17 @@
 # ruff: noqa: ASYNC222  (one job runs at a time, so nothing else needs the loop)
 
 import contextlib
-import importlib
 import os
 from unittest import mock
 
+from tests.harness.fork_server import WORKER_IMPORTS, preload
 from trtd.launcher.child import Child
 from trtd.runtime import main
-
-_LIBRARIES = (
-    "onnx.reference",
-    "tensorrt_rtx",
-    "trtd.compiler.repair.task",
-    "trtd.compiler.verify.proof",
-)
 
 
 @contextlib.contextmanager
 def forked_workers():
-    for name in _LIBRARIES:
-        importlib.import_module(name)
+    preload(WORKER_IMPORTS)
     with mock.patch.multiple(Child, _started=_started, _follow=_follow):
         yield
 

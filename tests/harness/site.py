@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.harness import forks
+from tests.harness import fork_server, forks
 from trtd.base.errors import NoDaemon
 from trtd.control.client import ask
 from trtd.control.messages import Status
@@ -74,8 +74,9 @@ class Site:
         """Run a command, and check its exit code unless `expect` is None."""
         command = [*prefix, TRTD, *map(str, arguments)]
         options = {"cwd": self.root, "env": self.env, "timeout": 4 * PATIENCE, **options}
-        if self._may_fork(prefix, options["env"]) and options.keys() == {"cwd", "env", "timeout"}:
-            done = self.templates.run(command, **options)
+        script = self._to_fork(command, options["env"])
+        if script and options.keys() == {"cwd", "env", "timeout"}:
+            done = self.templates.run(script, **options)
         else:
             done = subprocess.run(command, **options, capture_output=True, text=True)
         assert expect in (None, done.returncode), f"{done}\n{self.describe()}"
@@ -100,8 +101,8 @@ class Site:
         arguments = [*prefix, TRTD, command, *map(str, arguments)]
         with (self.root / "daemon.log").open("ab") as log:
             options = {"cwd": self.root, "env": self.env, "stdout": log, "stderr": log}
-            if self._may_fork(prefix, self.env):
-                self.process = self.templates.start(arguments, **options)
+            if script := self._to_fork(arguments, self.env):
+                self.process = self.templates.start(script, **options)
             else:
                 self.process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, **options)
 
@@ -178,7 +179,7 @@ class Site:
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
                 words = path.read_bytes()
-                if forks.__name__.encode() in words:  # That is its template's command line.
+                if fork_server.__name__.encode() in words:  # That is its template's command line.
                     words = os.fsencode(path.with_name("cwd").readlink())
                 if os.fsencode(self.state / "jobs") in words:
                     found.append(int(path.parent.name))
@@ -193,8 +194,13 @@ class Site:
             self.stop()
         assert "Traceback" not in self.log(), self.log()
 
-    def _may_fork(self, prefix, env):
-        return self.templates and not prefix and forks.suits(env)
+    def _to_fork(self, command, env):
+        """Its Python script with the arguments, or None if it needs a new interpreter."""
+        if not (self.templates and forks.suits(env)):
+            return None
+        if command[0] == sys.executable and str(command[1]).endswith(".py"):
+            return command[1:]
+        return command if command[0] == TRTD else None
 
     def _answers(self):
         with contextlib.suppress(NoDaemon):

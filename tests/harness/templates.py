@@ -1,27 +1,27 @@
 """The templates that trtd's commands, probes and workers are forked from. See `forks.py`."""
 
-import asyncio
 import contextlib
 import functools
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.harness import forks
-from trtd.launcher.folders import WORKER, job_folder
+from tests.harness import fork_server, forks
+from trtd.launcher import folders, processes
 
-_PROBE = ("trtd.runtime.main", "trtd.runtime.gpus", "tensorrt_rtx")
+_BARE = ("trtd.runtime.main", "trtd.runtime.gpus", "pynvml")
 _IMPORTS = {
     "command": (
-        *("trtd.cli.group", "trtd.cli.run", "trtd.cli.once", "trtd.cli.status", "trtd.cli.wait"),
+        *(f"trtd.{package}.*" for package in ("cli", "exports", "fleet", "metrics")),
         "trtd.launcher.folders:_worker_archive",
     ),
-    "probe": _PROBE,
-    "worker": (*_PROBE, "trtd.runtime.plans", "trtd.compiler.*"),
+    "bare": _BARE,
+    "probe": (*_BARE, "tensorrt_rtx"),
+    "onnxruntime": (*_BARE, "trtd.runtime.onnx_runtime", "google.protobuf.internal.builder"),
+    "worker": (*_BARE, *fork_server.WORKER_IMPORTS),
 }
 
 
@@ -31,55 +31,53 @@ class Templates:
     def __init__(self):
         self._stack = contextlib.ExitStack()
 
-    def start(self, command, cwd, env, stdout, stderr):
+    def start(self, arguments, cwd, env, stdout, stderr):
+        """`arguments` begins with a Python script."""
         with open(os.devnull) as stdin:
             files = dict(enumerate(file.fileno() for file in (stdin, stdout, stderr)))
-            return forks.Fork(str(self._folder / "command"), command, cwd, env, files)
+            return forks.Fork(self._sockets / "command", arguments, cwd, env, files)
 
-    def run(self, command, cwd, env, timeout):
+    def run(self, arguments, cwd, env, timeout):
         with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-            process = self.start(command, cwd, env, stdout, stderr)
+            process = self.start(arguments, cwd, env, stdout, stderr)
             try:
                 code = process.wait(timeout)
             finally:
                 process.kill()
             stdout.seek(0)
             stderr.seek(0)
-            return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
+            return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
 
     def close(self):
         self._stack.close()
 
     @functools.cached_property
-    def _folder(self):
+    def _sockets(self):
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trtd-tests.")))
-        # Workers have only the code in their archive, and so do their templates.
-        archive = asyncio.run(_copy_archive(folder))
-        os.dup2(empty := os.open(folder, os.O_RDONLY), forks.LIBRARIES)
-        os.close(empty)
+        (folder / folders.WORKER).write_bytes(folders._worker_archive())
+        forks.look_for_libraries_in(folder)
         self._stack.callback(os.close, forks.LIBRARIES)
         for kind in _IMPORTS:
-            path = Path(sys.executable).parent if kind == "command" else archive
-            self._stack.enter_context(_start(folder, kind, path))
+            self._stack.enter_context(_start(folder, kind))
         return folder
 
 
-def _start(folder, kind, path):
+def _start(folder, kind):
+    # Workers have only the code in their archive, and so do their templates.
+    path = Path(sys.executable).parent if kind == "command" else folder / folders.WORKER
     libraries = (f"/proc/self/fd/{forks.LIBRARIES}", forks.ENVIRONMENT.get("LD_LIBRARY_PATH"))
+    env = forks.ENVIRONMENT | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
+    if kind == "worker":
+        env["GLIBC_TUNABLES"] = processes.KEPT_HEAP
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(str(folder / kind))
         listener.listen()
         arguments = (str(listener.fileno()), folder, path, *_IMPORTS[kind])
         return subprocess.Popen(
-            [sys.executable, "-m", forks.__name__, *arguments],
+            [sys.executable, "-m", fork_server.__name__, *arguments],
             cwd=Path(__file__).parents[2],
-            env=forks.ENVIRONMENT | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))},
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno(), forks.LIBRARIES],
         )
-
-
-async def _copy_archive(folder):
-    async with job_folder(folder) as job:
-        return shutil.copy(job / WORKER, folder)

@@ -18,7 +18,6 @@ from tests.harness.consumer import Consumer, fault_in
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD, sha256
 
-pytestmark = pytest.mark.fresh
 CRASH_AT = Path(consumer.__file__).with_name("crash_at.py")
 KILLS = int(os.environ.get("TEST_KILLS", "12"))
 EXPORT = (
@@ -78,6 +77,7 @@ def test_a_kill_at_every_step_of_commit_publish_eviction_and_export(site, tmp_pa
     assert shown == {sha256(scale_model(2)), sha256(scale_model(3))}
 
 
+@pytest.mark.fresh
 def test_kills_at_random_moments_of_a_busy_run(site):
     site.configure('[store]\nmax_size = "100KiB"\ngrace = "3s"')
     dice, factors = random.Random(0), dict.fromkeys(("a", "b", "deep/c"), 1)

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 
+from tests.harness.forked_workers import BORROWED
+
 from .compiler import compile_library
 from .installed import pycuda_folder
 
@@ -33,7 +35,7 @@ class Interpreter:
         self._faults: dict[str, object] = {}
         # A .pth file holds even under -I, and the folders that it names have theirs left unread.
         first = str(pycuda_folder()) if pycuda else _hide("pycuda")
-        (self._packages / "borrowed.pth").write_text("\n".join([first, *site.getsitepackages()]))
+        (self._packages / BORROWED).write_text("\n".join([first, *site.getsitepackages()]))
         self.set_version(version)
         self.misbehave()
 
