@@ -123,7 +123,7 @@ def test_a_slow_or_silent_remote_costs_a_build_under_ten_seconds_and_no_upload(
 
         slowed.until("a", state="ready")
         assert "is slow" in notes(slowed)
-        slowed.eventually(lambda: list((slowed.state / "jobs").iterdir()) == [])
+        slowed.eventually(slowed.has_no_job_files)
     assert max(map(delay_of_build, (slowed, ignored))) < 10
 
     ignored.trtd("run", "--once")

@@ -185,6 +185,13 @@ class Site:
                     found.append(int(path.parent.name))
         return found
 
+    def has_no_job_files(self):
+        """But for the code of each worker that stays for the next job."""
+        with contextlib.suppress(FileNotFoundError):
+            held = [os.listdir(folder) for folder in (self.state / "jobs").iterdir()]
+            return held == [["worker.pyz"]] * len(self.workers())
+        return False
+
     def describe(self):
         report = self.engines / ".store/report.json"
         return f"{self.log()[-6000:]}\n{report.read_text()[:6000] if report.exists() else ''}"

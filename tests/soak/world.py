@@ -141,7 +141,7 @@ class World:
         site.eventually(self._is_current)
         site.eventually(lambda: self.command("status", "--check").returncode == 0)
         site.eventually(lambda: not any((site.engines / ".store/scratch").iterdir()))
-        site.eventually(lambda: not any((site.state / "jobs").iterdir()))
+        site.eventually(site.has_no_job_files)
         assert "Traceback" not in site.log(), "the log has a traceback"
 
     def measure(self):
