@@ -41,6 +41,11 @@ KINDS = {
         "m = Mul(n, eight) y = Expand(x, m)",
         [[1], [16], [512]],
     ),
+    "padded to": (
+        "float[1,50] x, int64[1] n",
+        "d = Sub(n, eight) p = Concat<axis = 0>(zero, zero, zero, d) y = Pad(x, p)",
+        [[1], [128], [4096]],
+    ),
     "product": ("float[12] x, int64[2] n", "y = Reshape(x, n)", None),
     "no size": ("float[4] x, int64[1] n", "y = Gather(x, n)", None),
     "data too": (
@@ -56,6 +61,21 @@ def test_a_value_gets_the_range_of_what_it_sizes(tmp_path, signature, body, boun
     weights = {"first": [1, 1], "zero": [0], "one": [1], "eight": [8], "far": [99], "w": (8, 2)}
     found = chosen(tmp_path, signature, body, **weights).values
     assert ([*found["n"].values()] if found else None) == bounds
+
+
+def test_an_offset_into_a_table_shares_its_rows_with_the_length(tmp_path):
+    body = """t = Shape<start = 1, end = 2>(x) end = Add(n, t) p = Slice(table, n, end, one)
+        y = Add(x, p)"""
+    signature = "float[1, length, 2] x, int64[1] n"
+    found = chosen(tmp_path, signature, body, [(1, "length")], one=[1], table=(1, 5000, 2))
+    assert (found.values["n"]["max"], found.axes[0]["span"][2]) == ([4095], 905)
+
+
+def test_an_axis_is_as_short_as_the_least_values_allow(tmp_path):
+    body = "sizes = Concat<axis = 0>(one, n, rest) y = Reshape(x, sizes)"
+    signature = "float[1, length, 8] x, int64[2] n"
+    found = chosen(tmp_path, signature, body, [(1, "length")], one=[1], rest=[-1])
+    assert (found.values["n"]["min"], found.axes[0]["span"][0]) == ([1, 1], 1)
 
 
 def test_the_largest_values_and_the_largest_batch_fit_in_memory_together(tmp_path):

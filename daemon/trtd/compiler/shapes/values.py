@@ -42,6 +42,7 @@ _LENGTH = Purpose("a length", (1, 128, 4096))
 _REPEATS = Purpose("a factor", (1, 2, 16))
 _FAR = 2**31 - 1
 _START = Purpose("a start", (0, 0, _FAR))
+_POSITION = Purpose("a position", (0, 0, 4095))
 _END = Purpose("an end", (1, _FAR, _FAR))
 _OFFSET = Purpose("an offset", (0, _FAR, _FAR))
 _PADDING = Purpose("padding", (0, 1, 512))
@@ -70,10 +71,24 @@ def choose_values(request: ShapesRequest, integers: Collection[str]) -> Found:
         return Found()
     chooser.fit_memory(usual)
     last = with_values(chooser.largest())
-    if last["error"] or not chooser.fit_corners(_corners(model.graph, last["axes"])):
+    axes = [] if last["error"] else _from_the_least(first["axes"], last["axes"])
+    if last["error"] or not chooser.fit_corners(_corners(model.graph, axes)):
         return Found()
     notes = [*chooser.notes(), *last["notes"]]
-    return Found(values=chooser.ranges(), axes=last["axes"], notes=notes)
+    return Found(values=chooser.ranges(), axes=axes, notes=notes)
+
+
+def _from_the_least(first: list[ChosenAxis], last: list[ChosenAxis]) -> list[ChosenAxis]:
+    """Large values may need long axes, but the min is that of the least values."""
+    pairs = [(a["span"][_MIN], b) for a, b in zip(first, last, strict=True)]
+    if any(least > axis["span"][_MIN] for least, axis in pairs):
+        return last
+    return [
+        {**axis, "span": [least, *axis["span"][1:]], "reason": axis["reason"].partition(";")[0]}
+        if least < axis["span"][_MIN]
+        else axis
+        for least, axis in pairs
+    ]
 
 
 def _corners(graph: ir.Graph, axes: list[ChosenAxis]) -> list[Shapes]:
@@ -185,10 +200,14 @@ class _Chooser:
                 for place in np.flatnonzero(one != other)[:1].tolist():
                     slope = (other.flat[place] - one.flat[place]) / base[element]
                     purpose = _purpose_at(node, operand, place, one.size, before)
+                    if purpose is _PADDING and one.flat[place] < slope * base[element]:
+                        purpose = _SIDE if one.size >= 8 else _LENGTH  # The size to pad to.
                     found.append((slope != 1, purpose is not _SIDE, _scaled(purpose, slope)))
         starts, ends = ({p.within for *_, p in found if p.name == k.name} for k in (_START, _END))
         if starts and (others := [p for *_, p in found if p.within in ends - starts]):
             return _OFFSET._replace(within=others[0].within)  # One part ends where another starts.
+        if any(w and before.of(w[0].inputs[0]).is_weight for w in starts & ends):
+            return _POSITION  # In a table, whose rows it shares with the length that is read.
         # What takes the value as it is says most of it.
         return min(found, key=lambda each: each[:2])[2] if found else None
 
@@ -209,7 +228,7 @@ def _purpose_at(node: ir.Node, operand: int, place: int, count: int, trace: Trac
     if operator in ("AffineGrid", "Col2Im", "Resize") or (count >= 4 and place >= count - 2):
         return _BATCH if count >= 4 and place == 0 else _SIDE
     if operator == "Range" and operand == 0:
-        return _START._replace(span=(0, 0, _LENGTH.span[_MAX] - 1))
+        return _POSITION
     return _BATCH if count > 2 and place == 0 else _LENGTH
 
 
