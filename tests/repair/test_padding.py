@@ -108,6 +108,13 @@ LEFT = {
     "rows_mix": detector(
         FILTER, "d = Softmax<axis=0>(b2)  y = ReduceSum(d,i0)", result="float[1,4]"
     ),
+    "branches_of_other_shapes": detector(
+        FILTER,
+        """count = Size(b2)  is_empty = Equal(count,s0)
+        y = If(is_empty) <then_branch = t () => (float[1] e) { e = Identity(iou) },
+            else_branch = f () => (float[4] k) { k = Gather(b2,s0) }>""",
+        result="float[K]",
+    ),
     "columns_first": detector(
         FILTER,
         "t = Transpose(b2)  f = Reshape(t,last)  g = Slice(f,i0,i5,i0)  y = ReduceSum(g)",

@@ -21,6 +21,14 @@ MIXING = graph("(float[1,4] x) => (float[1,4] y) { m = ReduceMean<axes=[0,1]>(x)
 ALSO_OUTPUT = "(float[{0},8] x, float[{0},2] state) => (float[{0},8] y, float[{0},2] state)"
 SEARCHES = """(float[N,8] x) => (int64[2,K] y, float[U] z) {{
     h = {}  y = NonZero(h)  z = Unique(h) }}"""
+PARITY = graph(
+    """(float[N,8] x, int64 step) => (float[N,K] y) { r = Mod(step, two)  odd = Equal(r, one)
+    y = If(odd) <then_branch = a () => (float[N,2] p) { p = MatMul(x, w) },
+        else_branch = b () => (float[N,8] q) { q = Relu(x) }> }""",
+    one=np.int64(1),
+    two=np.int64(2),
+    w=rand(8, 2),
+)
 BUILDS = {
     "fp16": (FUSED, '[build]\nprecision = "fp16"\nkeep_fp32 = ["QuickGelu_1"]'),
     "int8": (FUSED, '[build]\nprecision = "int8"\ncalibration = { data = "samples.npz" }'),
@@ -45,6 +53,8 @@ BUILDS = {
     "also_output_static": (graph(ALSO_OUTPUT.format(1) + "{ y = Neg(x) }"), ""),
     "light": (graph(SEARCHES.format("Relu(x)")), ""),
     "heavy": (graph(SEARCHES.format("MatMul(x, w)"), w=rand(8, 8)), ""),
+    "parity": (PARITY, ""),
+    "parity_fixed": (PARITY, "[build]\nfixed = { step = 1 }"),
     "labels": (
         graph(
             """(float[N,8] x) => (string[N] y) {
@@ -101,6 +111,11 @@ def test_a_repaired_graph_is_then_converted(outcomes, name, tolerance):
     actual, expected = run(outcome.graph, feed), run(FUSED.model, feed)
     assert_close(actual, expected, tolerance)
     assert not np.allclose(actual["y"], expected["y"], 1e-5, 1e-5)
+
+
+def test_an_input_that_picks_a_shape_and_has_no_modes_gets_a_cure_that_works(outcomes):
+    assert 'fixed = { "step" = VALUE }' in outcomes["parity"].error
+    assert outcomes["parity_fixed"].state == "built"
 
 
 def test_an_input_may_be_fixed_in_a_repaired_graph(outcomes):

@@ -51,7 +51,7 @@ def _require_independence(freed: Path, shapes: dict[str, Range], traced: int) ->
     if node := mixing_node(model, usual, batched_inputs(model.graph), traced):
         raise Unrepairable(
             f'{node.op_type} node "{label(node)}" works across the samples of a batch, so one '
-            "would change another's answer. Remove dynamic_batch, or export the model so that "
+            "would change another's answer. Keep the batch fixed, or export the model so that "
             "this node leaves the batch axis alone."
         )
 

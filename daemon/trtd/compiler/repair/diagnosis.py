@@ -1,6 +1,6 @@
 """Which nodes no plan may be able to hold, and which cures apply to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -54,11 +54,13 @@ def node_faults(
     return list(faults.values())
 
 
-def fixable_inputs(graph: ir.Graph) -> list[str]:
+def fixable_inputs(graph: ir.Graph, obstacles: Collection[str] = ()) -> list[str]:
     """The inputs to make constants, if they are all that any shape depends on."""
     if any(node.op_type in COUNTING for node in graph.all_nodes()):
         return []
     sources = {each for node in graph.all_nodes() for each in _sizing_data(node)}
+    branches = (n for n in graph.all_nodes() if n.op_type == "If" and label(n) in obstacles)
+    sources.update(inputs_behind(value for node in branches for value in operands(node)))
     are_small = all(
         each.shape is not None
         and each.shape.is_static()

@@ -69,7 +69,7 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
             protocol.Fault(node=name, operator=rewriter.operators.get(name, ""), why=why)
             for name, why in rewriter.lossy.items()
         ],
-        fixable=diagnosis.fixable_inputs(graph),
+        fixable=diagnosis.fixable_inputs(graph, rewriter.obstacles),
         sizes=whole_number_floats(graph),
         heavy=diagnosis.heavy_nodes(graph),
         keep_fp32=_exempt(graph, [*step.keep_fp32, *_around_boxes(rewriter)]),

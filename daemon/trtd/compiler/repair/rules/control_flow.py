@@ -6,12 +6,13 @@ from functools import reduce
 import onnx_ir as ir
 
 from trtd.compiler.graph.loops import Counter, counters_of
-from trtd.compiler.graph.structure import operands
+from trtd.compiler.graph.structure import inputs_behind, operands
 from trtd.compiler.repair.replacement import (
     INT64,
     Outputs,
     Replacement,
     Rule,
+    Unrepairable,
     Value,
     known,
     producer,
@@ -59,7 +60,19 @@ def branch(op: Replacement) -> Outputs:
         kept = len(op.node.outputs) - 1
         outputs = list(op.emit("If", len(bodies[0].outputs), *op.node.inputs, **op.attributes()))
         return [*outputs[:index], op.SequenceConstruct(*outputs[kept:]), *outputs[index:kept]]
+    pairs = zip(*(body.outputs for body in bodies), strict=True)
+    if any(_differ(*pair) for pair in pairs) and (inputs := inputs_behind(operands(op.node))):
+        raise Unrepairable(f'input "{inputs[0].name}" picks between branches of different shapes')
     return None
+
+
+def _differ(one: Value, other: Value) -> bool:
+    """Whether their shapes are known to."""
+    if one.shape is None or other.shape is None:
+        return False
+    sizes = zip(one.shape, other.shape, strict=False)
+    is_unequal = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    return is_unequal or len(one.shape) != len(other.shape)
 
 
 def sequence_map(op: Replacement) -> Outputs:
