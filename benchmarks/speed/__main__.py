@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.speed import building, crowds, large, one_shot, reuse, scale, strain, zoo
+from benchmarks.speed import building, crowds, features, large, one_shot, reuse, scale, strain, zoo
 from benchmarks.speed.figures import HEADING, Figure
 from tests.harness.site import Site
 
@@ -42,6 +42,10 @@ GROUPS: dict[str, Group] = {
     "reuse": _in_a_new_site(reuse.mixed_jobs),
     "detr": _in_a_new_site(one_shot.detr),
     "zoo": _in_a_new_site(zoo.exports),
+    "features": _in_a_new_site(features.commands),
+    "steps": _in_a_new_site(features.steps),
+    "deliveries": _in_a_new_site(features.deliveries),
+    "session": _in_a_new_site(features.session),
     "nodes": _in_a_new_site(large.nodes),
     "bytes": _in_a_new_site(large.weights),
     "convert": _in_a_new_site(large.conversion_memory),
@@ -53,7 +57,8 @@ GROUPS: dict[str, Group] = {
     "idle": scale.idle,
     "huge": _in_a_new_site(strain.huge_model),
 }
-LONG = ("tiny", "detr", "zoo", "nodes", "bytes", "convert")  # These take half as many rounds.
+# These take half as many rounds.
+LONG = ("tiny", "detr", "zoo", "features", "steps", "nodes", "bytes", "convert")
 
 
 @click.command()

@@ -19,6 +19,7 @@ class Unit:
 
 
 SECONDS, MILLISECONDS = Unit(" s", digits=2), Unit(" ms", 1e3)
+MICROSECONDS = Unit(" µs", 1e6)
 MEGABYTES, PERCENT = Unit(" MB", 1e-6), Unit("%", 100, digits=2)
 TIMES, COUNT = Unit("x", digits=2), Unit("")
 
