@@ -36,7 +36,7 @@ soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
 # It times a plain install, as users have. Only some groups need the zoo's exports.
-bench: $(if $(filter detr features reuse yolo zoo,$(or $(ARGS),zoo)),.cache/zoo/exported)
+bench: $(if $(filter deliveries detr features reuse yolo zoo,$(or $(ARGS),zoo)),.cache/zoo/exported)
 	$(PYTHON) -m venv .cache/plain
 	.cache/plain/bin/pip install --quiet . polygraphy pytest
 	.cache/plain/bin/python -m benchmarks.speed $(ARGS)

@@ -24,7 +24,12 @@ from tests.sources.hub import Hub
 from trtd.client import Client
 
 MODELS = {"SegFormer, 15 MB": "segformer", "DistilBERT, 268 MB": "distilbert"}
-EXPORTS = {"triton": "repository", "onnxruntime": "directory", "deepstream": "directory"}
+EXPORTS = {
+    "triton": "allow_rtx = true\nrepository",
+    "onnxruntime": "directory",
+    "ultralytics": "allow_rtx = true\ndirectory",
+    "deepstream": "allow_rtx = true\ndirectory",
+}
 CALLS = 5000
 
 
@@ -89,7 +94,7 @@ def steps(site: Site, rounds: int) -> Iterator[Figure]:
 
 def deliveries(site: Site, rounds: int) -> Iterator[Figure]:
     """With the engine stored already, so that only the delivery is timed."""
-    site.drop("model.onnx", model := graphs.trained_convnet(site.root / "net.onnx"))
+    site.drop("model.onnx", model := ZOO / "yolo_static/yolo11n.onnx")
     site.once()
     idle = interleaved(rounds, lambda _: _seconds(site, "run", "--once"))[0]
 
@@ -99,12 +104,12 @@ def deliveries(site: Site, rounds: int) -> Iterator[Figure]:
 
     for kind, key in EXPORTS.items():
         tables = (f'[[exports]]\nkind = "{kind}"\n{key} = "{kind}{n}"' for n in range(rounds))
-        what = f"ResNet-18 to a `{kind}` export"
+        what = f"YOLO11n to a `{kind}` export"
         yield Figure(what, SECONDS, [*map(delivered, tables)], None, "An idle `run --once`", idle)
     with contextlib.closing(Hub()) as hub:
         hub.push({"model.onnx": model.read_bytes()})
         tables = (hub.table().replace('"acme"', f'"acme{n}"') for n in range(rounds))
-        what = "ResNet-18 from a source on loopback"
+        what = "YOLO11n from a source on loopback"
         yield Figure(what, SECONDS, [*map(delivered, tables)], None, "An idle `run --once`", idle)
 
 
