@@ -45,6 +45,12 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
         raise
 
 
+async def stop_task(task: asyncio.Future[Any]) -> None:
+    """Cancels it, and waits for its end, whatever that is."""
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
 class Wakeup:
     """Wakes one loop. Any number of calls while that loop is busy wake it once more."""
 

@@ -369,6 +369,7 @@ class Runner:
                 self._workspaces.of(spec.model) as workspace,
                 job_folder(self.layout.jobs) as folder,
             ):
+                workspace.is_building.set()
                 (log := self.layout.log(spec.key)).touch(0o600)  # As private as any model.
                 yield BuildTurn(
                     model=spec.model,

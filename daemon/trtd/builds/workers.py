@@ -19,9 +19,7 @@ from trtd.builds import capacity
 from trtd.launcher.processes import Resident
 
 IDLE_SECONDS = 75.0
-# A larger model's worker is not kept: it would hold its memory while TensorRT needs that.
-LARGEST_KEPT = 256 << 20
-MOST_MEMORY = 1536 << 20  # Of one idle worker.
+MOST_MEMORY = 3 << 30  # Of one idle worker.
 _SHARE_OF_FREE_MEMORY = 0.25  # For all the idle ones.
 
 
@@ -68,7 +66,7 @@ class WorkerPool:
         self, role: Role, customer: Customer, patience: float = 0
     ) -> AsyncIterator[Resident]:
         """Waits `patience` seconds at most for a busy one that has this model loaded."""
-        if customer.size > LARGEST_KEPT:
+        if _is_large(customer):
             await self.dismiss()
             async with contextlib.aclosing(Resident(self._jobs_dir, keeps_heap=False)) as process:
                 yield process
@@ -92,7 +90,7 @@ class WorkerPool:
     async def prepare(self, role: Builder, customer: Customer) -> None:
         """Has a builder load its library meanwhile, if there is none."""
         kind = role, customer.audience
-        if customer.size <= LARGEST_KEPT and all(each.kind != kind for each in self._workers):
+        if all(each.kind != kind for each in self._workers) and not _is_large(customer):
             async with self.worker(role, customer) as process:
                 await process.load(*role)
 
@@ -106,7 +104,7 @@ class WorkerPool:
 
     async def tidy(self) -> None:
         before, libraries = time.monotonic() - IDLE_SECONDS, self._libraries()
-        room, ended = capacity.free_memory() * _SHARE_OF_FREE_MEMORY, []
+        room, ended = _room(), []
         for each in self._idle():
             is_fit = each.process.is_usable and each.libraries == libraries
             if is_fit and (each.idle_since or 0) > before and each.memory <= min(room, MOST_MEMORY):
@@ -149,3 +147,12 @@ class WorkerPool:
     async def _end(self, workers: list[_Worker]) -> None:
         self._workers = [each for each in self._workers if each not in workers]
         await asyncio.gather(*(each.process.aclose() for each in workers))
+
+
+def _room() -> float:
+    return capacity.free_memory() * _SHARE_OF_FREE_MEMORY
+
+
+def _is_large(customer: Customer) -> bool:
+    """Its workers are not kept: one would hold its memory while TensorRT needs that."""
+    return capacity.host_memory(customer.size) > min(_room(), MOST_MEMORY)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from trtd.base.concurrency import Wakeup, in_thread
+from trtd.base.concurrency import Wakeup, in_thread, stop_task
 from trtd.base.scratch import claimed_folder
 from trtd.builds.workers import Customer, WorkerPool
 from trtd.launcher.errors import Crashed, JobError, TryLater
@@ -30,6 +30,7 @@ class Workspace:
         self, jobs_dir: Path, model: SourceModel, pool: WorkerPool, sources: Sources | None
     ) -> None:
         self.outcomes: dict[str, object] = {}  # By key. The runner's.
+        self.is_building = asyncio.Event()
         self.users = 0
         self.left_at = math.inf
         self._jobs_dir = jobs_dir
@@ -58,11 +59,13 @@ class Workspace:
         use.enter_context(sources.using(kept_as))
         if sources.take_in(kept_as, self.folder / name):
             self._moved.append(self.folder / name)
-            # While the build runs, so that its publish need not wait for the disk.
-            flushing = asyncio.ensure_future(in_thread(sources.flush, kept_as))
-            self._cleanup.push_async_callback(
-                lambda: asyncio.gather(flushing, return_exceptions=True)
-            )
+            flushing = asyncio.ensure_future(self._flush(sources, kept_as))
+            self._cleanup.push_async_callback(stop_task, flushing)
+
+    async def _flush(self, sources: Sources, name: str) -> None:
+        """While the build runs, so that neither its start nor its publish waits for the disk."""
+        await self.is_building.wait()
+        await in_thread(sources.flush, name)
 
     @property
     def is_whole(self) -> bool:
