@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
+from trtd.base.concurrency import stop_task
 from trtd.builds.pipeline import Pipeline
 from trtd.builds.queue import Queue
 from trtd.builds.runner import Runner
@@ -42,5 +43,4 @@ async def open_environment(config: Config, layout: Layout) -> AsyncIterator[Buil
     try:
         yield environment
     finally:
-        running.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+        await stop_task(running)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trtd.base.concurrency import in_thread
+from trtd.base.concurrency import in_thread, stop_task
 from trtd.base.errors import ModelError, TrtdError
 from trtd.base.logs import log
 from trtd.base.modes import FixedInputs
@@ -125,13 +125,13 @@ class ShapeAnalyser:
                 if (await asyncio.wait([running], timeout=FIRST_TURN))[0]:
                     return running.result()
                 if self._slow_turns.locked():
-                    await _stop(running)
+                    await stop_task(running)
                     status.started_at, status.held_by = None, "it waits behind other slow models"
             async with self._slow_turns:
                 return await (work() if running.cancelled() else running)
         finally:
             if running:
-                await _stop(running)
+                await stop_task(running)
 
     async def _run(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> ShapeAnswer:
         status.started_at, status.held_by = time.monotonic(), None
@@ -152,11 +152,6 @@ class ShapeAnalyser:
 async def _outline(turn: Turn, answer: ShapeAnswer) -> str:
     graph = await turn.copied(turn.source)
     return await in_thread(outline_of, graph, turn.model.external, answer.weights_read or ())
-
-
-async def _stop(task: asyncio.Future[T]) -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
 
 
 def _step(turn: Turn, query: ShapeQuery) -> Step[Any]:

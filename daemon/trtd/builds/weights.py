@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from trtd.base.concurrency import in_thread
+from trtd.base.concurrency import in_thread, stop_task
 from trtd.base.text import listed
 from trtd.builds.runner import Turn
 from trtd.compiler.bad_weights import FindBadWeights
@@ -41,5 +41,4 @@ async def checked(turn: Turn) -> AsyncIterator[None]:
             raise
         await checking
     finally:
-        checking.cancel()
-        await asyncio.gather(checking, return_exceptions=True)
+        await stop_task(checking)

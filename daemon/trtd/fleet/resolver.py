@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from trtd.base import disk
 from trtd.base.audience import Audience
-from trtd.base.concurrency import in_thread
+from trtd.base.concurrency import in_thread, stop_task
 from trtd.builds.environment import BuildEnvironment
 from trtd.builds.job_status import JobStatus
 from trtd.builds.runner import Job
@@ -207,10 +207,5 @@ class _Fetch:
 
 def _start(stack: contextlib.AsyncExitStack, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
-    stack.push_async_callback(_stop, task)
+    stack.push_async_callback(stop_task, task)
     return task
-
-
-async def _stop(task: asyncio.Task[Any]) -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from trtd.backends.readings import Gpu, Gpus
 from trtd.backends.targets import ProbeFailed
+from trtd.base.concurrency import stop_task
 
 FIRST_LOOK = 1.0
 LONGEST_GAP = 15.0
@@ -31,8 +32,7 @@ class Contention:
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._watching.cancel()
-        await asyncio.gather(self._watching, return_exceptions=True)
+        await stop_task(self._watching)
         if not failure:
             await self._look(own_processes=0)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtd.backends.readings import Gpus, Target, ToolVersions, Trial
 from trtd.backends.targets import ProbeFailed, TargetRecord, backends_to_try
 from trtd.base import disk
-from trtd.base.concurrency import in_thread
+from trtd.base.concurrency import in_thread, stop_task
 from trtd.config.schema import Config, TargetConfig
 from trtd.host import probes
 from trtd.host.target_reader import Reading, TargetReader
@@ -103,8 +103,7 @@ class HostProber:
             )
             found = await gpus
         finally:
-            gpus.cancel()
-            await asyncio.gather(gpus, return_exceptions=True)
+            await stop_task(gpus)
         plugins = await in_thread(self._read_plugins)
         self.converters = await in_thread(probes.converter_versions)
 

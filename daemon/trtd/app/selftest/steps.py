@@ -15,6 +15,7 @@ from trtd.backends import backend_named
 from trtd.backends.readings import Target
 from trtd.base import disk
 from trtd.base.accuracy import Limits
+from trtd.base.concurrency import stop_task
 from trtd.base.errors import TrtdError
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.builds import engines
@@ -253,5 +254,4 @@ async def _unless_held(build: Awaitable[Entry], status: JobStatus) -> Entry:
                 raise Skipped(f"a build would be {status.held_by}")
         return task.result()
     finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+        await stop_task(task)
