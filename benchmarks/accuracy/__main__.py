@@ -45,13 +45,17 @@ def outputs(model, feeds):
     return [session.run(feed) for feed in feeds]
 
 
-def rows(task, names, folder):
-    source = (ZOO / task.export / "model.onnx").resolve()
+def link_model(model, folder):
+    source = model.resolve()
+    (folder / "saved").mkdir(parents=True)
     for file in (source, *source.parent.glob("*config.json")):
         (folder / file.name).symlink_to(file)
-    (folder / "saved").mkdir()
     roots = f"[watch]\nallowed_roots = {json.dumps([str(source.parent)])}"
     (folder / "trtd.toml").write_text(f'models_dir = "."\nengines_dir = "../engines"\n{roots}')
+
+
+def rows(task, names, folder):
+    link_model(source := (ZOO / task.export / "model.onnx").resolve(), folder)
     samples, feeds, original = task.write_samples(folder), task.feeds(), load_model(source)
     expected = outputs(original, feeds)
     for name in names:
@@ -82,8 +86,7 @@ def main(words):
     wrong = 0
     for task in tasks:
         with tempfile.TemporaryDirectory() as temporary:
-            (folder := Path(temporary, "models")).mkdir()
-            for cells, error in rows(task, names, folder):
+            for cells, error in rows(task, names, Path(temporary, "models")):
                 print("|", " | ".join(cells), "|", flush=True)
                 if error:
                     print(f"{cells[0]} {cells[1]}: {error}", file=sys.stderr, flush=True)
