@@ -62,10 +62,10 @@ def test_zero_weights_and_zero_data_still_give_positive_scales(conversion, metho
 
 
 def test_layers_that_share_an_input_share_its_quantiser(conversion):
-    text = """g (float[batch, 3, 8, 8] x) => (float[batch, 4, 8, 8] y) {
+    text = """g (float[batch, 3, 8, 8] x) => (float[batch, 16, 8, 8] y) {
         alias = Identity(w) a = Conv(x, alias) b = ConvTranspose(x, v) y = Add(a, b) }"""
     data = conversion.data(x=normal(8, 3, 8, 8))
-    conversion.put(text_model(text, w=normal(4, 3, 1, 1), v=normal(3, 4, 1, 1)))
+    conversion.put(text_model(text, w=normal(16, 3, 1, 1), v=normal(3, 16, 1, 1)))
     conversion.convert("int8", calibration=data)
     operators = [node.op_type for node in onnx.load(conversion.converted).graph.node]
     assert (operators.count("QuantizeLinear"), operators.count("DequantizeLinear")) == (1, 3)
@@ -102,3 +102,40 @@ def test_a_model_that_cannot_be_calibrated_is_refused(conversion, body, message)
     conversion.put(text_model(f"g (float[n, 4] x) => (float[m, 4] y) {{ {body} }}", w=normal(4, 4)))
     with pytest.raises(Refused, match=message):
         conversion.convert("int8", calibration=conversion.data(x=normal(2, 4)))
+
+
+def quantised_inputs(conversion):
+    """Of each named node, the positions that come through Q/DQ nodes."""
+    nodes = onnx.load(conversion.converted).graph.node
+    restored = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    found = {n.name: [at for at, x in enumerate(n.input) if x in restored] for n in nodes if n.name}
+    return {name: places for name, places in found.items() if places}
+
+
+def test_residual_inputs_are_quantised_but_no_stream_that_only_norms_read(conversion):
+    text = """g (float[batch, 16, 4, 4] x) => (float[batch, 16, 4, 4] y) {
+        [a] a = Conv(x, w) ar = Relu(a) [skip] s = Add(ar, x)
+        [b] b = Conv(s, w) [c] c = Conv(b, w) [side] side = Conv(s, w) [join] j = Add(side, c)
+        n = Softmax(j) [d] d = Conv(n, w) [stream] t = Add(j, d)
+        [last] y = Conv(t, w) }"""
+    data = conversion.data(x=normal(8, 16, 4, 4))
+    conversion.put(text_model(text, w=normal(16, 16, 1, 1))).convert("int8", calibration=data)
+    layers = {name: [0, 1] for name in ("a", "b", "c", "side", "d")}
+    assert quantised_inputs(conversion) == layers | {"skip": [1], "join": [0]}
+    conversion.convert("int8", calibration=data, kept_in_fallback=["a", "side"])
+    assert quantised_inputs(conversion).keys() == {"b", "c", "d"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "fast"), [("int8", {"plain", "large", "depthwise", "few"}), ("fp8", {"plain"})]
+)
+def test_layers_with_no_fast_kernel_are_left_out(conversion, precision, fast):
+    text = """g (float[batch, 16, 12, 12] x) => (float[batch, 5, 4, 4] y) {
+        [plain] a = Conv(x, w) [large] b = Conv(a, large) [depthwise] c = Conv<group = 16>(b, each)
+        [few] d = Conv(c, few) [odd] e = Conv(d, odd) [narrow] f = MatMul(e, m)
+        y = MatMul(f, m) }"""
+    shapes = {"w": (16, 16, 1, 1), "large": (16, 16, 7, 7), "each": (16, 1, 3, 3), "m": (4, 4)}
+    shapes |= {"few": (7, 16, 1, 1), "odd": (5, 7, 1, 1)}
+    conversion.put(text_model(text, **{name: normal(*shape) for name, shape in shapes.items()}))
+    conversion.convert(precision, calibration=conversion.data(x=normal(4, 16, 12, 12)))
+    assert quantised_inputs(conversion).keys() == fast

@@ -166,7 +166,7 @@ def test_a_graph_that_is_already_in_the_precision_is_built_as_it_is(site):
     assert site.once() == 2
     for precision in models:
         assert site.entry(precision) == site.entry(f"{precision}-plain")
-        assert any("built as it is" in note for note in site.row(precision)["notes"])
+        assert any("already" in note for note in site.row(precision)["notes"])
 
 
 def test_settings_are_honoured_refused_by_name_or_noted(site):

@@ -41,7 +41,7 @@ MEANINGS = {
         [{"data": "a.npz", "method": "entropy"}],
         [{"data": "b.npz"}],
     ],
-    "fallback_precision": [[None, "fp32"], ["fp16", "FP16"], ["bf16"]],
+    "fallback_precision": [["fp32"], [None, "fp16", "FP16"], ["bf16"]],
     "io_precision": [[None, "fp32"], ["fp16"]],
     "precision_search": [[None, True], [False]],
     "precision_search_timeout": [[None, "1h"]],

@@ -6,6 +6,7 @@ from typing import ClassVar
 from trtd.backends.readings import GpuKind, Library
 from trtd.base.errors import ModelError, quoted
 from trtd.base.precisions import PRECISIONS, Precision
+from trtd.config.build import BuildConfig
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
 
@@ -57,6 +58,10 @@ class Backend(ABC):
     def trial_recipes(self, library: Library, gpu: GpuKind) -> list[dict[str, str | int]]:
         """The host facts to try in turn, if only the GPU itself can tell whether it is served."""
         return []
+
+    def adapted(self, settings: Settings, build: BuildConfig) -> tuple[Settings, list[str]]:
+        """With forms of quantisation that it has in place of others, and a note for each."""
+        return settings, []
 
     def review(self, settings: Settings, library: Library, gpu: GpuKind | None) -> list[str]:
         """Refuse by name what cannot be honoured, and return notes on what has no effect."""

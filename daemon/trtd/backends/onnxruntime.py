@@ -1,8 +1,11 @@
 """ONNX Runtime on the CPU: the engine is the graph, saved after optimisation."""
 
+from msgspec import structs
+
 from trtd.backends.base import Backend
 from trtd.backends.readings import GpuKind, Library
 from trtd.base.precisions import Precision
+from trtd.config.build import BuildConfig
 from trtd.recipes.settings import Settings
 
 
@@ -16,6 +19,13 @@ class OnnxRuntime(Backend):
     ignores = frozenset(
         {"workspace", "optimization_level", "tf32", "sparse_weights", "tactic_sources"}
     )
+
+    def adapted(self, settings: Settings, build: BuildConfig) -> tuple[Settings, list[str]]:
+        """A CPU is slower in fp16, so it is no default where fp32 will do."""
+        if build.fallback_precision or not settings.may_drop_fallback:
+            return settings, []
+        kept = () if settings.precision == "fp32" else settings.keep_fp32
+        return structs.replace(settings, fallback_precision=None, keep_fp32=kept), []
 
     def why_lacking(
         self, precision: Precision, settings: Settings, library: Library, gpu: GpuKind | None

@@ -6,11 +6,13 @@ from trtd.backends.base import Backend, require_feature, too_old_for
 from trtd.backends.readings import GpuKind, Library, version_numbers
 from trtd.base.errors import ModelError
 from trtd.base.precisions import Precision
+from trtd.config.build import BuildConfig
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import Settings
 
 OLDEST_MAJOR = 10
 _WITHOUT_VOLTA = (10, 5)
+_LEAST_BLOCK = 64
 _VOLTA, _TURING, _AMPERE = 70, 75, 80
 
 
@@ -48,6 +50,20 @@ class TensorRt(Backend):
                 f'{gpu.capability / 10}). {older} backend = "onnxruntime" to serve from the CPU.'
             )
         return super().incompatibility(library, gpu)
+
+    def adapted(self, settings: Settings, build: BuildConfig) -> tuple[Settings, list[str]]:
+        """It documents weights alone only in int4, and that only in blocks of 64 or 128."""
+        if settings.precision == "int4":
+            return structs.replace(settings, least_block=_LEAST_BLOCK), []
+        if not settings.weights_only:
+            return settings, []
+        rest = settings.fallback_precision or "fp32"
+        note = (
+            f"classic TensorRT has no {settings.precision} with weights_only, so the engine is in "
+            f'{rest}. For a smaller one, use precision = "int4", or calibrate {settings.precision}'
+        )
+        plain = structs.replace(settings, weights_only=False, fallback_precision=None)
+        return structs.replace(plain, precision=rest), [note]
 
     def review(self, settings: Settings, library: Library, gpu: GpuKind | None) -> list[str]:
         require_feature(library, "tactic_sources", [name[1:] for name in settings.tactic_sources])

@@ -46,7 +46,8 @@ PRECISIONS: dict[str, PrecisionInfo] = {
         is_quantised=True,
         needs_calibration=True,
         weights_only_cosine=0.99,
-        revision=2,
+        fallback="fp16",
+        revision=4,
     ),
     "fp8": PrecisionInfo(
         0.95,
@@ -57,7 +58,7 @@ PRECISIONS: dict[str, PrecisionInfo] = {
         needs_calibration=True,
         weights_only_cosine=0.98,
         fallback="fp16",
-        revision=2,
+        revision=3,
     ),
     "int4": PrecisionInfo(
         0.9,

@@ -22,6 +22,7 @@ from trtd.store.entries import Entries, Entry, Verdict
 
 # A check stops at its first cure, and a later sample may need another.
 _CURE_ROUNDS = 3
+_EVERY_NODE = ("*",)
 
 
 def may_need_cure(turn: BuildTurn, graph: Graph) -> bool:
@@ -31,7 +32,20 @@ def may_need_cure(turn: BuildTurn, graph: Graph) -> bool:
 
 async def cured(turn: BuildTurn, graph: Graph) -> Graph:
     """The graph to build in place of `graph`."""
+    better, fault = await _with_nodes_kept(turn, graph)
+    if not fault or not graphs.may_drop_fallback(turn, graph):
+        return better
+    plain = await graphs.without_fallback(turn, graph.source, fault)
+    if not plain.is_converted:
+        return plain
+    plain, fault = await _with_nodes_kept(turn, plain)
+    return better if fault else plain
+
+
+async def _with_nodes_kept(turn: BuildTurn, graph: Graph) -> tuple[Graph, str | None]:
+    """And the error that is left, unless a search has blamed the quantised layers for it."""
     notes: list[str] = []
+    fault = None
     for profile in reversed(graphs.profiles_of(turn.spec.recipe)):
         found = await try_check(turn, graph, profile, headroom=True)
         for rounds_left in reversed(range(_CURE_ROUNDS)):
@@ -41,8 +55,11 @@ async def cured(turn: BuildTurn, graph: Graph) -> Graph:
             count = "1 node was" if len(found.cure) == 1 else f"{len(found.cure)} nodes were"
             notes.append(f"{count} kept in fp32, since {found.error}".rstrip("."))
             found = await try_check(turn, graph, profile, headroom=rounds_left > 0)
+        error = found.error
         if found.is_inaccurate and _may_search(turn):
+            await engines.try_parser(turn, graph.path)
             found = await _search(turn, graph, profile)
+            error = error if found.is_inaccurate else None
             if found.cure:
                 is_quantised = PRECISIONS[turn.spec.recipe.settings.precision].is_quantised
                 lists = ((), found.cure) if is_quantised else (found.cure, ())
@@ -51,7 +68,8 @@ async def cured(turn: BuildTurn, graph: Graph) -> Graph:
                 notes += found.notes
             else:
                 graph = replace(graph, search_error=found.error)
-    return replace(graph, notes=(*graph.notes, *notes))
+        fault = fault or error
+    return replace(graph, notes=(*graph.notes, *notes)), fault
 
 
 async def gate(turn: BuildTurn, entry: Entry, graph: Graph) -> Verdict:
@@ -82,22 +100,45 @@ async def gate(turn: BuildTurn, entry: Entry, graph: Graph) -> Verdict:
 
 async def with_search(turn: BuildTurn, graph: Graph, verdict: Verdict) -> Verdict:
     """For an entry that was built for another gate. A `cure` means that a new build would pass."""
-    if not verdict.is_inaccurate or not _may_search(turn):
-        return verdict
-    found = Finding()
-    for profile in reversed(graphs.profiles_of(turn.spec.recipe)):  # In the order of `cured`.
-        if (found := await _search(turn, replace(graph, kept_in_fallback=()), profile)).cure:
-            break
-    error = " ".join(filter(None, (verdict.error, found.error)))
-    return structs.replace(verdict, error=error, cure=found.cure)
+    if verdict.is_inaccurate and _may_search(turn):
+        found = Finding()
+        for profile in reversed(graphs.profiles_of(turn.spec.recipe)):  # In the order of `cured`.
+            if (found := await _search(turn, replace(graph, kept_in_fallback=()), profile)).cure:
+                break
+        error = " ".join(filter(None, (verdict.error, found.error)))
+        verdict = structs.replace(verdict, error=error, cure=found.cure)
+        if not found.is_inaccurate:
+            return verdict
+    if verdict.error and not verdict.cure and graphs.may_drop_fallback(turn, graph):
+        with contextlib.suppress(Rejected):
+            kept = graph.kept_in_fallback
+            plain = await graphs.converted(turn, graph.source, (), kept, rest_in_fp32=True)
+            if await _passes(turn, plain):
+                return structs.replace(verdict, cure=_EVERY_NODE)
+    return verdict
+
+
+async def blames_fallback(turn: BuildTurn, graph: Graph) -> bool:
+    """Of an engine that failed the gate: its graph passes, so its fp16 kernels may be at fault."""
+    if not turn.spec.runs_here or not graphs.may_drop_fallback(turn, graph):
+        return False
+    return await _passes(turn, graph)
+
+
+async def _passes(turn: BuildTurn, graph: Graph) -> bool:
+    for profile in graphs.profiles_of(turn.spec.recipe):
+        if (await try_check(turn, graph, profile)).error:
+            return False
+    return True
 
 
 async def try_check(
     turn: BuildTurn, graph: Graph, profile: ProfileRanges, headroom: bool = False
 ) -> Finding:
-    with contextlib.suppress(Rejected):  # The gate meets it again, and reports it.
+    try:
         return await turn.run(_check(turn, graph, profile, headroom))
-    return Finding()
+    except Rejected as refusal:  # The gate meets it again, and reports it.
+        return Finding(error=str(refusal))
 
 
 def _check(turn: BuildTurn, graph: Graph, profile: ProfileRanges, headroom: bool = False) -> Check:
@@ -105,7 +146,8 @@ def _check(turn: BuildTurn, graph: Graph, profile: ProfileRanges, headroom: bool
     # A pool's builder has no gate of its own.
     criteria = spec.gate.criteria if spec.gate else Criteria(settings.precision)
     if graph.is_converted:
-        criteria = structs.replace(criteria, precision=settings.precision)
+        rest = settings.fallback_precision if settings.precision == "fp32" else None
+        criteria = structs.replace(criteria, precision=rest or settings.precision)
     step = Check(
         original=graph.source.path,
         fixed=settings.fixed,
@@ -126,6 +168,8 @@ async def _compare(
 ) -> list[Finding]:
     spec = turn.spec
     assert spec.gate
+    if not (graph.is_converted or spec.runs_here or spec.gate_data):
+        return [Finding()]
     of_graph = await turn.run(check := _check(turn, graph, profile))
     if of_graph.error or not spec.runs_here or not any(turn.out_of(check).iterdir()):
         return [of_graph]
@@ -142,7 +186,7 @@ async def _keeping(
     turn: BuildTurn, graph: Graph, in_fp32: tuple[str, ...], in_fallback: tuple[str, ...]
 ) -> Graph:
     kept = (*graph.kept_fp32, *in_fp32), (*graph.kept_in_fallback, *in_fallback)
-    again = await graphs.converted(turn, graph.source, *kept)
+    again = await graphs.converted(turn, graph.source, *kept, rest_in_fp32=graph.rest_in_fp32)
     return replace(again, search_seconds=graph.search_seconds)
 
 
@@ -167,7 +211,7 @@ async def _search(turn: BuildTurn, graph: Graph, profile: ProfileRanges) -> Find
     )
     own, conversion = spec.recipe.for_profile(profile["name"]), spec.recipe.conversion()
     repairs = tuple(f"{each.name} {each.revision} {each.count}" for each in source.repairs)
-    kept = graph.keep_fp32, graph.kept_in_fallback
+    kept = _EVERY_NODE if graph.rest_in_fp32 else graph.keep_fp32, graph.kept_in_fallback
     name = gates.Search(spec.gate.without_gpu, own.shapes, own.values, *kept, repairs).id
     entries = turn.runner.entries
     holder = next(entries.good(conversion.key), None) if conversion else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import structs
 
@@ -22,6 +22,8 @@ from trtd.runtime import protocol
 from trtd.store.entries import Entry
 from trtd.store.manifest import Binding, BuiltWith, Latency, Manifest, Memory, PlanProfile, draft_of
 
+R = TypeVar("R")
+
 CONTENDED = "built while another process used the GPU, so its kernels may not be the fastest"
 STARVED = "tactics were skipped for lack of GPU memory, so it may be slower than it could be"
 _NARROW = "Leave that shape out of the profile."
@@ -37,22 +39,7 @@ async def compile_graph(turn: BuildTurn, graph: Graph, retune: bool) -> Manifest
         timings = TimingCache(turn.runner.layout.tuning, spec.target, compatibility)
         saved = b"" if retune else await timings.read()
         (turn.folder / protocol.TIMINGS_IN).write_bytes(saved)
-    request = protocol.BuildRequest(
-        recipe=recipe.with_defaults(),
-        model=turn.for_target(graph.path),
-        plugins=spec.plugin_files,
-        gpu_memory=builder_memory(turn.gpu, spec.model.size, recipe.settings.workspace),
-    )
-    heading = f"build with {recipe.backend} {recipe.library}"
-    may_share = spec.backend.builds_without_gpu(recipe) and not recipe.plugins
-    step = TargetStep(
-        "build",
-        request,
-        protocol.BuildResult,
-        heading,
-        may_share_a_worker=may_share,
-        parses=graph.path,
-    )
+    step = _builder_step(turn, "build", graph.path, protocol.BuildResult)
     async with Contention(turn.gpu, turn.runner.queue.read_gpus) as contention:
         made = await turn.run_in_target(step)
     if false_range := made["false_range"]:  # The builder only warns of it.
@@ -77,6 +64,27 @@ async def compile_graph(turn: BuildTurn, graph: Graph, retune: bool) -> Manifest
     )
 
 
+async def try_parser(turn: BuildTurn, graph: str) -> None:
+    """Raises what the build would, so that no long work is spent on a graph that needs a repair."""
+    if not turn.spec.backend.parses_everything:
+        await turn.run_in_target(_builder_step(turn, "try_parser", graph, object))
+
+
+def _builder_step(
+    turn: BuildTurn, task: protocol.Task, graph: str, answer: type[R]
+) -> TargetStep[R]:
+    spec, recipe = turn.spec, turn.spec.recipe
+    request = protocol.BuildRequest(
+        recipe=recipe.with_defaults(),
+        model=turn.for_target(graph),
+        plugins=spec.plugin_files,
+        gpu_memory=builder_memory(turn.gpu, spec.model.size, recipe.settings.workspace),
+    )
+    heading = f"{'build' if task == 'build' else 'parse'} with {recipe.backend} {recipe.library}"
+    may_share = spec.backend.builds_without_gpu(recipe) and not recipe.plugins
+    return TargetStep(task, request, answer, heading, may_share_a_worker=may_share, parses=graph)
+
+
 def described(turn: BuildTurn, draft: Manifest, graph: Graph) -> Manifest:
     """With what was done to its graph. A consumer reads nothing but the manifest."""
     spec, source = turn.spec, graph.source
@@ -87,6 +95,7 @@ def described(turn: BuildTurn, draft: Manifest, graph: Graph) -> Manifest:
         refused_operators=tuple(source.rewriting.refused) if source.rewriting else (),
         kept_fp32=graph.kept_fp32,
         kept_in_fallback=graph.kept_in_fallback,
+        rest_in_fp32=graph.rest_in_fp32,
         search_seconds=graph.search_seconds,
     )
     return structs.replace(draft, notes=(*notes, *interface_notes(spec, draft)))

@@ -50,8 +50,9 @@ class Graph:
     path: str
     source: Source
     notes: tuple[str, ...] = ()
-    kept_fp32: tuple[str, ...] = ()  # As in the manifest, as are the next two.
+    kept_fp32: tuple[str, ...] = ()  # As in the manifest, as are the next three.
     kept_in_fallback: tuple[str, ...] = ()
+    rest_in_fp32: bool = False
     search_seconds: float | None = None
     search_error: str | None = None  # Why a search found nothing to keep.
 
@@ -69,23 +70,31 @@ def original(turn: BuildTurn) -> Source:
 
 
 async def converted(
-    turn: BuildTurn, source: Source, in_fp32: Sequence[str] = (), in_fallback: Sequence[str] = ()
+    turn: BuildTurn,
+    source: Source,
+    in_fp32: Sequence[str] = (),
+    in_fallback: Sequence[str] = (),
+    *,
+    rest_in_fp32: bool = False,
 ) -> Graph:
     """After the recipe's passes, with these nodes too in a higher precision."""
     recipe = turn.spec.recipe
-    graph = Graph(source.path, source, (), tuple(in_fp32), tuple(in_fallback))
+    graph = Graph(source.path, source, (), tuple(in_fp32), tuple(in_fallback), rest_in_fp32)
     # A repair has had all the passes but its precision's.
     had = dict(recipe.passes) if source.repairs else {}
+    if rest_in_fp32 and not recipe.settings.io_precision:
+        had["fp32"] = 0  # It would have nothing to do.
     if not (names := [name for name in passes.revisions_in(recipe) if name not in had]):
         return graph
     step, storage = _convert(turn, source.path, names, settings_for(turn, graph)), None
-    if not (source.repairs or in_fp32 or in_fallback) and (conversion := recipe.conversion()):
+    is_first = not (source.repairs or in_fp32 or in_fallback)
+    if is_first and not rest_in_fp32 and (conversion := recipe.conversion()):
         storage = _StoredConversion(turn.runner.entries, conversion)
     try:
         notes = await turn.run(step, storage)
     except Rejected as error:
         # The pass for a precision does not know fused operators, but may know their repair.
-        is_curable = storage and recipe.settings.precision in names
+        is_curable = is_first and recipe.settings.precision in names
         raise Rejected(str(error), "repair" if is_curable else None) from None
     return replace(graph, path=turn.graph_of(step), notes=notes)
 
@@ -108,12 +117,29 @@ async def built_from(turn: BuildTurn, manifest: Manifest) -> Graph:
         if not source.repairs:
             error = source.rewriting and source.rewriting.error
             raise Rejected(error or "its repair could not be repeated. Rebuild it.")
-    return await converted(turn, source, manifest.kept_fp32, manifest.kept_in_fallback)
+    kept = manifest.kept_fp32, manifest.kept_in_fallback
+    return await converted(turn, source, *kept, rest_in_fp32=manifest.rest_in_fp32)
+
+
+def may_drop_fallback(turn: BuildTurn, graph: Graph) -> bool:
+    return turn.spec.recipe.settings.may_drop_fallback and not graph.rest_in_fp32
+
+
+async def without_fallback(turn: BuildTurn, source: Source, fault: str) -> Graph:
+    """`fault` is the error of the graph in fp16."""
+    graph = await converted(turn, source, rest_in_fp32=True)
+    cause = fault.partition(". ")[0].splitlines()[0].rstrip(".")  # Less its cure.
+    note = f"what is not quantised stays in fp32, since with fp16 {cause}"
+    return replace(graph, notes=(*graph.notes, note))
 
 
 def settings_for(turn: BuildTurn, graph: Graph) -> Settings:
-    kept = {"keep_fp32": graph.keep_fp32, "kept_in_fallback": graph.kept_in_fallback}
-    return structs.asdict(turn.spec.recipe.settings.for_conversion()) | kept
+    given = turn.spec.recipe.settings.for_conversion()
+    settings = structs.asdict(given)
+    settings |= {"keep_fp32": graph.keep_fp32, "kept_in_fallback": graph.kept_in_fallback}
+    if given.may_drop_fallback:  # Then an overflow costs no more than fp32 throughout would.
+        settings["not_quantised"] = graph.source.keep_fp32
+    return settings | ({"fallback_precision": None} if graph.rest_in_fp32 else {})
 
 
 def profiles_of(recipe: Recipe) -> list[protocol.ProfileRanges]:

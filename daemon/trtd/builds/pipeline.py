@@ -16,12 +16,13 @@ from trtd.base import runtime_cache
 from trtd.base.concurrency import in_thread
 from trtd.builds import accuracy, capacity, engines, graphs, partitions, weights
 from trtd.builds.capacity import ResourceRequest
-from trtd.builds.graphs import Graph, Repairs
+from trtd.builds.graphs import Graph, Repairs, Source
 from trtd.builds.job_status import Phase
 from trtd.builds.runner import BuildTurn, Job, Runner
 from trtd.builds.spec import BuildSpec, host_check
 from trtd.compiler.steps import Save
-from trtd.launcher.errors import Faulted, JobError, Rejected
+from trtd.launcher.errors import Crashed, Faulted, JobError, Rejected
+from trtd.recipes.settings import came_quantised
 from trtd.runtime import protocol
 from trtd.store.entries import Entry, Verdict
 from trtd.store.manifest import Manifest
@@ -54,8 +55,7 @@ class Pipeline:
                 source = await repairs.first()
                 while True:
                     try:
-                        graph = await graphs.converted(turn, source)
-                        draft, graph = await _compile_cured(turn, graph, job.retune)
+                        draft, graph = await _compile_source(turn, source, job.retune)
                     except (Rejected, Faulted) as failure:
                         source = await repairs.after(failure)
                         continue
@@ -67,18 +67,34 @@ class Pipeline:
             if source.repairs:
                 draft = structs.replace(draft, build_seconds=round(time.monotonic() - began, 3))
 
-            draft = await engines.verify(turn, engines.described(turn, draft, graph))
-            job.status.report(Phase.STORING, 1.0)
-            entry = await in_thread(self._entries.commit, turn.folder / protocol.OUT, draft)
+            entry, verdict = await self._store(turn, draft, graph)
+            better = entry
+            if verdict and verdict.error and await accuracy.blames_fallback(turn, graph):
+                plain = await graphs.without_fallback(turn, graph.source, verdict.error)
+                better, of_better = await self._store(
+                    turn, *await _compile_cured(turn, plain, False)
+                )
+                if of_better:
+                    await self._save(spec, better, of_better)
+            if verdict:  # A failure is saved last, since the slots that see it give up this job.
+                await self._save(spec, entry, verdict)
+            return better
 
-            # In the same turn, or it would queue behind other builds. If it cannot finish, the
-            # entry has no verdict and gets a job of its own.
-            if spec.gate and (draft.verified != "header" or not spec.runs_here):
-                with contextlib.suppress(JobError):
-                    verdict = await accuracy.gate(turn, entry, graph)
-                    await engines.keep_runtime_cache(turn, entry)
-                    await self._save(spec, entry, verdict)
-            return entry
+    async def _store(
+        self, turn: BuildTurn, draft: Manifest, graph: Graph
+    ) -> tuple[Entry, Verdict | None]:
+        """Commits the engine that was just compiled, and puts it to the gate."""
+        draft = await engines.verify(turn, engines.described(turn, draft, graph))
+        turn.status.report(Phase.STORING, 1.0)
+        entry = await in_thread(self._entries.commit, turn.folder / protocol.OUT, draft)
+        # In the same turn, or it would queue behind other builds. If it cannot finish, the
+        # entry has no verdict and gets a job of its own.
+        if turn.spec.gate and (draft.verified != "header" or not turn.spec.runs_here):
+            with contextlib.suppress(JobError):
+                verdict = await accuracy.gate(turn, entry, graph)
+                await engines.keep_runtime_cache(turn, entry)
+                return entry, verdict
+        return entry, None
 
     async def adopt(self, job: Job, files: Path, manifest: Manifest) -> Entry:
         """Check and store what another host built. `files` is a folder under the jobs folder."""
@@ -168,6 +184,22 @@ class Pipeline:
             of_host = Verdict(verdict.error, fails_here=True) if verdict.fails_here else Verdict()
             await in_thread(save, host_check(spec.target), of_host)
         await in_thread(save, spec.gate.id, structs.replace(verdict, without_gpu=not spec.gate.gpu))
+
+
+async def _compile_source(turn: BuildTurn, source: Source, retune: bool) -> tuple[Manifest, Graph]:
+    spec = turn.spec
+    # Most such models need a repair, which would waste their conversion and its check.
+    is_doubtful = spec.recipe.conversion() and came_quantised(spec.model.info)
+    if is_doubtful and not source.repairs:
+        await engines.try_parser(turn, await graphs.prepared(turn))
+    try:
+        return await _compile_cured(turn, await graphs.converted(turn, source), retune)
+    except (Rejected, Crashed) as failure:
+        if not spec.recipe.settings.may_drop_fallback:
+            raise
+        fault = str(failure)
+    await engines.try_parser(turn, source.path if source.repairs else await graphs.prepared(turn))
+    return await _compile_cured(turn, await graphs.without_fallback(turn, source, fault), retune)
 
 
 async def _compile_cured(turn: BuildTurn, graph: Graph, retune: bool) -> tuple[Manifest, Graph]:

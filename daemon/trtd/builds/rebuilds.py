@@ -24,6 +24,7 @@ def source_of(file: str, model: SourceModel, build: BuildConfig, recipe: Recipe)
     paths = {each.sha256: path for path, each in model.data.items()}
     settings, cut = structs.asdict(recipe.settings), recipe.partition
     method, calibrated_on = settings.pop("calibration_method"), settings.pop("calibration_data")
+    del settings["least_block"]
     if not paths.keys() >= _samples_in(recipe):
         return None
     if calibrated_on:
@@ -52,7 +53,10 @@ def spec_again(
     source: Source, model: SourceModel, today: BuildConfig, target: Target, tools: ToolVersions
 ) -> BuildSpec | Unbuildable | HostNotReady:
     """`today` is the operator's, who names the plugins and the hosts that engines are for."""
-    old, kept = source.recipe, source.build
+    old = source.recipe
+    # In a recipe None is fp32, and in a table it is the default.
+    fallback = old.settings.fallback_precision or "fp32"
+    kept = structs.replace(source.build, fallback_precision=fallback)
     # Samples that only a check uses may have found no room.
     if kept.verify and kept.verify.data not in model.data:
         kept = structs.replace(kept, verify=structs.replace(kept.verify, data=None))

@@ -218,6 +218,8 @@ def _spec(
     digests = {path: file.sha256 for path, file in model.data.items()}
     partition = partitions.partition_of(build, model.info, digests)
     settings, notes = effective(build, model.info, digests)
+    settings, replaced = backend.adapted(settings, build)
+    notes += replaced
     engine_notes = backend.review(settings, target.library, target.gpu)
     # Pieces are converted and checked one by one, each with its own spec.
     shapes = fit.resolved.shapes

@@ -145,6 +145,7 @@ def _kept(entry: Entry) -> Iterator[str]:
     manifest = entry.manifest
     kept = {"fp32": manifest.kept_fp32}
     fallback = manifest.recipe.settings.fallback_precision or "fp32"
+    fallback = "fp32" if manifest.rest_in_fp32 else fallback
     kept[fallback] = kept.get(fallback, ()) + manifest.kept_in_fallback
     for precision, nodes in kept.items():
         if nodes:

@@ -66,7 +66,7 @@ class BuildConfig(Struct, frozen=True):
     weights_only: bool | None = None
     """For int8 and fp8, leave the activations unquantised. Default: `false`."""
     fallback_precision: Literal["fp32", "fp16", "bf16"] | None = None
-    """The precision of what is not quantised. Default: fp32 for int8, and otherwise fp16."""
+    """For what is not quantised, also in a model that came quantised. Default: fp16."""
     io_precision: Literal["fp32", "fp16"] | None = None
     """`"fp16"` converts the fp32 inputs and outputs. Default: `"fp32"`."""
     precision_search: bool | None = None

@@ -166,7 +166,7 @@ class Ledger:
 def graph_of(manifest: Manifest) -> str:
     """Equal for two engines of one version if they were built from the very same graph."""
     recipe, repairs = manifest.recipe, [(each.name, each.revision) for each in manifest.repairs]
-    kept = manifest.kept_fp32, manifest.kept_in_fallback
+    kept = ("*",) if manifest.rest_in_fp32 else manifest.kept_fp32, manifest.kept_in_fallback
     return _short((recipe.passes, recipe.converters, recipe.float64, kept, repairs))
 
 

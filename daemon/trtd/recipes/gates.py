@@ -64,6 +64,7 @@ class Search(Struct, frozen=True):
 def lowest_precision(recipe: Recipe, info: ModelInfo) -> Precision:
     """A model may have come in a lower one than it is converted to."""
     precisions = {recipe.settings.precision, precision_of(info)}
+    precisions.add(recipe.settings.fallback_precision or "fp32")
     return next(precision for precision in reversed(PRECISIONS) if precision in precisions)
 
 

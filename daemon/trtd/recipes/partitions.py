@@ -46,6 +46,7 @@ def for_piece(build: BuildConfig, cut: Recipe) -> BuildConfig:
         calibration=None,
         # The model's own recipe says whether anything is left to convert.
         precision=cut.settings.precision,
+        fallback_precision=cut.settings.fallback_precision or "fp32",
         keep_fp32=cut.settings.keep_fp32,
         verify=structs.replace(build.verify, data=None) if build.verify else None,
     )

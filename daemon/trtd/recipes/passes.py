@@ -62,7 +62,7 @@ def choose(
         chosen = [each for each in chosen if each.name != "axis_names"]
     libraries = [name for each in chosen for name in each.libraries]
     converters = {}
-    if settings.precision != "fp32" or settings.io_precision:
+    if settings.precision != "fp32" or settings.io_precision or settings.fallback_precision:
         converters[_PRECISION_PASS] = str(_precision_revision(settings))
         is_quantised = PRECISIONS[settings.precision].is_quantised
         libraries += _CALIBRATION_LIBRARIES if is_quantised else _PRECISION_LIBRARIES
@@ -71,9 +71,10 @@ def choose(
 
 
 def _precision_revision(settings: Settings) -> int:
-    """Calibrated int8 with the rest in fp32 has had one change more than the other forms."""
-    is_plain = not settings.weights_only and not settings.fallback_precision
-    return PRECISIONS[settings.precision].revision + (settings.precision == "int8" and is_plain)
+    """For a graph that came quantised, that of its fallback, whose code rewrites it."""
+    is_as_it_came = settings.precision == "fp32"
+    precision = (is_as_it_came and settings.fallback_precision) or settings.precision
+    return PRECISIONS[precision].revision
 
 
 def _placeholders_are_equal(info: ModelInfo, shapes: Mapping[str, Range]) -> bool:

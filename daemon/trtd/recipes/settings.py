@@ -1,5 +1,6 @@
 """From the `[build]` table as written to the effective settings that a recipe holds."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from trtd.models.info import ModelInfo
 
 _LEVEL_BY_TUNE = {"off": 0, "limited_workspace": 3, "fastest": 5}
 _QUANTISED = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_QUANTISED_OTHERWISE = re.compile(r"Quantize|Integer|^QLinear|^Q(Att|Emb|Gemm)|^MatMul(NBits|Bnb4)")
 _CONVERSION = (
     "precision",
     "weights_only",
@@ -23,6 +25,7 @@ _CONVERSION = (
     "calibration_data",
     "fixed",
     "integer_inputs",
+    "least_block",
 )
 _REPAIR = ("repair", "dynamic_batch", "precision_search")
 
@@ -58,6 +61,14 @@ class Settings(Struct, frozen=True):
     io_precision: Literal["fp16"] | None = None
     precision_search: bool = True  # A graph that passes the gate is the same either way.
     integer_inputs: tuple[str, ...] = ()
+    least_block: int | None = (
+        None  # Of int4, if the backend has no smaller. It is no key of a file.
+    )
+
+    @property
+    def may_drop_fallback(self) -> bool:
+        """What is not quantised goes back to fp32, if the gate or the builder refuses fp16."""
+        return self.fallback_precision == "fp16" and self.precision in ("fp32", "int8")
 
     def precisions(self) -> dict[str, Precision]:
         """Those that the engine computes in, by the key that asks for each."""
@@ -92,10 +103,11 @@ def effective(
     given["tactic_sources"] = tuple(sorted(sources.values()))
 
     precision, notes = _precision(build, info)
-    given |= _conversion(build, precision, notes)
+    given |= _conversion(build, precision, info, notes)
+    is_converted = precision != "fp32" or bool(given["fallback_precision"])
     patterns = sorted(set(build.keep_fp32 or ()))
-    given["keep_fp32"] = tuple(p for p in patterns if info.node_patterns[p] and precision != "fp32")
-    if patterns and precision == "fp32":
+    given["keep_fp32"] = tuple(p for p in patterns if info.node_patterns[p] and is_converted)
+    if patterns and not is_converted:
         notes.append("keep_fp32 has no effect: the graph is not converted")
     if build.calibration and (idle := _why_uncalibrated(build, precision, info)):
         notes.append(f"calibration has no effect on the engine: {idle}")
@@ -112,6 +124,12 @@ def precision_of(info: ModelInfo) -> Precision:
     return "fp16" if info.main_dtype in ("float16", "bfloat16") else "fp32"
 
 
+def came_quantised(info: ModelInfo) -> bool:
+    return bool(info.operators & _QUANTISED) or any(
+        map(_QUANTISED_OTHERWISE.search, info.operators)
+    )
+
+
 def needs_calibration(build: BuildConfig, info: ModelInfo) -> bool:
     quantises_activations = PRECISIONS[build.precision or "fp32"].needs_calibration
     return quantises_activations and not build.weights_only and precision_of(info) != "int8"
@@ -120,7 +138,7 @@ def needs_calibration(build: BuildConfig, info: ModelInfo) -> bool:
 def _precision(build: BuildConfig, info: ModelInfo) -> tuple[Precision, list[str]]:
     """fp32 stands for the graph as it is."""
     if build.precision == "int8" and precision_of(info) == "int8":
-        return "fp32", ["the graph already has Q/DQ nodes, so it is built as it is"]
+        return "fp32", ["the graph already has Q/DQ nodes, so trtd adds none"]
     if (build.precision, info.main_dtype) in (("fp16", "float16"), ("bf16", "bfloat16")):
         return "fp32", [f"the graph is already {build.precision}, so it is built as it is"]
     if needs_calibration(build, info) and not build.calibration:
@@ -132,20 +150,33 @@ def _precision(build: BuildConfig, info: ModelInfo) -> tuple[Precision, list[str
     return build.precision or "fp32", []
 
 
-def _conversion(build: BuildConfig, precision: Precision, notes: list[str]) -> dict[str, object]:
+def _conversion(
+    build: BuildConfig, precision: Precision, info: ModelInfo, notes: list[str]
+) -> dict[str, object]:
     """A key that does not bear on this precision is left at its default. Adds to `notes`."""
     row = PRECISIONS[precision]
+    has_rest = row.is_quantised or _has_own_rest(build, precision, info)
     fallback = build.fallback_precision or row.fallback
-    if not row.is_quantised:
-        idle = (key for key in ("weights_only", "fallback_precision") if getattr(build, key))
-        notes += [f"{key} has no effect: trtd quantises nothing" for key in idle]
+    if not row.is_quantised and build.precision != "fp32":
+        fallback = fallback or "fp16"
+    idle = {
+        "weights_only": build.weights_only and not row.is_quantised,
+        "fallback_precision": build.fallback_precision in ("fp16", "bf16") and not has_rest,
+    }
+    notes += [f"{key} has no effect: trtd quantises nothing" for key in idle if idle[key]]
     return {
         "precision": precision,
         "weights_only": bool(build.weights_only) and row.needs_calibration,
-        "fallback_precision": fallback if row.is_quantised and fallback != "fp32" else None,
+        "fallback_precision": fallback if has_rest and fallback != "fp32" else None,
         "io_precision": "fp16" if build.io_precision == "fp16" else None,
         "precision_search": build.precision_search is not False or precision == "fp32",
     }
+
+
+def _has_own_rest(build: BuildConfig, precision: Precision, info: ModelInfo) -> bool:
+    """Whether it came quantised, with the rest in fp32, and no precision converts it."""
+    is_half = info.main_dtype in ("float16", "bfloat16")
+    return precision == "fp32" and came_quantised(info) and not is_half and not build.partition
 
 
 def _why_uncalibrated(build: BuildConfig, precision: Precision, info: ModelInfo) -> str | None:

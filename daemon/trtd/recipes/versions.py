@@ -17,7 +17,7 @@ _NO_HOST = Recipe(format=0, model="", backend="", library="")
 
 def on_host_of(recipe: Recipe, other: Recipe) -> Recipe:
     """The model, settings and ranges of `recipe`, for the host and tools of `other`."""
-    settings = {name: getattr(other.settings, name) for name in HOST_SETTINGS}
+    settings = {name: getattr(other.settings, name) for name in (*HOST_SETTINGS, "least_block")}
     revision = other.partition.revision if other.partition else 0
     return structs.replace(
         recipe,

@@ -29,7 +29,10 @@ def load(request: protocol.RunRequest) -> Engine:
     return LoadedPlan(request)
 
 
-def build(request: protocol.BuildRequest) -> protocol.BuildResult:
+def parsed(
+    request: protocol.BuildRequest,
+) -> tuple[trt.Builder, trt.INetworkDefinition, trt.OnnxParser]:
+    """Keep the parser until the build ends, since it owns the weights."""
     LOGGER.reset()
     load_plugins(request["plugins"])
     capabilities = request["recipe"]["host"].get("capabilities")
@@ -44,6 +47,11 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
     if LOGGER.took_uint8_for_int8:  # It only warns.
         cause = "TensorRT cannot quantise to uint8, and as int8 its values would be cut at 127"
         raise GraphRefused(cause, "Quantise the model to symmetric int8.")
+    return builder, network, parser
+
+
+def build(request: protocol.BuildRequest) -> protocol.BuildResult:
+    builder, network, _parser = parsed(request)
     inputs = [_binding(network.get_input(index)) for index in range(network.num_inputs)]
     outputs = [_binding(network.get_output(index)) for index in range(network.num_outputs)]
 

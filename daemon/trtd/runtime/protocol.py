@@ -37,6 +37,7 @@ Task = Literal[
     "read_library",
     "read_gpus",
     "parse",
+    "try_parser",
     "build",
     "merge_timings",
     "run_session",

@@ -27,6 +27,15 @@ def build(request: protocol.BuildRequest) -> protocol.BuildResult:
     return backend.build(request)
 
 
+def try_parser(request: protocol.BuildRequest) -> None:
+    """Is refused as `build` would be, before it compiles anything."""
+    libraries.require(request["recipe"]["backend"], request["recipe"]["library"])
+    from trtd.runtime.plans import parsed
+
+    parent_link.await_files()
+    parsed(request)
+
+
 def merge_timings(request: protocol.MergeRequest) -> protocol.MergeResult:
     libraries.require("tensorrt", request["library"])
     from trtd.runtime import builder
@@ -40,7 +49,9 @@ def run_engine(request: protocol.RunRequest) -> protocol.RunResult:
     name = request["recipe"]["backend"]
     libraries.require(name, request["library"])
     parent_link.report("loading the engine")
-    return checks.run_engine(libraries.backend(name).load(request), request)
+    backend = libraries.backend(name)
+    parent_link.await_files()
+    return checks.run_engine(backend.load(request), request)
 
 
 def run_session(request: protocol.SessionRequest) -> None:

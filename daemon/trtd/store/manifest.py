@@ -118,6 +118,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     refused_operators: tuple[str, ...] = ()  # With the recipe, these decide the repaired graph.
     kept_fp32: tuple[str, ...] = ()  # The nodes that trtd added to `keep_fp32` by itself.
     kept_in_fallback: tuple[str, ...] = ()  # The layers that it chose not to quantise.
+    rest_in_fp32: bool = False  # All that is not quantised, since the fallback precision failed.
     search_seconds: float | None = None  # If a search chose any of those.
     recipe: Recipe
 

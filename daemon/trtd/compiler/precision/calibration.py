@@ -4,6 +4,7 @@ Only one batch's activations are in memory at a time. ONNX Runtime's histogram c
 every batch's, and write beside the model.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ import onnx_ir as ir
 from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.inputs import model_inputs
 from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.storage import stored_tensors, to_proto
 from trtd.compiler.precision.halves import peak
 from trtd.compiler.precision.layers import Layer
 from trtd.compiler.samples.dataset import Case, Dataset
@@ -34,6 +36,7 @@ _LEFT_FOR_THE_GATE = 16
 _FEWEST_TO_FIT, _MOST_TO_FIT = 16, 256
 _MOST_BYTES = 2 << 30  # Past this, the widest inputs get only the diagonal.
 _ROWS_AT_ONCE = 512
+_last: dict[object, dict[str, float]] = {}  # A worker keeps it between tasks.
 
 
 def _open(model: ir.Model, tensors: Sequence[str], data: Path) -> tuple[Session, Dataset]:
@@ -66,7 +69,24 @@ def _run(session: Session, case: Case) -> dict[str, Array]:
 def calibrate(
     model: ir.Model, tensors: Sequence[str], data: Path, method: Method
 ) -> dict[str, float]:
-    """The magnitude at which each tensor is to be clipped."""
+    """The magnitude at which each tensor is to be clipped.
+
+    A search, and the conversion after it, ask again for what the first conversion found.
+    """
+    stored = stored_tensors(model)
+    files = {data, *(Path(each.path) for each in stored if isinstance(each, ir.ExternalTensor))}
+    found = ((file, file.stat()) for file in files if file.exists())
+    stamps = {(file, each.st_ino, each.st_size, each.st_mtime_ns) for file, each in found}
+    graph = hashlib.sha256(to_proto(model).SerializeToString()).digest()
+    if (key := (graph, frozenset(stamps), tuple(tensors), method)) not in _last:
+        _last.clear()
+        _last[key] = _limits(model, tensors, data, method)
+    return _last[key]
+
+
+def _limits(
+    model: ir.Model, tensors: Sequence[str], data: Path, method: Method
+) -> dict[str, float]:
     session, dataset = _open(model, tensors, data)
     peaks = dict.fromkeys(tensors, 0.0)
     for name, values in _activations(session, dataset):

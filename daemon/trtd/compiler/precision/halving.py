@@ -8,6 +8,7 @@ converter, which casts around each exempt node, does not give it.
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
@@ -31,9 +32,9 @@ from trtd.compiler.graph.structure import (
     opset_of,
     walk,
 )
-from trtd.compiler.precision.halves import BF16, Half
+from trtd.compiler.precision.halves import BF16, FP16, Half
 from trtd.compiler.precision.masks import clamp_masks, given_masks
-from trtd.compiler.precision.plan import Fp32Reason, HalvedPositions, Planner
+from trtd.compiler.precision.plan import HALF_SCALES_OPSET, Fp32Reason, HalvedPositions, Planner
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -47,6 +48,7 @@ def to_half(
     model: ir.Model, keep_fp32: Sequence[str], half: Half, *, may_be_idle: bool = False
 ) -> list[str]:
     """Rewrite the model in place, and return notes. `may_be_idle` is for a fallback precision."""
+    raise_for_own_scales(model, half)
     exempt = exempt_outputs(model.graph, keep_fp32)
     notes, name = [], half.name
     if clamped := clamp_masks(model, exempt, half):
@@ -61,6 +63,11 @@ def to_half(
     ]
     if not rewrite.halved and not may_be_idle:
         notes.append(f"{name} has no effect: no node is left that could compute in it")
+    for node in rewrite.replaced:
+        if node.graph is not None and not (
+            node.outputs[0].uses() or node.outputs[0].is_graph_output()
+        ):
+            node.graph.remove(node, safe=True)
     drop_unused_constants(model.graph)
     forget_types(model.graph)
     model.graph.metadata_props[_KEEP_FP32] = json.dumps(sorted(set(keep_fp32)))
@@ -82,6 +89,8 @@ class _Rewrite:
         self._given_masks = given_masks(model.graph)
         self._reached: dict[ir.Graph, ir.Node] = {}  # The current node of each open scope.
         self._other_form: dict[ir.Value, ir.Value] = {}
+        self._scales: dict[ir.Value, ir.Value] = {}
+        self.replaced: list[ir.Node] = []  # The DQ nodes that have a twin in 16 bits.
         self.halved: set[ir.Value] = set()
         self.stayed: defaultdict[Fp32Reason, list[ir.Node]] = defaultdict(list)
 
@@ -91,7 +100,9 @@ class _Rewrite:
             self._reached[graph] = node
             halved = self._plan(node)
             for index, value in enumerate(node.inputs):
-                if value and (index in halved.inputs) != (value in self.halved):
+                if node.op_type == "QuantizeLinear" and index == 1 and halved.inputs:
+                    node.replace_input_with(index, self._scale_of(node))
+                elif value and (index in halved.inputs) != (value in self.halved):
                     node.replace_input_with(index, self._converted(value))
             for body in bodies(node):
                 self.scope(body)
@@ -121,11 +132,31 @@ class _Rewrite:
             elif value in self._constants:  # In the outermost graph, so that bodies share one copy.
                 rounded = _rounded(self._constants[value], half)
                 other = add_constant(self._outermost, name + half.suffix, rounded)
+            elif (maker := value.producer()) and self._has_half_form(maker):
+                inputs = [maker.inputs[0], self._scale_of(maker), *maker.inputs[2:]]
+                twin = new_node(maker.op_type, inputs, name + half.suffix)
+                twin.attributes.update(maker.attributes)
+                maker.append(twin)
+                self.replaced.append(maker)
+                other = twin.outputs[0]
             else:
                 source = self._clamped(value) if value in self._given_masks else value
                 other = self._cast(source, name + half.suffix, half.element_type)
             self._other_form[value] = other
         return self._other_form[value]
+
+    def _has_half_form(self, maker: ir.Node) -> bool:
+        is_free = maker.op_type == "DequantizeLinear" and maker.outputs[0] not in self._exempt
+        return is_free and self._planner.can_halve_scale(maker)
+
+    def _scale_of(self, node: ir.Node) -> ir.Value:
+        """That of a Q or DQ node, in 16 bits. TensorRT refuses a scale that has become zero."""
+        if (scale := operand(node, 1)) not in self._scales:
+            exact, half = array(self._constants[scale]), self._half
+            rounded = half.round(np.copysign(np.maximum(np.abs(exact), half.smallest), exact))
+            name = f"{name_of(scale)}.scale{half.suffix}"
+            self._scales[scale] = add_constant(self._outermost, name, rounded)
+        return self._scales[scale]
 
     def _clamped(self, mask: ir.Value) -> ir.Value:
         """A row that is all padding would otherwise be all -inf, and its softmax NaN."""
@@ -170,6 +201,13 @@ def require_opset(model: ir.Model, opset: int, precision: str) -> None:
             if not node.doc_string:
                 record_label(node)
         infer_shapes(model)
+
+
+def raise_for_own_scales(model: ir.Model, half: Half) -> None:
+    """If that cannot be done, the graph's own Q/DQ layers stay in fp32."""
+    if half is FP16 and any(node.op_type == "DequantizeLinear" for node in walk(model.graph)):
+        with suppress(Refused):
+            require_opset(model, HALF_SCALES_OPSET, half.name)
 
 
 def raise_for_bf16(model: ir.Model) -> None:

@@ -2,8 +2,8 @@
 
 import importlib
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ _Weights = dict[ir.Node, ir.TensorProtocol]
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOST_COLOURS = 4
+FEWEST_CHANNELS = 16  # Of a tile of the tensor cores, in eight bits.
 _MOST_SPARED = 0.75  # Of all layers' weights. Past this, the model is little else.
 _MOST_ON_LARGE_VALUES = 0.25  # Likewise. Nothing shows that these need their exact weights.
+_MOST_BEFORE_OUTPUT = 0.125  # Likewise. These are left out only to save activation memory.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Format:
     operators: tuple[str, ...]
     blocks: Blocks | None = None
     joins_own_nodes: bool = False  # It quantises what a graph's own Q/DQ nodes leave.
+    # Whether TensorRT has a fast kernel for a Conv: from its channels in one group, its output
+    # channels, its kernel's shape and whether it has groups.
+    convolves_fast: Callable[[int, int, Sequence[int], bool], bool] = lambda *_: True
+
+    def with_least_block(self, least: int) -> "Format":
+        if not self.blocks:
+            return self
+        sizes = tuple(size for size in self.blocks.sizes if size >= least)
+        return replace(self, blocks=replace(self.blocks, sizes=sizes))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -82,6 +93,7 @@ class Layer:
     """It has the names of its tensors, so that it stands for that layer in a clone too."""
 
     name: str  # No other layer has it.
+    operator: str
     output: str
     source: str
     weight: str
@@ -111,6 +123,7 @@ def find_layers(nodes: Iterable[ir.Node], weights: Constants, format: Format) ->
     return [
         Layer(
             label(node) if labels[label(node)] == 1 else name_of(node.outputs[0]),
+            node.op_type,
             name_of(node.outputs[0]),
             name_of(node.inputs[0]),
             name_of(node.inputs[1]),
@@ -128,13 +141,7 @@ def spared_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
 
     Those have a few weights each, which must cancel exactly on a flat area.
     """
-    layers = _weighted(graph, weights)
-    followed: set[ir.Value] = set()
-    for node in reversed(graph):
-        is_followed = node.op_type not in MEASURING and not followed.isdisjoint(node.outputs)
-        if is_followed or node in layers:
-            followed.update(reads(node))
-    spared = {node for node in layers if node.outputs[0] not in followed}
+    spared = _last_of(graph, layers := _weighted(graph, weights))
     spared.update(
         node
         for node, weight in layers.items()
@@ -142,6 +149,38 @@ def spared_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
         and weight.shape.numpy()[1] * node.attributes.get_int("group", 1) <= _MOST_COLOURS
     )
     return _if_few(spared, layers, _MOST_SPARED)
+
+
+def slow_layers(graph: ir.Graph, weights: Constants, format: Format) -> set[ir.Node]:
+    """Those that would be no faster with their inputs quantised.
+
+    Some have no fast kernel. A product that widens its rows just for an output layer would lose
+    its fused activation function, and so hold the widest tensor of the graph twice.
+    """
+    layers, slow, widening = _weighted(graph, weights), set(), set()
+    for node, weight in layers.items():
+        shape = weight.shape.numpy()
+        if node.op_type == "Conv":
+            is_grouped = node.attributes.get_int("group", 1) > 1
+            if not format.convolves_fast(shape[1], shape[0], shape[2:], is_grouped):
+                slow.add(node)
+        elif len(shape) == 2 and (axis := _channel_axis(node, 2)) is not None:
+            if min(shape) < FEWEST_CHANNELS:
+                slow.add(node)
+            elif shape[axis] > shape[1 - axis]:
+                widening.add(node)
+    before_output = _last_of(graph, layers.keys() - _last_of(graph, layers))
+    return slow | _if_few(widening & before_output, layers, _MOST_BEFORE_OUTPUT)
+
+
+def _last_of(graph: ir.Graph, layers: Collection[ir.Node]) -> set[ir.Node]:
+    """Those that no other of them follows."""
+    followed: set[ir.Value] = set()
+    for node in reversed(graph):
+        is_followed = node.op_type not in MEASURING and not followed.isdisjoint(node.outputs)
+        if is_followed or node in layers:
+            followed.update(reads(node))
+    return {node for node in layers if node.outputs[0] not in followed}
 
 
 def raw_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:

@@ -17,7 +17,7 @@ from trtd.compiler.graph.structure import (
     reads,
     walk,
 )
-from trtd.compiler.precision.halves import Half, peak
+from trtd.compiler.precision.halves import FP16, Half, peak
 from trtd.compiler.precision.magnitudes import Magnitudes
 from trtd.compiler.precision.norms import find_norms
 
@@ -31,6 +31,9 @@ _ALWAYS_FP32 = frozenset(
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm"})
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Div", "Gemm", "MatMul", "Mul"})
 _WEIGHT_ELEMENTS = 256  # a larger constant is taken for learned weights
+HALF_SCALES_OPSET = 19
+# Below the first, fp16 has under eight bits. Above the second, the last step would not fit.
+_SCALES = (2.0**-16, 128.0)
 
 
 class Fp32Reason(Enum):
@@ -77,8 +80,11 @@ class Planner:
         self._opset = opset_of(model)
         self._half = half
         self._constants = constants(model.graph)
-        self._dequantised = {
-            node.outputs[0] for node in walk(model.graph) if node.op_type == "DequantizeLinear"
+        # A cast between a DQ node and its layer would stop TensorRT fusing them.
+        self._dequantised_to_fp32 = {
+            node.outputs[0]
+            for node in walk(model.graph)
+            if node.op_type == "DequantizeLinear" and not self.can_halve_scale(node)
         }
         self._norms = find_norms(model.graph)
         self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half)
@@ -90,10 +96,12 @@ class Planner:
     def plan(self, node: ir.Node) -> HalvedPositions | Fp32Reason:
         if bodies(node) or node.outputs[0] in self._constants:
             return HalvedPositions()
-        # A cast between a DQ node and its layer would stop TensorRT fusing them into int8.
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        if node.op_type == "QuantizeLinear":
+            follows = node.inputs[0] in self._halved and self.can_halve_scale(node)
+            return HalvedPositions((0, 1) if follows else ())
+        if node.op_type == "DequantizeLinear":  # A reader in 16 bits gets one of its own.
             return HalvedPositions()
-        if not self._dequantised.isdisjoint(node.inputs):
+        if not self._dequantised_to_fp32.isdisjoint(node.inputs[:2]):
             return Fp32Reason.QUANTISED
         # Inference may leave out a later, optional output, such as the mask of Dropout.
         typed = all(
@@ -123,6 +131,16 @@ class Planner:
             return HalvedPositions()
         self._halved.update(node.outputs[index] for index in halved.outputs)
         return halved
+
+    def can_halve_scale(self, node: ir.Node) -> bool:
+        """Of a Q or DQ node. bf16 has too few digits for a scale whose steps are already chosen."""
+        scale = self._constants.get(node.inputs[1])
+        if self._half is not FP16 or self._opset < HALF_SCALES_OPSET or scale is None:
+            return False
+        is_typed = node.op_type == "DequantizeLinear" and node.attributes.get_int("output_dtype")
+        if node.domain or is_typed or scale.dtype is not ir.DataType.FLOAT:
+            return False
+        return _SCALES[0] <= peak(array(scale)) <= _SCALES[1]
 
     def _type(self, value: ir.Value | None) -> ir.DataType | None:
         return self._constants[value].dtype if value in self._constants else element_type(value)

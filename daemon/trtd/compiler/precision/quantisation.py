@@ -1,7 +1,7 @@
 """Puts Q/DQ nodes before the layers that carry weights, and the rest in the fallback precision.
 
-Biases and results are left alone, as are other operators: quantising those makes transformers give
-garbage. So are the model's output layers.
+Biases and results are left alone, as are other operators but for residual sums: quantising those
+makes transformers give garbage. So are the model's output layers.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -35,8 +35,10 @@ from trtd.compiler.precision.layers import (
     find_layers,
     formats,
     raw_layers,
+    slow_layers,
     spared_layers,
 )
+from trtd.compiler.precision.residuals import Residual, find_residuals
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
@@ -74,7 +76,9 @@ class Quantisation:
     def __init__(
         self, model: ir.Model, format: Format, settings: Mapping[str, Any], data: Path | None
     ) -> None:
-        self._format, self._keep_fp32 = format, settings["keep_fp32"]
+        self._format = format.with_least_block(settings.get("least_block") or 0)
+        self._keep_fp32 = settings["keep_fp32"]
+        self._exempt = settings.get("not_quantised", self._keep_fp32)
         self._method: Method = settings["calibration_method"] or "minmax"
         self.fallback = HALVES.get(settings.get("fallback_precision") or "fp32")
         has_activations = PRECISIONS[format.name].needs_calibration
@@ -92,9 +96,14 @@ class Quantisation:
         spared = spared_layers(model.graph, weights)
         if data is None:
             spared |= raw_layers(model.graph, weights)
-        self.layers = self._find((node for node in model.graph if node not in spared), weights)
-        if not self.layers and not self.weights_only:  # Its samples will show what that costs.
-            self.layers = self._find(model.graph, weights)
+        # With calibration, something is quantised. Its samples will show what that costs.
+        choices = [spared]
+        if not self.weights_only:
+            choices = [spared | slow_layers(model.graph, weights, format), spared, set()]
+        found = (self._find((n for n in model.graph if n not in out), weights) for out in choices)
+        self.layers = next(filter(None, found), [])
+        self.residuals = [] if self.weights_only else find_residuals(model.graph, self.layers)
+        self._misfits = self._without_block(model.graph, format, spared)
         limits, moments = {}, {}
         if data and not self.weights_only:
             if not self.layers:
@@ -102,7 +111,8 @@ class Quantisation:
                     f"{format.name} has nothing to quantise: {self._takes()}. "
                     'Use precision = "fp16".'
                 )
-            limits = calibrate(model, [layer.source for layer in self.layers], data, self._method)
+            tensors = [x.source for x in self.layers] + [x.source for x in self.residuals]
+            limits = calibrate(model, tensors, data, self._method)
         elif data and self.layers:
             moments = measure_moments(model, self.layers, data)
         by_name = {name_of(value): tensor for value, tensor in weights.items()}
@@ -116,20 +126,35 @@ class Quantisation:
         if self.fallback:
             notes += to_half(model, self._keep_fp32, self.fallback, may_be_idle=bool(layers))
         made: Made = {}
-        for node in list(graph):
-            layer = layers.get(original_name(name_of(node.outputs[0])))
-            if layer and node.op_type != "Cast":
+        sums = {each.output: each for each in self.residuals if each.layer.output in layers}
+        for node in [node for node in graph if node.op_type != "Cast"]:
+            output = original_name(name_of(node.outputs[0]))
+            if residual := sums.get(output):
+                half = half_of(name_of(node.outputs[0]))
+                self.quantiser.activation(node, residual, half, made)
+            elif layer := layers.get(output):
                 half = half_of(read) if (read := name_of(node.inputs[1])) != layer.weight else None
                 if not self.weights_only:
-                    node.replace_input_with(0, self.quantiser.activation(node, layer, half, made))
+                    self.quantiser.activation(node, layer, half, made)
                 node.replace_input_with(1, self.quantiser.weight(node, layer, half, made))
         drop_unused_constants(graph)
         forget_types(graph)
         return notes
 
     def _find(self, nodes: Iterable[ir.Node], weights: Constants) -> list[Layer]:
-        free = (node for node in nodes if not is_exempt(node, self._keep_fp32))
+        free = (node for node in nodes if not is_exempt(node, self._exempt))
         return find_layers(free, weights, self._format)
+
+    def _without_block(
+        self, graph: ir.Graph, format: Format, spared: set[ir.Node]
+    ) -> list[ir.Node]:
+        """The layers that need a block of `format` that the backend lacks."""
+        if format == self._format:
+            return []
+        free = [n for n in graph if n not in spared and not is_exempt(n, self._exempt)]
+        outputs = {layer.output for layer in find_layers(free, constants(graph), format)}
+        outputs -= {layer.output for layer in self.layers}
+        return [node for node in free if node.outputs[0].name in outputs]
 
     def _takes(self) -> str:
         *others, last = self._format.operators
@@ -151,6 +176,11 @@ class Quantisation:
             fitted = ", fitted to the calibration data" if self.quantiser.moments else ""
             notes = [f"{name}: quantised the weights of {count}{fitted}"]
 
+        if self._misfits and (blocks := self._format.blocks):
+            notes.append(
+                f"{name}: this backend has no blocks under {min(blocks.sizes)}, so layers whose "
+                f"inputs are no multiple of that stay in {rest}: {listing(self._misfits)}"
+            )
         inner = [n for outer in graph for body in bodies(outer) for n in walk(body)]
         outputs = {layer.output for layer in self._find(inner, constants(graph))}
         if skipped := [node for node in inner if node.outputs[0].name in outputs]:
@@ -182,18 +212,22 @@ class Quantiser:
     moments: Mapping[str, Array]  # By layer.
     _rounded: dict[str, _Rounded] = field(default_factory=dict)
 
-    def activation(self, node: ir.Node, layer: Layer, half: Half | None, made: Made) -> ir.Value:
-        """The node's first input, quantised and dequantised."""
-        if (name := f"{layer.source}__trtd_{self.format.name}{_suffix(half)}") not in made:
+    def activation(
+        self, node: ir.Node, read: Layer | Residual, half: Half | None, made: Made
+    ) -> int:
+        """Makes the node read that tensor quantised and dequantised. Returns as which operand."""
+        layer, position = (read, 0) if isinstance(read, Layer) else (read.layer, read.position)
+        if (name := f"{read.source}__trtd_{self.format.name}{_suffix(half)}") not in made:
             assert node.graph is not None
-            limit = np.array(self.limits[layer.source])
+            limit = np.array(self.limits[read.source])
             scale = self.format.scales(limit, self._dtype(layer, half))
             parameters = self._add_parameters(node.graph, name, scale, half)
-            steps = new_node("QuantizeLinear", [node.inputs[0], *parameters], f"{name}.q")
+            steps = new_node("QuantizeLinear", [node.inputs[position], *parameters], f"{name}.q")
             restored = new_node("DequantizeLinear", [*steps.outputs, *parameters], name)
             node.prepend([steps, restored])
             made[name] = restored.outputs[0]
-        return made[name]
+        node.replace_input_with(position, made[name])
+        return position
 
     def weight(self, node: ir.Node, layer: Layer, half: Half | None, made: Made) -> ir.Value:
         """The layer's weights, stored quantised and then dequantised."""

@@ -16,7 +16,6 @@ import onnx_ir as ir
 
 from trtd.compiler.graph.labels import aliases, exempt_outputs
 from trtd.compiler.graph.operators import RESHAPING
-from trtd.compiler.graph.session import Session
 from trtd.compiler.graph.storage import array
 from trtd.compiler.graph.structure import (
     constants,
@@ -30,10 +29,13 @@ from trtd.compiler.graph.structure import (
     walk,
 )
 from trtd.compiler.precision.halves import Half, half_of
+from trtd.compiler.precision.layers import Layer
 from trtd.compiler.precision.masks import clamp_masks
 from trtd.compiler.precision.plan import HalvedPositions, Planner
 from trtd.compiler.precision.quantisation import Made, Quantisation
+from trtd.compiler.precision.residuals import Residual
 from trtd.compiler.samples.dataset import Case
+from trtd.compiler.verify.stages import in_even_stages
 from trtd.runtime.arrays import Array
 
 _FP32, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -89,6 +91,28 @@ def _round(node: ir.Node, stored: Collection[ir.Value | None]) -> None:
                 _follow(node, value, ".unrounded", _rounding(value, name, half))
 
 
+def without_steps(model: ir.Model) -> ir.Model | None:
+    """A clone whose activations pass by their Q/DQ nodes, if it has such nodes."""
+
+    def pairs(graph: ir.Graph) -> list[tuple[ir.Node, ir.Node]]:
+        restoring = (node for node in walk(graph) if node.op_type == "DequantizeLinear")
+        found, stored = ((operand(node).producer(), node) for node in restoring), constants(graph)
+        return [
+            (first, second)
+            for first, second in found
+            if first and first.op_type == "QuantizeLinear" and first.inputs[0] not in stored
+        ]
+
+    if not pairs(model.graph):
+        return None
+    for first, second in pairs((model := model.clone()).graph):
+        second.op_type, second.domain = "Identity", ""
+        second.attributes.clear()
+        second.resize_inputs(1)
+        second.replace_input_with(0, first.inputs[0])
+    return model
+
+
 @dataclass
 class Part:
     name: str
@@ -115,7 +139,8 @@ class Switchable:
         self.parts = parts
         model.graph.inputs.extend(value for part in parts for value in part.feeds)
         drop_unused_constants(model.graph)
-        self._session = Session(model)
+        feeds = {value: exact for part in parts for value, (exact, _) in part.feeds.items()}
+        self._session = in_even_stages(model, feeds, sum(each.nbytes for each in feeds.values()))
 
     def run(self, case: Case, kept: Collection[int]) -> dict[str, Array]:
         feeds = {
@@ -129,18 +154,30 @@ class Switchable:
 def with_layer_switches(original: ir.Model, quantisation: Quantisation) -> Switchable:
     """The fallback precision's own rounding is left out, as it is far smaller."""
     model, quantiser = original.clone(), quantisation.quantiser
-    nodes = {node.outputs[0].name: node for node in model.graph if node.outputs}
-    parts, made = [], Made()
-    for layer in quantisation.layers:
-        node = nodes[layer.output]
-        parts.append(part := Part(layer.name, {layer.weight: layer.size}))
+    nodes = {name_of(node.outputs[0]): node for node in model.graph if node.outputs}
+    parts = {layer: Part(layer.name, {layer.weight: layer.size}) for layer in quantisation.layers}
+    sums = {each.output: each for each in quantisation.residuals}
+    layers, made = {layer.output: layer for layer in parts}, Made()
+
+    def switch(node: ir.Node, read: Layer | Residual, part: Part) -> None:
+        before = node.inputs
+        position = quantiser.activation(node, read, None, made)
+        exact, name = before[position], f"{read.output}.trtd_in"
+        assert exact is not None
+        node.prepend(either := part.either(exact, operand(node, position), name))
+        node.replace_input_with(position, either.outputs[0])
+
+    for output, node in nodes.items():
+        if residual := sums.get(output):
+            switch(node, residual, parts[residual.layer])
+        if not (layer := layers.get(output)):
+            continue
+        part = parts[layer]
         both = quantiser.exact(layer), quantiser.dequantised(layer, quantisation.fallback)
         node.replace_input_with(1, part.feed(f"{layer.output}.trtd_weight", *both))
         if not quantisation.weights_only:
-            rounded = quantiser.activation(node, layer, None, made)
-            node.prepend(either := part.either(operand(node), rounded, f"{layer.output}.trtd_in"))
-            node.replace_input_with(0, either.outputs[0])
-    return Switchable(model, parts)
+            switch(node, layer, part)
+    return Switchable(model, list(parts.values()))
 
 
 def with_node_switches(original: ir.Model, keep_fp32: Sequence[str], half: Half) -> Switchable:

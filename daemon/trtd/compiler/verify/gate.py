@@ -3,13 +3,14 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, starmap, zip_longest
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from msgspec import structs
 
 from trtd.base.accuracy import Criteria
 from trtd.base.precisions import MASK_BELOW, PRECISIONS
@@ -22,11 +23,12 @@ from trtd.compiler.passes.base import Context
 from trtd.compiler.precision.halves import FP16, half_of
 from trtd.compiler.precision.halving import exemptions_used
 from trtd.compiler.samples.dataset import Case
-from trtd.compiler.verify.comparison import Answers, Comparison, Outputs
-from trtd.compiler.verify.emulation import make_runnable, narrowed
+from trtd.compiler.verify.comparison import Answers, Comparison, Outputs, compare
+from trtd.compiler.verify.emulation import make_runnable, narrowed, without_steps
 from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference, enough_of
 from trtd.compiler.verify.overflow import OverflowCheck
 from trtd.compiler.verify.references import References, not_finite, rows_of
+from trtd.compiler.verify.stages import with_weights_ready
 from trtd.compiler.verify.verdicts import EngineCases, GateResult, result_of
 from trtd.runtime import parent_link
 
@@ -134,7 +136,7 @@ class _Check:
 
         cases = [each.inputs for each in first] + references.other_branches()
         known = overflow(cases)[: len(first)]
-        session = functools.cache(lambda: Session(candidate))
+        session = functools.cache(lambda: with_weights_ready(candidate))
         peaks = _Peaks(measured)
 
         def answers(reference: Reference, actual: Outputs | None = None) -> Answers:
@@ -144,7 +146,10 @@ class _Check:
         try:
             head = list(starmap(answers, zip_longest(first, known)))
             rest = map(answers, map(peaks.watch, map(self._take, references.rest())))
-            comparison = references.judge(head, rest)
+            if smooth := self._without_steps(candidate):
+                comparison = self._judged_in_steps(smooth, chain(head, rest))
+            else:
+                comparison = references.judge(head, rest)
         except CannotRunGraph as error:
             fault = f"the {criteria.precision} graph does not run where the original does: {error}"
             raise _Failed(f"{fault}. {PRECISIONS[criteria.precision].hint}.") from None
@@ -159,6 +164,27 @@ class _Check:
         return result_of(
             comparison, "graph", criteria, references.are_generated, references.count, notes
         )
+
+    def _without_steps(self, candidate: ir.Model) -> Comparison | None:
+        """Of 16 bits alone, in a graph that came with quantised activations.
+
+        There the least rounding moves values by whole steps. That soon gives quantisation noise
+        of the same size as the original's, but unlike it, and would hide any fault of the 16 bits.
+        """
+        if PRECISIONS[self._criteria.precision].is_quantised:
+            return None
+        if not (original := without_steps(self._oracle.model)):
+            return None
+        cases = [each.inputs for each in self._references.first]
+        expected = list(map(Session(original).run, cases))
+        actual = map(with_weights_ready(without_steps(candidate) or candidate).run, cases)
+        return self._references.judge(list(map(Answers, expected, actual)))
+
+    def _judged_in_steps(self, smooth: Comparison, answers: Iterable[Answers]) -> Comparison:
+        """As it is written, such a graph need only meet int8's limits."""
+        limits = structs.replace(self._criteria, precision="int8").limits(are_generated=False)
+        found = compare(answers, limits, self._references.purposes, least_variation=0)
+        return smooth if smooth.fault else found
 
     def _doubt(self, comparison: Comparison) -> str | None:
         """Why the comparison cannot show that the graph is right."""

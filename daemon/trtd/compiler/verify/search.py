@@ -18,9 +18,9 @@ import onnx_ir as ir
 
 from trtd.base.accuracy import Criteria, Limits
 from trtd.base.precisions import PRECISIONS
-from trtd.compiler.graph.session import CannotRunGraph, Session
+from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.precision.halves import BF16, HALVES
-from trtd.compiler.precision.halving import raise_for_bf16, to_half
+from trtd.compiler.precision.halving import raise_for_bf16, raise_for_own_scales, to_half
 from trtd.compiler.precision.interface import narrow_interface
 from trtd.compiler.precision.layers import format_of
 from trtd.compiler.precision.quantisation import Quantisation
@@ -35,6 +35,7 @@ from trtd.compiler.verify.emulation import (
 )
 from trtd.compiler.verify.oracle import CaseSpec, Oracle, Reference, enough_of
 from trtd.compiler.verify.references import References, rows_of
+from trtd.compiler.verify.stages import with_weights_ready
 from trtd.compiler.verify.verdicts import GateResult
 
 Parts = frozenset[int]
@@ -74,6 +75,7 @@ def search_graph(
 ) -> GateResult:
     """The `cure`, with a note on it, or else an error that says why there is none.
 
+    The error `is_inaccurate` if something other than the searched parts seems to cause it.
     Time that runs out never shortens the search, so a cure is the same on any host.
     """
     deadline = time.monotonic() + seconds
@@ -110,6 +112,7 @@ def _prepare(model: ir.Model, settings: Mapping[str, Any], data: Path | None) ->
         return _Conversion(higher, "layers", switchable, quantisation.apply, kept)
     if (half := HALVES[precision]) is BF16:
         raise_for_bf16(model)
+    raise_for_own_scales(model, half)
     return _Conversion(
         "fp32",
         "nodes",
@@ -170,9 +173,10 @@ class _Search:
                 return GateResult(None, [note], found.cosine, _names(parts, new))
             if len(self.searched) > searched:
                 strain.cache_clear()
-        if not (fault := judged[next(reversed(judged))].fault):
-            return _failure(f"No choice of {noun} to keep in {higher} helps.")
-        return _failure(f"Keeping {noun} in {higher} was not enough: {fault}.")
+        why = f"No choice of {noun} to keep in {higher} helps."
+        if fault := judged[next(reversed(judged))].fault:
+            why = f"Keeping {noun} in {higher} was not enough: {fault}."
+        return GateResult(why, [], None, is_inaccurate=True)
 
     def _proof(self, searched: int) -> str:
         inputs = "seeded inputs" if self.references.are_generated else "samples"
@@ -192,7 +196,7 @@ class _Search:
         if self.has_narrow_interface:
             narrow_interface(candidate.graph)
         make_runnable(candidate.graph, self.model.graph)
-        run, references = Session(candidate).run, self.references
+        run, references = with_weights_ready(candidate).run, self.references
         first = list(self._answers(run, references.first))
         found = references.judge(first, self._answers(run, references.rest(is_thorough=True)))
         if not found.fault and references.are_generated:  # The gate may take only these.
