@@ -81,4 +81,4 @@ def test_a_repair_that_the_builder_may_refuse_is_proved_only_if_it_builds(site):
     assert [name for name in cases if "prove the repair" in logs[name]] == ["right", "wrong"]
     assert "depends on the data" in site.row("hopeless")["error"]
     assert site.manifest("right")["repairs"][-1]["cosine"] > 0.99999
-    assert site.row("wrong")["state"] == "failed"
+    assert "Its repair differs from the original" in site.row("wrong")["error"]

@@ -305,7 +305,8 @@ class Repairs:
         rewriting = source.rewriting
         assert rewriting
         if not source.repairs or (self._tried and rewriting.origins == self._tried[-1].origins):
-            raise self._giving_up(rewriting)
+            # If the proof waited, the builder has taken the nodes that it was expected to refuse.
+            raise self._giving_up(rewriting if may_defer else structs.replace(rewriting, faults=[]))
         self._tried.append(rewriting)
         return source
 
