@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := demo
-# Tests spend half of their time waiting for a daemon.
-WORKERS ?= $(shell echo $$((2 * $$(nproc))))
+# More than the cores, since many tests wait for a daemon's timers.
+WORKERS ?= $(shell echo $$(($$(nproc) + 4)))
 
 .PHONY: run test test-deploy test-page lint docs soak bench accuracy zoo conformance gpu-kit clean
 

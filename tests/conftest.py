@@ -25,6 +25,15 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a module's fixture go to one worker, or each would set it up again."""
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs.values()
+        if any(definitions[-1].scope == "module" for definitions in fixtures):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     is_fresh = item.config.getoption("fresh") or any(map(item.get_closest_marker, ("fresh", "gpu")))
     Site.templates = None if is_fresh else _TEMPLATES

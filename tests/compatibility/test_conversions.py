@@ -212,7 +212,6 @@ def key_of(manifest, settings):
     return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
-@pytest.mark.xdist_group("conversions")
 @pytest.mark.parametrize(("graph", "settings"), STRUCTURES)
 def test_a_converted_graph_keeps_its_structure_and_its_key(converted, graph, settings):
     manifest, model = convert(converted, graph, settings)

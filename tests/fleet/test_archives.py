@@ -15,8 +15,6 @@ from trtd.fleet.archive import open_archive
 from trtd.fleet.errors import Unusable
 from trtd.fleet.validation import read_manifest
 
-pytestmark = pytest.mark.xdist_group("archives")
-
 
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):

@@ -20,8 +20,6 @@ from tests.standins.compiler import compile_plugin
 from trtd.fleet.errors import Unusable
 from trtd.fleet.pool.messages import VERSION, PoolBuildRequest
 
-pytestmark = pytest.mark.xdist_group("pool")
-
 NEVER_HERE = "[workers]\nlocal_builds = false\n"
 QUICK_GELU = "(float[1,8] x) => (float[1,8] {0}) {{ {0} = com.microsoft.QuickGelu(x) }}"
 

@@ -9,7 +9,6 @@ import time
 from datetime import datetime
 
 import obstore
-import pytest
 
 from tests.fleet.hosts import counts, notes, without_signature
 from tests.fleet.servers import KEY_ID, SECRET, trickling
@@ -17,8 +16,6 @@ from tests.harness.downloads import MINILM_SIDECAR, minilm
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
 from tests.standins.installed import OLD_RTX, install_rtx
-
-pytestmark = pytest.mark.xdist_group("remote")
 
 
 def stored(bucket, name):

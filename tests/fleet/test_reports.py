@@ -8,14 +8,11 @@ import time
 
 import msgspec
 import obstore
-import pytest
 
 from tests.fleet.hosts import notes
 from tests.harness.models import scale_model
 from trtd.fleet.reports import summarise
 from trtd.status.report import Report, Row, TargetStatus
-
-pytestmark = pytest.mark.xdist_group("sharing")
 
 TARGET = TargetStatus("default", "tensorrt", "10.13.3.9", "580.65.06", "NVIDIA L4")
 

@@ -10,8 +10,6 @@ from tests.harness.models import scale_model
 from tests.standins.host import Host, compile_driver
 from tests.standins.interpreter import Interpreter
 
-pytestmark = pytest.mark.xdist_group("sharing")
-
 
 @pytest.fixture(scope="module")
 def driver_libraries(tmp_path_factory):

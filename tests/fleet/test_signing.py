@@ -17,8 +17,6 @@ from trtd.fleet.errors import Unusable
 from trtd.fleet.signatures import Keyring
 from trtd.store.manifest import Manifest
 
-pytestmark = pytest.mark.xdist_group("signing")
-
 NAMES = ["ours", "unsigned", "strangers", "altered"]
 
 

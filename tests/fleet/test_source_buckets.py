@@ -1,7 +1,6 @@
 """A source in a bucket, on a real S3 server."""
 
 import obstore
-import pytest
 
 from tests.fleet.servers import with_dummy_credentials
 from tests.harness.models import scale_model, split_weights
@@ -9,8 +8,6 @@ from trtd.config.sources import Source
 from trtd.models.copies import Copy
 from trtd.sources.child import poll
 from trtd.sources.messages import Request
-
-pytestmark = pytest.mark.xdist_group("source-buckets")
 
 
 def downloads(site):

@@ -14,8 +14,6 @@ from tests.repair.cases.made_by_tools import TOOLS, made_by_tools
 from tests.repair.graphs import assert_close, run
 from trtd.compiler.repair.rewriter import Rewriter
 
-pytestmark = pytest.mark.xdist_group("repair kinds")
-
 WRITTEN = structure.CASES | operators.CASES | runtime_forms.CASES
 # A build costs ten times what a rewriting does, so these are only rewritten and compared.
 UNBUILT = (

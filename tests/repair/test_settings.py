@@ -6,8 +6,6 @@ import pytest
 from tests.repair.building import build_all
 from tests.repair.graphs import assert_close, f32, graph, i64, rand, run
 
-pytestmark = pytest.mark.xdist_group("repair settings")
-
 FUSED = graph(
     """(float[N,T,16] x, float[1] gain) => (float[N,T,8] y) {
     a = MatMul(x, w)  g = com.microsoft.QuickGelu(a)  s = Mul(g, gain)

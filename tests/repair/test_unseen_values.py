@@ -240,7 +240,6 @@ def outcomes(tmp_path_factory):
     return build_all(tmp_path_factory.mktemp("unseen"), models, SIDECARS, {"x": rand(64, 8)})
 
 
-@pytest.mark.xdist_group("repair unseen values")
 @pytest.mark.parametrize("name", BUILT)
 def test_it_builds(outcomes, name):
     case, outcome = BUILT[name], outcomes[name]

@@ -14,9 +14,8 @@ from tests.harness import downloads
 from tests.harness.models import scale_model
 from tests.harness.site import TRTD
 
-pytestmark = pytest.mark.fresh
 
-
+@pytest.mark.fresh
 def test_a_crash_costs_one_build(site, valve):
     valve.signal_next("SEGV")
     site.drop("a.onnx", scale_model())
@@ -26,6 +25,7 @@ def test_a_crash_costs_one_build(site, valve):
     assert "crashed (Segmentation fault)" in site.events("will retry")[0]["error"]
 
 
+@pytest.mark.fresh
 def test_a_worker_that_always_crashes_is_given_up_on_until_asked(site, valve):
     valve.signal_all("ABRT")
     site.drop("a.onnx", scale_model())
@@ -39,6 +39,7 @@ def test_a_worker_that_always_crashes_is_given_up_on_until_asked(site, valve):
     assert site.builds_started == 1
 
 
+@pytest.mark.fresh
 def test_a_worker_killed_for_memory_is_never_given_up_on(site, valve):
     valve.signal_all("KILL")
     site.drop("a.onnx", scale_model())
@@ -49,6 +50,7 @@ def test_a_worker_killed_for_memory_is_never_given_up_on(site, valve):
     site.until("a", state="ready")
 
 
+@pytest.mark.fresh
 def test_a_hung_worker_is_ended_and_others_go_on(site, valve):
     site.configure(valve.target + '[workers]\ntimeout = "2s"\njobs = 1')
     valve.signal_next("STOP")
@@ -120,6 +122,7 @@ def builders(site):
     return found
 
 
+@pytest.mark.fresh
 def test_sigterm_ends_the_daemon_and_its_children_within_five_seconds(site):
     deaf, _ = start_two_real_builds(site)
     os.kill(deaf, signal.SIGSTOP)
@@ -130,6 +133,7 @@ def test_sigterm_ends_the_daemon_and_its_children_within_five_seconds(site):
     assert (site.workers(), list((site.state / "jobs").iterdir())) == ([], [])
 
 
+@pytest.mark.fresh
 def test_workers_do_not_outlive_a_killed_daemon_and_the_next_one_tidies_up(site):
     start_two_real_builds(site)
     site.stop(signal.SIGKILL)
