@@ -4,7 +4,7 @@ DEMO := demo
 # More than the cores, since many tests wait for a daemon's timers.
 WORKERS ?= $(shell echo $$(($$(nproc) + 4)))
 
-.PHONY: run test test-deploy test-page lint docs soak bench accuracy zoo conformance gpu-kit clean
+.PHONY: run test test-deploy test-page lint docs soak bench accuracy kernels zoo conformance gpu-kit clean
 
 run: .venv/installed $(DEMO)/models
 	@echo "Drop more .onnx files into $(abspath $(DEMO)/models)"
@@ -43,6 +43,15 @@ bench: $(if $(filter deliveries detr features reuse yolo zoo,$(or $(ARGS),zoo)),
 
 accuracy: .venv/installed-dev .cache/zoo/exported
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+kernels: .venv/installed-dev .cache/kernels/installed
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+# ModelOpt takes torch and ONNX Runtime from the exporters' environment.
+.cache/kernels/installed: benchmarks/kernels/requirements.txt .cache/zoo/exported
+	.cache/zoo/venv/bin/pip install --quiet --no-deps --upgrade --target $(@D)/modelopt --requirement $<
+	.cache/zoo/venv/bin/python -m benchmarks.kernels.reranker
+	@touch $@
 
 conformance: .venv/installed-dev
 	$(BIN)/python -m benchmarks.conformance $(ARGS)

@@ -45,7 +45,6 @@ NESTED = """g (float[batch, 1, 32] x) => (float[batch, 16] y) {
 <domain: "local", opset_import: ["" : 17]>
 twice (v) => (w) { w = Add(v, v) }"""
 GRAPHS = {"opset11": (DENSE, 11), "opset21": (DENSE, 21), "nested": (NESTED, 17)}
-REVISIONS = {"int8_fp16": "2", "int8_weights": "2"}  # The others are at 3.
 # The opset, and the nodes. The gate pairs the tensors of stored graphs by these names.
 STRUCTURES = {
     ("opset11", "fp16"): (
@@ -207,7 +206,7 @@ def key_of(manifest, settings):
     fields = {"format": 1, "model": recipe["model"], "backend": "converter", "library": ""}
     fields |= {
         "settings": given,
-        "converters": {"trtd": REVISIONS.get(settings, "3"), **libraries},
+        "converters": {"trtd": "4" if "int8" in settings else "3", **libraries},
     }
     return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 

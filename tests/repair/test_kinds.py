@@ -38,7 +38,9 @@ def cases(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory, cases):
     models = {name: case.model for name, case in cases.items()}
-    return build_all(tmp_path_factory.mktemp("kinds"), models)
+    # A model that came quantised would otherwise get its rest in fp16, after the repair.
+    sidecars = dict.fromkeys(models, '[build]\nfallback_precision = "fp32"')
+    return build_all(tmp_path_factory.mktemp("kinds"), models, sidecars)
 
 
 @pytest.mark.parametrize("name", [*BUILT, *TOOLS])
