@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,17 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fresh: trtd and its workers are not forked from templates")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What it imports and makes lives to the end, so looking for garbage among that is waste."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

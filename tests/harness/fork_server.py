@@ -12,6 +12,7 @@ import select
 import site
 import socket
 import sys
+import time
 from pathlib import Path
 
 from tests.harness import forks
@@ -71,6 +72,7 @@ def _become(link):
     os.umask(umask)
     os.environ.clear()
     os.environ.update(env)
+    time.tzset()
     if is_leader:
         os.setsid()
     with link, contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from pathlib import Path
 
 ENVIRONMENT = dict(os.environ)  # Of the templates.
 # The interpreter or the C library reads these as it starts, which is too early for a fork.
-_READ_AT_START = re.compile(r"(PYTHON|LC_|LD_(?!LIBRARY_PATH)|MALLOC_).*|LANG|TZ")
+_READ_AT_START = re.compile(r"(PYTHON|LC_|LD_(?!LIBRARY_PATH)|MALLOC_).*|LANG")
 # A template looks for libraries in the folder that is open under this number, so each fork can have
 # a folder of its own at the head of LD_LIBRARY_PATH, such as the stand-in for a driver.
 LIBRARIES = 500
