@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import shutil
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -22,6 +24,7 @@ LARGE = 1 << 30
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("built"))
+    site.configure('[targets.default]\n[targets.cpu]\nbackend = "onnxruntime"')
     site.drop("a.onnx", scale_model())
     site.once()
     return site
@@ -60,6 +63,26 @@ def test_a_niced_worker_reads_no_file_before_the_copying_has_ended(built):
         pass_for(0, folder)
 
     assert build(built, copy_slowly) == built.engine("a").stat().st_size
+
+
+def test_an_engine_is_not_loaded_before_the_copying_has_ended(built):
+    recipe = msgspec.convert(built.manifest("a", "cpu")["recipe"], Recipe)
+    request = {"recipe": recipe.with_defaults(), "library": recipe.library, "plugins": []}
+    request |= {"engine": "entry/model.onnx", "run": "bounds", "runtime_cache": None}
+
+    async def run():
+        async with job_folder(built.state / "jobs") as folder, asyncio.timeout(90):
+
+            async def copy_slowly():
+                signs = (folder / protocol.PROGRESS, folder / protocol.RESULT)
+                await asyncio.to_thread(eventually, lambda: any(map(Path.exists, signs)))
+                await asyncio.sleep(0.3)  # Time enough to miss the file.
+                shutil.copytree(built.entry("a", "cpu"), folder / "entry")
+
+            child = Child(folder, Interpreter())
+            return await child.run("run_engine", request, protocol.RunResult, copy_slowly)
+
+    assert asyncio.run(run())["verified"] == "outputs"
 
 
 def test_a_large_models_engine_is_streamed_out_whole(built):
