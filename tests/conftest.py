@@ -38,7 +38,9 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a module's fixture go to one worker, or each would set it up again."""
+    # These mostly wait, and would otherwise come last, with the cores idle.
+    items.sort(key=lambda item: item.path.parent.name not in ("soak", "sources"))
+    # Tests that share a module's fixture go to one worker, or each would set it up again.
     for item in items:
         fixtures = item._fixtureinfo.name2fixturedefs.values()
         if any(definitions[-1].scope == "module" for definitions in fixtures):
