@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -10,10 +11,20 @@ from tests.harness.models import sequence_model
 from tests.limits.graphs import endless, parsed
 from tests.samples.forms import read
 from trtd.launcher.time_limits import TimeLimits
+from trtd.runtime import protocol
 
 
 def is_running(row):
     return row and "running it" in (row["progress"] or {}).get("phase", "")
+
+
+def busy_workers(site):
+    """Idle ones stay for the next model."""
+
+    def is_busy(task):
+        return (task / protocol.REQUEST).exists() and not (task / protocol.RESULT).exists()
+
+    return {worker for worker in site.workers() if is_busy(Path(f"/proc/{worker}/cwd"))}
 
 
 def test_endless_analyses_show_progress_give_way_and_can_be_stopped(site):
@@ -21,8 +32,8 @@ def test_endless_analyses_show_progress_give_way_and_can_be_stopped(site):
     for factor, name in enumerate("ab"):
         site.drop(f"{name}.onnx", endless(factor=factor))
     site.eventually(lambda: is_running(site.row("a")) and is_running(site.row("b")))
-    site.eventually(lambda: len(site.workers()) == 2)  # Their builds have ended.
-    stuck = set(site.workers())
+    site.eventually(lambda: len(busy_workers(site)) == 2)  # Their builds have ended.
+    stuck = busy_workers(site)
     for worker in stuck:  # They spare the cores, and never reach their limit.
         os.kill(worker, signal.SIGSTOP)
 
@@ -39,13 +50,14 @@ def test_endless_analyses_show_progress_give_way_and_can_be_stopped(site):
     assert "cancelled" in site.row("a")["error"]
     site.eventually(lambda: wake_and_count() == 1)
     (site.models / "b.onnx").unlink()
-    site.eventually(lambda: not site.workers())
+    site.eventually(lambda: wake_and_count() == 0 and not busy_workers(site))
 
     site.trtd("rebuild", "a")
     site.eventually(lambda: is_running(site.row("a")))
+    stuck = site.eventually(lambda: len(busy := busy_workers(site)) == 1 and busy)
     site.drop("a.onnx", sequence_model())
     site.until("a", state="ready")
-    site.eventually(lambda: not site.workers())
+    site.eventually(lambda: wake_and_count() == 0 and not busy_workers(site))
 
 
 def test_no_step_runs_an_endless_loop_for_long(site, fast_timer):
