@@ -62,7 +62,8 @@ class Verify(Struct, frozen=True):
 
 class BuildConfig(Struct, frozen=True):
     precision: Precision | None = None
-    """What to convert the graph to. Default: `"fp32"`."""
+    """What to convert the graph to. If it is not set, a model that came quantised still gets its
+    `fallback_precision`. Default: `"fp32"`."""
     weights_only: bool | None = None
     """For int8 and fp8, leave the activations unquantised. Default: `false`."""
     fallback_precision: Literal["fp32", "fp16", "bf16"] | None = None
