@@ -26,5 +26,5 @@ def test_what_an_earlier_release_stored_opens_whole_with_no_rebuild(tmp_path, nu
     assert library.calls() == []
     for name in stored["links"]:
         assert (site.root / name / "model.engine").read_bytes() == stored_site.PLACEHOLDER
-    history = site.trtd("explain", "pinned").stdout
+    history = site.trtd("explain", "pinned").stdout.partition("HISTORY")[2]
     assert (history.count("built in"), history.count("rolled back")) == (2, 1)

@@ -71,7 +71,9 @@ def test_a_model_from_a_source_takes_its_images_from_an_override_and_is_compared
     site.configure(hub.table() + override)
     plan = json.loads(site.trtd("run", "--once", "--dry-run", "--json").stdout)
     assert (plan["ok"], plan["steps"], plan["fetch"]) == (True, [], [{"name": "acme", "url": URL}])
-    assert "not been fetched" in site.trtd("compare", "acme/a", expect=1).stderr
+    assert hub.downloads == []
+    assert 'needs the data file "' in site.trtd("compare", "acme/a", expect=1).stderr
+    assert hub.downloads == ["a.onnx"]
     (site.root / "p").mkdir()
     Image.new("RGB", (8, 8), "red").save(site.root / "p/red.png")
     site.start().until("acme/a", error=lambda error: "[overrides.images]" in (error or ""))
