@@ -9,7 +9,7 @@ from trtd.compiler.graph.session import Session
 from trtd.compiler.precision.layers import format_of
 from trtd.compiler.precision.quantisation import Quantisation
 from trtd.compiler.verify.emulation import make_runnable, with_layer_switches
-from trtd.compiler.verify.stages import with_weights_ready
+from trtd.compiler.verify.stages import Stages, with_weights_ready
 
 LAYERS = 10
 
@@ -46,3 +46,16 @@ def test_stages_give_what_the_whole_graph_does_and_run_once(conversion, runs):
     for _ in range(3):
         np.testing.assert_array_equal(found, *stages.run(case).values())
     assert len(runs) == 1 + 3
+
+
+def test_a_small_late_result_is_kept_where_large_early_ones_have_no_room(conversion, runs):
+    text = """g (float[n] x, float[1] late) => (float[1] y) {
+        large = Exp(x) small = ReduceSum(large) y = Add(small, late) }"""
+    model = load_model(conversion.put(text_model(text)).original)
+    stages = Stages(model, [[node] for node in model.graph], room=1000)
+    cases = [normal(1000, seed=seed) for seed in range(4)]
+    for late in np.float32([[0], [1]]):
+        for x in cases:
+            found = stages.run({"x": x, "late": late})["y"]
+            assert found == pytest.approx(np.exp(x).sum() + late, rel=1e-5)
+    assert len(runs) == (3 + 1) * len(cases)

@@ -6,7 +6,7 @@ case of a converted graph would dequantise and round the same weights.
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -14,13 +14,13 @@ import onnx_ir as ir
 from trtd.compiler.graph.normalisation import infer_shapes
 from trtd.compiler.graph.session import Session
 from trtd.compiler.graph.structure import constants, element_type, name_of, operands, reads, results
-from trtd.compiler.verify.comparison import Outputs, size_of
 from trtd.runtime.arrays import Array
 from trtd.runtime.failures import Refused
 
 _STAGES = 8
 _LEAST_WEIGHT_BYTES = 1 << 20  # A smaller model runs faster than its stages load.
 _MOST_KEPT_BYTES = 512 << 20
+_Key = tuple[str, tuple[int, ...]]  # A tensor's name, and the ids of the feeds up to its stage.
 _T = ir.DataType
 _IN_NUMPY = {_T.BOOL, _T.DOUBLE, _T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT32, _T.INT64, _T.UINT8}
 
@@ -28,11 +28,12 @@ _IN_NUMPY = {_T.BOOL, _T.DOUBLE, _T.FLOAT, _T.FLOAT16, _T.INT8, _T.INT32, _T.INT
 class _Stage(NamedTuple):
     session: Session
     inputs: list[str]
+    outputs: list[str]
 
 
 class _Result(NamedTuple):
-    outputs: Outputs
-    inputs: list[Array]  # So that no other array gets the id of one of these.
+    values: Array
+    feeds: list[Array]  # So that no other array gets the id of one of these.
 
 
 class Stages:
@@ -40,31 +41,43 @@ class Stages:
 
     def __init__(self, model: ir.Model, groups: Sequence[Sequence[ir.Node]], room: int) -> None:
         """`room` is for the results that it keeps, in bytes."""
-        graph = model.graph
-        self._outputs, self._room = list(map(name_of, graph.outputs)), room
-        self._kept: dict[tuple[int, ...], _Result] = {}
-        if len(groups) < 2 or not all(value.producer() for value in graph.outputs):
-            self._stages = [_Stage(Session(model), list(map(name_of, graph.inputs)))]
-            return
-        needs = [_needed_by(group) for group in groups]
-        wanted = {*graph.outputs, *(value for each in needs for value in each)}
-        made = ([x for node in group for x in results(node) if x in wanted] for group in groups)
-        stages = zip(groups, needs, made, strict=True)
-        self._stages = [_stage(model, *each) for each in stages if each[-1]]
+        self._outputs, self._room = list(map(name_of, model.graph.outputs)), room
+        self._kept: dict[_Key, _Result] = {}
+        self._stages = _stages(model, groups)
+        self._makers = {x: n for n, each in enumerate(self._stages) for x in each.outputs}
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        known = dict(feeds)
-        for number, (session, names) in enumerate(self._stages):
-            given = {name: known[name] for name in names if name in known}
-            key = (number, *map(id, given.values()))
-            found = self._kept.pop(key, None) or _Result(session.run(given), [*given.values()])
-            known |= found.outputs
-            if number < len(self._stages) - 1:
-                self._kept[key] = found
-        excess = size_of(*(each.outputs for each in self._kept.values())) - self._room
-        while excess > 0:
-            excess -= size_of(self._kept.pop(next(iter(self._kept))).outputs)
-        return {name: known[name] for name in self._outputs}
+        given = ([feeds[name] for name in each.inputs if name in feeds] for each in self._stages)
+        fed = list(accumulate(given))
+        outputs = {name: self._tensor(name, feeds, fed) for name in self._outputs}
+        self._make_room()
+        return outputs
+
+    def _tensor(self, name: str, feeds: Mapping[str, Array], fed: list[list[Array]]) -> Array:
+        """`fed` has the feeds of each stage and of those before it."""
+        if (number := self._makers.get(name)) is None:
+            return feeds[name]
+        ids = tuple(map(id, fed[number]))
+        if (key := (name, ids)) not in self._kept:
+            session, inputs, _ = self._stages[number]
+            given = {each: self._tensor(each, feeds, fed) for each in inputs}
+            made = session.run(given)
+            self._kept |= {(each, ids): _Result(made[each], fed[number]) for each in made}
+        self._kept[key] = found = self._kept.pop(key)  # It is now the newest.
+        return found.values
+
+    def _make_room(self) -> None:
+        """Large tensors go before old ones, since a small late one saves every stage before it."""
+        last = self._stages[-1].outputs
+        self._kept = {key: each for key, each in self._kept.items() if key[0] not in last}
+        sizes = {key: each.values.nbytes for key, each in reversed(self._kept.items())}
+        costs = {key: size * age for age, (key, size) in enumerate(sizes.items(), 1)}
+        excess = sum(sizes.values()) - self._room
+        for key in sorted(costs, key=costs.__getitem__, reverse=True):
+            if excess <= 0:
+                break
+            excess -= sizes[key]
+            del self._kept[key]
 
 
 def with_weights_ready(model: ir.Model) -> Stages:
@@ -121,6 +134,17 @@ def _needed_by(nodes: Sequence[ir.Node]) -> list[ir.Value]:
     return [value for value in dict.fromkeys(read) if value.producer() not in own]
 
 
+def _stages(model: ir.Model, groups: Sequence[Sequence[ir.Node]]) -> list[_Stage]:
+    graph = model.graph
+    if len(groups) < 2 or not all(value.producer() for value in graph.outputs):
+        made = [name_of(value) for value in graph.outputs if not value.is_graph_input()]
+        return [_Stage(Session(model), list(map(name_of, graph.inputs)), made)]
+    needs = [_needed_by(group) for group in groups]
+    wanted = {*graph.outputs, *(value for each in needs for value in each)}
+    gives = ([x for node in group for x in results(node) if x in wanted] for group in groups)
+    return [_stage(model, *each) for each in zip(groups, needs, gives, strict=True) if each[-1]]
+
+
 def _stage(
     model: ir.Model, nodes: Sequence[ir.Node], needs: list[ir.Value], outputs: list[ir.Value]
 ) -> _Stage:
@@ -132,4 +156,4 @@ def _stage(
         value.shape = None  # ONNX Runtime would hold arrays to it, and exports record wrong ones.
     functions = list(model.functions.values())
     piece = ir.Model(graph, ir_version=model.ir_version, functions=functions)
-    return _Stage(Session(piece), list(map(name_of, inputs)))
+    return _Stage(Session(piece), list(map(name_of, inputs)), list(map(name_of, outputs)))
