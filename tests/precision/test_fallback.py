@@ -8,12 +8,12 @@ from tests.precision.graphs import normal, text_model
 WEIGHTS_ONLY = '[build]\nprecision = "int8"\nweights_only = true\n'
 
 
-def layers(offset=0.0, first="h = MatMul(t, w)"):
+def layers(offset=0.0, first="h = MatMul(t, w)", shape="1, 4, 32", scale=0.01):
     """fp16 has no fractions left beside an offset of 2,000."""
-    text = f"""g (float[batch, 1, 32] x) => (float[batch, 1, 32] y) {{
+    text = f"""g (float[batch, {shape}] x) => (float[batch, {shape}] y) {{
         t = Tanh(x) {first} up = Add(h, offset) down = Sub(up, offset) y = MatMul(down, v) }}"""
     stored = {"w": normal(32, 32) / 4, "steps": np.rint(normal(32, 32) * 30).astype(np.int8)}
-    stored |= {"scale": np.float32(0.01), "zero": np.int8(0)}
+    stored |= {"scale": np.float32(scale), "zero": np.int8(0)}
     used = {name: np.asarray(values) for name, values in stored.items() if name in first}
     return text_model(text, v=normal(32, 32, seed=1), offset=np.float32([offset]), **used)
 
@@ -31,6 +31,8 @@ def test_the_rest_is_in_fp16_unless_that_fails_the_gate(site):
         "converted_harmed": (layers(2000), WEIGHTS_ONLY),
         "came": (layers(first=STORED), ""),
         "came_harmed": (layers(2000, STORED), ""),
+        "came_with_rows": (layers(first=STORED, shape="32"), ""),
+        "came_with_large_steps": (layers(first=STATIC, scale=30), ""),
         "came_told": (layers(first=STORED), '[build]\nfallback_precision = "fp32"'),
         "repaired": (layers(first=DYNAMIC), '[build]\nprecision = "fp16"\nverify.min_cosine = 0.9'),
     }
@@ -45,6 +47,9 @@ def test_the_rest_is_in_fp16_unless_that_fails_the_gate(site):
         assert (kept["rest_in_fp32"], dropped["rest_in_fp32"]) == (False, True)
         assert kept["memory"]["weights"] < dropped["memory"]["weights"]
         assert any("stays in fp32, since with fp16" in note for note in dropped["notes"])
+    for name in ("came_with_rows", "came_with_large_steps"):  # No generated input shows it.
+        assert site.manifest(name)["rest_in_fp32"]
+        assert any("could overflow" in note for note in site.manifest(name)["notes"])
     assert not site.manifest("came_told")["recipe"]["converters"]  # As earlier releases keyed it.
     log = site.trtd("logs", "repaired").stdout
     assert log.index("repair the graph") < log.index("convert to fp16")
@@ -59,15 +64,17 @@ def test_a_graphs_own_steps_neither_fail_fp16_nor_hide_its_fault(conversion):
     step = """q{0} = QuantizeLinear(t{0}, s, z) a{0} = DequantizeLinear(q{0}, s, z)
         t{1} = MatMul(a{0}, w)"""
     chain = " ".join(step.format(n, n + 1) for n in range(12))
-    text = f"g (float[batch, 1, 32] x) => (float[batch, 1, 32] t12) {{ t0 = Tanh(x) {chain} }}"
+    text = (
+        f"g (float[batch, 1, 4, 32] x) => (float[batch, 1, 4, 32] t12) {{ t0 = Tanh(x) {chain} }}"
+    )
     stored = {"s": np.array(0.04, np.float32), "z": np.array(0, np.int8)}
     conversion.put(text_model(text, w=np.linalg.qr(normal(32, 32))[0], **stored)).convert("fp16")
     assert conversion.fp16_operators().count("DequantizeLinear") == 12
-    found = conversion.check(x=batches(1, 32))
+    found = conversion.check(x=batches(1, 4, 32))
     assert not found.error
     assert found.accuracy.agreement < 0.998
     # This loses more than fp16 may, and less than int8 may.
     conversion.put(layers(600, STATIC)).convert("fp16")
-    found = conversion.check(x=batches(1, 32))
+    found = conversion.check(x=batches(1, 4, 32))
     assert found.error
     assert 0.9 < found.accuracy.agreement < 0.998

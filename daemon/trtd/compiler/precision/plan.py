@@ -7,6 +7,7 @@ from enum import Enum
 import onnx_ir as ir
 from onnx import defs
 
+from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     bodies,
@@ -20,6 +21,7 @@ from trtd.compiler.graph.structure import (
 from trtd.compiler.precision.halves import FP16, Half, peak
 from trtd.compiler.precision.magnitudes import Magnitudes
 from trtd.compiler.precision.norms import find_norms
+from trtd.compiler.samples.scales import Scale, scale_of
 
 _ALWAYS_FP32 = frozenset(
     # These count, or hold coordinates, and fp16 skips integers above 2,048.
@@ -34,6 +36,8 @@ _WEIGHT_ELEMENTS = 256  # a larger constant is taken for learned weights
 HALF_SCALES_OPSET = 19
 # Below the first, fp16 has under eight bits. Above the second, the last step would not fit.
 _SCALES = (2.0**-16, 128.0)
+_LARGEST_STEP = 4.0  # Of activations, which then reach about 500.
+_BOUNDED = (Scale.MASK, Scale.CACHE, Scale.PIXELS)
 
 
 class Fp32Reason(Enum):
@@ -64,6 +68,22 @@ def _feeding(graph: ir.Graph, operator: str) -> set[ir.Value]:
     return found
 
 
+def why_unbounded(graph: ir.Graph) -> str | None:
+    """Why fp16 may overflow in a quantised graph, on values that generated inputs do not reach.
+
+    `Magnitudes` guards a first layer by its weights, and cannot read quantised ones.
+    """
+    stored = constants(graph)
+    for value in graph.inputs:
+        if element_type(value) is ir.DataType.FLOAT and scale_of(value, stored) not in _BOUNDED:
+            return f'input "{value.name}" could overflow, as nothing bounds its values'
+    for node in walk(graph):
+        scale = stored.get(node.inputs[1]) if node.op_type == "QuantizeLinear" else None
+        if scale is not None and peak(array(scale)) > _LARGEST_STEP:
+            return f'the layer after "{label(node)}" could overflow, as it takes large values'
+    return None
+
+
 @functools.cache
 def _signature(operator: str, opset: int, dtype: str) -> tuple[list[str], list[str], set[str]]:
     """The type parameters of an operator's inputs, of its outputs, and that may be `dtype`."""
@@ -80,11 +100,12 @@ class Planner:
         self._opset = opset_of(model)
         self._half = half
         self._constants = constants(model.graph)
+        restoring = [node for node in walk(model.graph) if node.op_type == "DequantizeLinear"]
+        has_form = bool(restoring) and half is FP16 and self._opset >= HALF_SCALES_OPSET
+        self._halves_scales = has_form and not why_unbounded(model.graph)
         # A cast between a DQ node and its layer would stop TensorRT fusing them.
         self._dequantised_to_fp32 = {
-            node.outputs[0]
-            for node in walk(model.graph)
-            if node.op_type == "DequantizeLinear" and not self.can_halve_scale(node)
+            node.outputs[0] for node in restoring if not self.can_halve_scale(node)
         }
         self._norms = find_norms(model.graph)
         self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half)
@@ -135,7 +156,7 @@ class Planner:
     def can_halve_scale(self, node: ir.Node) -> bool:
         """Of a Q or DQ node. bf16 has too few digits for a scale whose steps are already chosen."""
         scale = self._constants.get(node.inputs[1])
-        if self._half is not FP16 or self._opset < HALF_SCALES_OPSET or scale is None:
+        if not self._halves_scales or scale is None:
             return False
         is_typed = node.op_type == "DequantizeLinear" and node.attributes.get_int("output_dtype")
         if node.domain or is_typed or scale.dtype is not ir.DataType.FLOAT:
