@@ -17,6 +17,7 @@ from trtd.launcher.folders import WORKER, job_folder
 
 # For a container runner to pass on the closed input, before it is killed and cannot.
 STOP_GRACE = 2.0
+_HALTED = (b"T", b"Z")  # Stopped by a signal, or dead before the event loop has heard of it.
 # Weights and activations are large and short-lived, so page faults cost up to half of a job.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 # What is freed stays in the heap, for the next tensor and the next task.
@@ -38,8 +39,13 @@ class Resident:
     @property
     def is_usable(self) -> bool:
         """It imports its code as it needs it, so that must still be there."""
-        is_alive = self._process is not None and self._process.returncode is None
-        return is_alive and self._code.exists()
+        if self._process is None or self._process.returncode is not None:
+            return False
+        try:
+            state = Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b")")[2]
+        except OSError:
+            return False
+        return state.split()[0] not in _HALTED and self._code.exists()
 
     @property
     def memory(self) -> int:
