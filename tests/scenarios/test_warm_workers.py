@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -44,6 +46,10 @@ def test_a_builder_stays_for_the_next_model_until_it_fails_or_a_library_changes(
     first = site.workers()
     published(site, "b", scale_model(3))
     assert site.workers() == first != []
+
+    os.kill(first[0], signal.SIGSTOP)
+    published(site, "b", scale_model(5))
+    site.eventually(lambda: first[0] not in site.workers())
 
     site.drop("bad.onnx", unsupported_model())
     site.until("bad", state="failed")
@@ -115,6 +121,44 @@ def test_new_weights_keep_their_shapes_without_an_analysis_unless_they_decide_th
     site.drop("a.onnx", shrinking(2, scale=1 / 64))
     site.eventually(lambda: len(site.events("building")) == 3)
     assert "-> 1x3x192x192 " in site.events("building")[-1]["reason"]
+
+
+def test_new_weights_are_analysed_if_a_wider_range_is_served_than_was_chosen_for_the_old(site):
+    def most(weight):
+        return published(site, "a", shrinking(weight))["recipe"]["shapes"]["x"]["max"]
+
+    site.start()
+    *_, height, width = most(1)
+    (sidecar := site.models / "a.toml").write_text(
+        f"[profiles.default.dims]\nheight = [32, 224, {height + 8}]\nwidth = [32, 224, {width}]"
+    )
+    site.eventually(lambda: site.manifest("a")["recipe"]["shapes"]["x"]["max"][2] == height + 8)
+    site.stop()
+    sidecar.unlink()
+    site.drop("a.onnx", shrinking(2))
+    site.start()
+    assert most(2)[2:] == [height + 8, width]
+
+
+@pytest.mark.parametrize("lengths", ["given", "left out"])
+def test_an_external_weight_with_no_length_hides_no_later_tensor_from_an_outline(tmp_path, lengths):
+    def outline(row):
+        weights = {"none": np.zeros(0, np.float32), "rows": np.array([row])}
+        nodes = [
+            helper.make_node("Concat", ["none", "x"], ["all"], axis=0),
+            helper.make_node("Gather", ["all", "rows"], ["y"]),
+        ]
+        model = model_of(nodes, [tensor("x", [9])], [tensor("y", [1])], weights)
+        (data := tmp_path / "data").unlink(missing_ok=True)
+        options = {"location": data.name, "size_threshold": 0}
+        onnx.save(model, path := tmp_path / "m", save_as_external_data=True, **options)
+        if lengths == "left out":
+            for each in model.graph.initializer:
+                assert each.external_data.pop().key == "length"
+            path.write_bytes(model.SerializeToString())
+        return outline_of(path, [data.name], ())
+
+    assert outline(1) != outline(2)
 
 
 @pytest.mark.parametrize("is_external", [False, True])

@@ -30,6 +30,7 @@ from trtd.shapes.queries import (
     ShapeAnswer,
     ShapeQuery,
     axis_queries,
+    still_holds,
     with_stored_batch,
 )
 from trtd.store.records import Records
@@ -137,7 +138,7 @@ class ShapeAnalyser:
         status.started_at, status.held_by = time.monotonic(), None
         async with self._runner.analysis(model, status) as turn:
             earlier = self.known(before) if (before := query.of_served()) else None
-            is_current = earlier and earlier.outline and earlier.rules == RULES_REVISION
+            is_current = earlier and still_holds(earlier, query)
             if earlier and is_current and await _outline(turn, earlier) == earlier.outline:
                 return earlier
             if not self.is_read_only:

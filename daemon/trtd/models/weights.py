@@ -17,7 +17,7 @@ _FORMATS = {
 }
 # Field numbers, from onnx.proto. Packed floats and doubles are laid out as raw data is.
 _GRAPH, _FUNCTION = 7, 25
-_DTYPE, _INTEGERS, _EXTERNAL_DATA = 2, 5, 13
+_DIMS, _DTYPE, _INTEGERS, _EXTERNAL_DATA = 1, 2, 5, 13
 _DATA = (4, 9, 10)
 
 
@@ -38,7 +38,11 @@ def stored_data(wire: Wire, tensor: Region, graph: Path) -> list[tuple[Path, Reg
         where = dict(map(wire.pair, wire.parts(tensor, _EXTERNAL_DATA)))
         path = graph.parent / where["location"]
         start, length = int(where.get("offset", 0)), int(where.get("length", 0))
-        return [(path, Region(start, start + length if length else path.stat().st_size))]
+        if not length:  # It is empty, or its shape tells. Other tensors may follow it.
+            length, rest = _FORMATS[dtype_name(fields.get(_DTYPE))][0], path.stat().st_size - start
+            for size in wire.integers(tensor, _DIMS):
+                length = min(length * size, max(rest, 0))
+        return [(path, Region(start, start + length))]
     return [(graph, value) for number in _DATA if isinstance(value := fields.get(number), Region)]
 
 

@@ -82,6 +82,17 @@ class Wire:
             if found == number and isinstance(value, Region):
                 yield value
 
+    def integers(self, message: Region, number: int) -> Iterator[int]:
+        """The values of a repeated field, packed or not."""
+        for value in (value for found, value in self.fields(message) if found == number):
+            if isinstance(value, int):
+                yield value
+                continue
+            position = value.start
+            while position < value.end:
+                each, position = self._varint(position)
+                yield each
+
     def at_most(self, limit: int, what: str, message: Region, number: int) -> list[Region]:
         found = list(itertools.islice(self.parts(message, number), limit + 1))
         if len(found) > limit:

@@ -99,6 +99,21 @@ def is_outdated(answer: ShapeAnswer) -> bool:
     return answer.rules < RULES_REVISION and any(axis.reason for axis in answer.axes)
 
 
+def still_holds(earlier: ShapeAnswer, query: ShapeQuery) -> bool:
+    """Whether a version with the outline of the one in service would get that one's answer again.
+
+    A wider range may have been written for it since, which a new choice tries to cover.
+    """
+    served = query.served.shapes if query.served else {}
+    covers = all(
+        span.max >= size
+        for (name, position), span in earlier.spans.items()
+        if name in served
+        for size in served[name].max[position : position + 1]
+    )
+    return covers and bool(earlier.outline) and earlier.rules == RULES_REVISION
+
+
 def with_stored_batch(query: ShapeQuery, answer: ShapeAnswer) -> ShapeAnswer:
     """An engine with the default batch may be from before choices were stored. It keeps that."""
     served = query.served
