@@ -110,6 +110,9 @@ class Child:
             (self.folder / leftover).unlink(missing_ok=True)
         job = {"task": task, "request": request, "gpu": self.gpu, "limits": self.limits}
         (self.folder / protocol.REQUEST).write_bytes(msgspec.json.encode(job))
+        if meanwhile and self.resident and self.resident.is_usable:  # It has nothing to load.
+            await meanwhile()
+            meanwhile = None
         if meanwhile:
             (self.folder / protocol.COPYING).touch()
         with (self.log or self.folder / "output").open("a+b", buffering=0) as output:
