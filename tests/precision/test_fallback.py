@@ -78,3 +78,12 @@ def test_a_graphs_own_steps_neither_fail_fp16_nor_hide_its_fault(conversion):
     found = conversion.check(x=batches(1, 4, 32))
     assert found.error
     assert 0.9 < found.accuracy.agreement < 0.998
+
+
+def test_what_a_layer_makes_of_large_steps_stays_in_fp32_even_if_fp16_is_asked_for(conversion):
+    text = """g (float[batch, 32] x) => (float[batch, 32] y) { t = Tanh(x)
+        q = QuantizeLinear(t, s, z) a = DequantizeLinear(q, s, z) h = MatMul(a, w) y = Relu(h) }"""
+    for step, is_halved in ((0.1, True), (30, False)):
+        stored = {"s": np.array(step, np.float32), "z": np.array(0, np.int8)}
+        conversion.put(text_model(text, w=normal(32, 32) * 10, **stored)).convert("fp16")
+        assert ("Relu" in conversion.fp16_operators()) is is_halved

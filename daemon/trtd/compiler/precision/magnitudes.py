@@ -55,6 +55,7 @@ _ADDING = ("Add", "Identity", "Sub")
 _FEW_ROUNDS = 256
 _MASK_BELOW = -1e4
 _BOUND = 256.0  # What is clipped to this has been compressed.
+LARGEST_STEP = 4.0  # Of quantised activations, which then reach about 500.
 _MOST_WHOLE = 256  # bf16 skips whole numbers above this.
 _SMALL_TABLE, _LEAST_WIDTH = 1 << 16, 32  # One that is larger and wider holds embeddings.
 
@@ -132,6 +133,9 @@ class Magnitudes:
         operator, result = node.op_type, node.outputs[0]
         numbers = self._numbers(node)
         if operator in MEASURING or operator in EXPONENTIALS:
+            return max(read, Magnitude.LARGE)
+        is_restored = operator == "DequantizeLinear" and result in self._data
+        if is_restored and any(peak(scale) > LARGEST_STEP for scale in numbers):
             return max(read, Magnitude.LARGE)
         if operator == "Softmax" and self._sums.is_long(node):
             return Magnitude.EXACT  # Each share may be too small for fp16.

@@ -19,7 +19,7 @@ from trtd.compiler.graph.structure import (
     walk,
 )
 from trtd.compiler.precision.halves import FP16, Half, peak
-from trtd.compiler.precision.magnitudes import Magnitudes
+from trtd.compiler.precision.magnitudes import LARGEST_STEP, Magnitudes
 from trtd.compiler.precision.norms import find_norms
 from trtd.compiler.samples.scales import Scale, scale_of
 
@@ -36,7 +36,6 @@ _WEIGHT_ELEMENTS = 256  # a larger constant is taken for learned weights
 HALF_SCALES_OPSET = 19
 # Below the first, fp16 has under eight bits. Above the second, the last step would not fit.
 _SCALES = (2.0**-16, 128.0)
-_LARGEST_STEP = 4.0  # Of activations, which then reach about 500.
 _BOUNDED = (Scale.MASK, Scale.CACHE, Scale.PIXELS)
 
 
@@ -79,7 +78,7 @@ def why_unbounded(graph: ir.Graph) -> str | None:
             return f'input "{value.name}" could overflow, as nothing bounds its values'
     for node in walk(graph):
         scale = stored.get(node.inputs[1]) if node.op_type == "QuantizeLinear" else None
-        if scale is not None and peak(array(scale)) > _LARGEST_STEP:
+        if scale is not None and peak(array(scale)) > LARGEST_STEP:
             return f'the layer after "{label(node)}" could overflow, as it takes large values'
     return None
 
