@@ -134,6 +134,7 @@ def test_rebuild_builds_past_the_store_and_keeps_the_old_entry(site):
     site.trtd("rebuild", "--all", "--wait")
     assert site.builds_started == 5
     assert "a rebuild was asked for" in site.trtd("explain", "a").stdout
+    assert site.row("a")["reason"] is None
     assert site.trtd("logs", "a").stdout.count("build with tensorrt-rtx") == 3
     site.trtd("rebuild", expect=2)
     assert 'Did you mean "a"?' in site.trtd("rebuild", "aa", expect=1).stderr

@@ -85,7 +85,7 @@ class RowBuilder:
         if assessment.fails_here:
             loadable = False
         serving, stale = _serving(state, assessment, loadable)
-        cause = stale or (state.cause if state.forced else None)
+        cause = stale or (state.cause if state.forced and not isinstance(action, NoOp) else None)
         waits_for = action.reason if isinstance(action, Wait) else None
         notes = (*_notes(state), *(verdict.notes if verdict else ()), *assessment.notes)
         held = action.held if isinstance(action, Hold) else None
