@@ -33,6 +33,7 @@ def test_the_rest_is_in_fp16_unless_that_fails_the_gate(site):
         "came_harmed": (layers(2000, STORED), ""),
         "came_with_rows": (layers(first=STORED, shape="32"), ""),
         "came_with_large_steps": (layers(first=STATIC, scale=30), ""),
+        "came_dynamic": (layers(first=DYNAMIC, shape="32"), ""),
         "came_told": (layers(first=STORED), '[build]\nfallback_precision = "fp32"'),
         "repaired": (layers(first=DYNAMIC), '[build]\nprecision = "fp16"\nverify.min_cosine = 0.9'),
     }
@@ -50,6 +51,8 @@ def test_the_rest_is_in_fp16_unless_that_fails_the_gate(site):
     for name in ("came_with_rows", "came_with_large_steps"):  # No generated input shows it.
         assert site.manifest(name)["rest_in_fp32"]
         assert any("could overflow" in note for note in site.manifest(name)["notes"])
+    assert site.manifest("came_dynamic")["rest_in_fp32"]
+    assert site.row("came_dynamic")["precision"] == "fp32"
     assert not site.manifest("came_told")["recipe"]["converters"]  # As earlier releases keyed it.
     log = site.trtd("logs", "repaired").stdout
     assert log.index("repair the graph") < log.index("convert to fp16")
@@ -80,10 +83,12 @@ def test_a_graphs_own_steps_neither_fail_fp16_nor_hide_its_fault(conversion):
     assert 0.9 < found.accuracy.agreement < 0.998
 
 
-def test_what_a_layer_makes_of_large_steps_stays_in_fp32_even_if_fp16_is_asked_for(conversion):
-    text = """g (float[batch, 32] x) => (float[batch, 32] y) { t = Tanh(x)
-        q = QuantizeLinear(t, s, z) a = DequantizeLinear(q, s, z) h = MatMul(a, w) y = Relu(h) }"""
-    for step, is_halved in ((0.1, True), (30, False)):
-        stored = {"s": np.array(step, np.float32), "z": np.array(0, np.int8)}
-        conversion.put(text_model(text, w=normal(32, 32) * 10, **stored)).convert("fp16")
-        assert ("Relu" in conversion.fp16_operators()) is is_halved
+def test_what_quantised_layers_make_of_unbounded_values_stays_out_of_fp16(conversion):
+    def halves_relu(first, **options):
+        model = layers(first=f"{first.replace('h = MatMul', 'm = MatMul')} h = Relu(m)", **options)
+        conversion.put(model).convert("fp16")
+        return "Relu" in conversion.fp16_operators()
+
+    assert halves_relu(STATIC)
+    assert not halves_relu(STATIC, scale=30)
+    assert not halves_relu(STORED, shape="32")

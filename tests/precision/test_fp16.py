@@ -120,7 +120,7 @@ def test_a_graph_with_qdq_nodes_has_the_rest_converted(conversion):
     conversion.put(dense_model()).convert("int8", ["second"], conversion.data(x=normal(32, 32)))
     (note,) = conversion.put(onnx.load(conversion.converted)).convert("fp16")
     assert note.endswith('own Q/DQ layers: "first"')
-    assert conversion.fp16_operators() == ["Relu", "Gemm"]
+    assert conversion.fp16_operators() == ["Gemm"]
     assert conversion.check(x=batches(32)).cosine > 0.9999
 
 

@@ -225,7 +225,7 @@ def _outcome(profile: str, built: Built) -> str:
     took = format_duration(built.time.seconds)
     facts = (
         format_size(built.entry.size),
-        lowest_precision(recipe, built.spec.model.info),
+        lowest_precision(recipe, built.spec.model.info, built.entry.manifest.rest_in_fp32),
         short_accuracy(accuracy) if accuracy else None,
         short_ranges(built.entry.manifest.inputs_for(profile)),
     )

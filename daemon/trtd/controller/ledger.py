@@ -280,7 +280,8 @@ def _note_outcome(engine: Engine, state: SlotState, seen: Observation, reading: 
     if seen.verdict:
         engine.figures = structs.replace(engine.figures, accuracy=seen.verdict.accuracy)
     if spec := state.spec:
-        precision = lowest_precision(spec.recipe, spec.model.info)
+        rest_in_fp32 = bool(candidate and candidate.manifest.rest_in_fp32)
+        precision = lowest_precision(spec.recipe, spec.model.info, rest_in_fp32)
         engine.figures = structs.replace(engine.figures, precision=precision)
     if state.drift:
         engine.figures = structs.replace(engine.figures, drift=state.drift.value)

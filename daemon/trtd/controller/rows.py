@@ -150,7 +150,8 @@ def _precision(state: SlotState) -> Precision | None:
     """Of what it serves, or else of what it is to serve."""
     spec, recipe = state.spec, state.entry.manifest.recipe if state.entry else None
     if spec and (not recipe or recipe.has_model_of(spec.recipe)):
-        return lowest_precision(recipe or spec.recipe, spec.model.info)
+        rest_in_fp32 = bool(state.entry and state.entry.manifest.rest_in_fp32)
+        return lowest_precision(recipe or spec.recipe, spec.model.info, rest_in_fp32)
     return recipe.settings.precision if recipe else None
 
 

@@ -61,10 +61,11 @@ class Search(Struct, frozen=True):
         return f"search-{fingerprint(self)[:16]}"
 
 
-def lowest_precision(recipe: Recipe, info: ModelInfo) -> Precision:
+def lowest_precision(recipe: Recipe, info: ModelInfo, rest_in_fp32: bool = False) -> Precision:
     """A model may have come in a lower one than it is converted to."""
     precisions = {recipe.settings.precision, precision_of(info)}
-    precisions.add(recipe.settings.fallback_precision or "fp32")
+    if not rest_in_fp32:
+        precisions.add(recipe.settings.fallback_precision or "fp32")
     return next(precision for precision in reversed(PRECISIONS) if precision in precisions)
 
 

@@ -5,6 +5,7 @@ normalised values is ordinary, and the accuracy gate measures it. All else stays
 node brings it back to that.
 """
 
+from collections.abc import Collection
 from enum import IntEnum, auto
 
 import numpy as np
@@ -55,13 +56,21 @@ _ADDING = ("Add", "Identity", "Sub")
 _FEW_ROUNDS = 256
 _MASK_BELOW = -1e4
 _BOUND = 256.0  # What is clipped to this has been compressed.
-LARGEST_STEP = 4.0  # Of quantised activations, which then reach about 500.
 _MOST_WHOLE = 256  # bf16 skips whole numbers above this.
 _SMALL_TABLE, _LEAST_WIDTH = 1 << 16, 32  # One that is larger and wider holds embeddings.
 
 
 class Magnitudes:
-    def __init__(self, graph: ir.Graph, constants: Constants, norms: Norms, half: Half) -> None:
+    def __init__(
+        self,
+        graph: ir.Graph,
+        constants: Constants,
+        norms: Norms,
+        half: Half,
+        unbounded: Collection[ir.Node] = (),
+    ) -> None:
+        """What the `unbounded` nodes give is taken to be large."""
+        self._unbounded = set(unbounded)
         self.unsafe: set[ir.Node] = set()
         self.after_sums: set[ir.Node] = set()  # The layers among them that read a growing tensor.
         self.on_large_values: set[ir.Node] = set()  # The layers among them that may read such.
@@ -132,10 +141,7 @@ class Magnitudes:
     def _result(self, node: ir.Node, given: list[ir.Value], read: Magnitude) -> Magnitude:
         operator, result = node.op_type, node.outputs[0]
         numbers = self._numbers(node)
-        if operator in MEASURING or operator in EXPONENTIALS:
-            return max(read, Magnitude.LARGE)
-        is_restored = operator == "DequantizeLinear" and result in self._data
-        if is_restored and any(peak(scale) > LARGEST_STEP for scale in numbers):
+        if operator in MEASURING or operator in EXPONENTIALS or node in self._unbounded:
             return max(read, Magnitude.LARGE)
         if operator == "Softmax" and self._sums.is_long(node):
             return Magnitude.EXACT  # Each share may be too small for fp16.

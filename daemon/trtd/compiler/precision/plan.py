@@ -19,7 +19,7 @@ from trtd.compiler.graph.structure import (
     walk,
 )
 from trtd.compiler.precision.halves import FP16, Half, peak
-from trtd.compiler.precision.magnitudes import LARGEST_STEP, Magnitudes
+from trtd.compiler.precision.magnitudes import Magnitudes
 from trtd.compiler.precision.norms import find_norms
 from trtd.compiler.samples.scales import Scale, scale_of
 
@@ -36,6 +36,7 @@ _WEIGHT_ELEMENTS = 256  # a larger constant is taken for learned weights
 HALF_SCALES_OPSET = 19
 # Below the first, fp16 has under eight bits. Above the second, the last step would not fit.
 _SCALES = (2.0**-16, 128.0)
+_LARGEST_STEP = 4.0  # Of activations, which then reach about 500.
 _BOUNDED = (Scale.MASK, Scale.CACHE, Scale.PIXELS)
 
 
@@ -78,7 +79,7 @@ def why_unbounded(graph: ir.Graph) -> str | None:
             return f'input "{value.name}" could overflow, as nothing bounds its values'
     for node in walk(graph):
         scale = stored.get(node.inputs[1]) if node.op_type == "QuantizeLinear" else None
-        if scale is not None and peak(array(scale)) > LARGEST_STEP:
+        if scale is not None and peak(array(scale)) > _LARGEST_STEP:
             return f'the layer after "{label(node)}" could overflow, as it takes large values'
     return None
 
@@ -100,14 +101,14 @@ class Planner:
         self._half = half
         self._constants = constants(model.graph)
         restoring = [node for node in walk(model.graph) if node.op_type == "DequantizeLinear"]
-        has_form = bool(restoring) and half is FP16 and self._opset >= HALF_SCALES_OPSET
-        self._halves_scales = has_form and not why_unbounded(model.graph)
+        unbounded = restoring if restoring and half is FP16 and why_unbounded(model.graph) else []
+        self._halves_scales = half is FP16 and self._opset >= HALF_SCALES_OPSET and not unbounded
         # A cast between a DQ node and its layer would stop TensorRT fusing them.
         self._dequantised_to_fp32 = {
             node.outputs[0] for node in restoring if not self.can_halve_scale(node)
         }
         self._norms = find_norms(model.graph)
-        self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half)
+        self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half, unbounded)
         # TensorRT-RTX fails to build an fp32 GRU that is fed through a Cast.
         self._before_gru = _feeding(model.graph, "GRU") if "GRU" in half.lacking else set()
         self._from_integers: set[ir.Value] = set()
