@@ -1,9 +1,15 @@
 """A measured figure beside its goal, and the way that pairs are taken."""
 
+import mmap
 import os
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from trtd.base import disk
+
+_TOUCHED = 3 << 30
 
 Trial = Callable[[int], float]  # Given the number of its round.
 
@@ -79,3 +85,13 @@ def interleaved(rounds: int, *trials: Trial) -> list[list[float]]:
 def flush() -> None:
     """So that a trial's fsync does not pay for what was written to set it up."""
     os.sync()
+
+
+def rest() -> None:
+    """Before a trial, so that it pays for nothing that came before it."""
+    time.sleep(disk.RACY_SECONDS + 0.5)  # The daemon then takes its second look at a model.
+    flush()
+    # A virtual machine gives free pages back to its host, and their next use may double a trial.
+    with mmap.mmap(-1, _TOUCHED, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = b"x" * (_TOUCHED // mmap.PAGESIZE)

@@ -1,7 +1,6 @@
 """A checked engine through trtd, beside an unchecked one from the one-shot tools."""
 
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,11 +9,10 @@ import onnx
 
 from benchmarks.speed import gauges
 from benchmarks.speed.building import Copies, polygraphy
-from benchmarks.speed.figures import SECONDS, Figure, Trial, flush, interleaved
+from benchmarks.speed.figures import SECONDS, Figure, Trial, interleaved, rest
 from tests.harness.models import scale_model
 from tests.harness.site import Site
 from tests.precision import graphs
-from trtd.base import disk
 from trtd.launcher.processes import KEPT_HEAP
 
 CONVERTERS = [sys.executable, Path(__file__).with_name("converters.py")]
@@ -26,8 +24,7 @@ TINY = 50
 
 
 def alone(site: Site, *commands: list) -> float:
-    time.sleep(disk.RACY_SECONDS + 0.5)  # Or the daemon's second look at a model would slow them.
-    flush()
+    rest()
     return sum(gauges.seconds_of(command, site) for command in commands)
 
 
@@ -38,7 +35,7 @@ def dropping(site: Site, name: str, copies: Copies, sidecar: str, profiles=("def
 
     def drop(_: int) -> float:
         staged = copies.fresh()
-        time.sleep(disk.RACY_SECONDS + 0.5)
+        rest()
         return gauges.rename_in(site, {name: staged}, slots)
 
     return drop
@@ -114,7 +111,7 @@ def tiny(site: Site, rounds: int) -> Iterator[Figure]:
         paths = {f"tiny{number}-{n}": site.root / f"tiny{number}-{n}.onnx" for n in range(TINY)}
         for n, path in enumerate(paths.values()):
             onnx.save(scale_model(2 + n + TINY * number), path)
-        flush()
+        rest()
         return paths
 
     gauges.rename_in(site.start(), first := staged(rounds))

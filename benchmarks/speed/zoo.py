@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed import gauges
 from benchmarks.speed.building import polygraphy
-from benchmarks.speed.figures import SECONDS, Figure, flush, interleaved
+from benchmarks.speed.figures import SECONDS, Figure, interleaved, rest
 from benchmarks.speed.one_shot import ZOO
 from benchmarks.zoo.inputs import COMMON
 from tests.harness.site import Site
@@ -45,7 +45,7 @@ def _at_once(root: Path, names: list[str]) -> float:
     with contextlib.closing(Site(root)) as site:
         staged = _copy_exports(root / "staged", names)
         site.start()
-        flush()
+        rest()
         began = time.perf_counter()
         for folder in list(staged.iterdir()):
             folder.replace(site.models / folder.name)
