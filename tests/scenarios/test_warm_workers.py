@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pytest
 from onnx import helper
 
 from tests.harness.models import model_of, scale_model, tensor, unsupported_model
-from tests.harness.site import Site, sha256
+from tests.harness.site import Site, eventually, sha256
 from trtd.base.audience import EVERYONE
 from trtd.builds import workers
 from trtd.compiler.steps import WriteSample
@@ -181,3 +183,33 @@ def test_an_outline_leaves_out_only_the_float_weights_that_it_is_not_told_to_kee
     assert outline(shrinking(), ["scales"]) == outline(shrinking(2), ["scales"])
     assert outline(shrinking(), ["scales"]) != outline(shrinking(scale=0.25), ["scales"])
     assert outline(indexing(1)) != outline(indexing(2))
+
+
+def test_a_worker_imports_sympy_only_when_it_is_used():
+    code = """
+import sys
+from trtd.base.deferred_imports import import_onnx_ir
+import_onnx_ir()
+import onnx_ir, trtd.compiler.shapes.analysis
+print("sympy.core" in sys.modules, (onnx_ir.SymbolicDim("n") + 1).evaluate({"n": 2}))
+from sympy.core import Symbol
+import sympy
+print(sympy.Symbol is Symbol, type(sympy).__name__)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["False", "3", "True", "module"]
+
+
+def test_a_prepared_builder_loads_its_library_before_it_has_a_task(tmp_path):
+    async def run():
+        pool = workers.WorkerPool(tmp_path, lambda: ())
+        await pool.prepare(
+            workers.Builder("tensorrt-rtx", None), workers.Customer("a", 0, EVERYONE)
+        )
+        try:
+            (maps,) = (Path(f"/proc/{each.process._process.pid}/maps") for each in pool._workers)
+            await asyncio.to_thread(eventually, lambda: "libtensorrt_rtx" in maps.read_text())
+        finally:
+            await pool.dismiss()
+
+    asyncio.run(run())

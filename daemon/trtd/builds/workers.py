@@ -21,6 +21,8 @@ from trtd.launcher.processes import Resident
 IDLE_SECONDS = 75.0
 MOST_MEMORY = 3 << 30  # Of one idle worker.
 _SHARE_OF_FREE_MEMORY = 0.25  # For all the idle ones.
+# What a builder readies during an analysis: as much as it will use, or as there is time for.
+_HEAP_COPIES, _MOST_HEAP = 4, 768 << 20
 
 
 class Builder(NamedTuple):
@@ -92,7 +94,7 @@ class WorkerPool:
         kind = role, customer.audience
         if all(each.kind != kind for each in self._workers) and not _is_large(customer):
             async with self.worker(role, customer) as process:
-                await process.load(*role)
+                await process.load(*role, min(_HEAP_COPIES * customer.size, _MOST_HEAP))
 
     async def release(self, model: str) -> None:
         """Its work has ended. A worker in which a task of it failed serves no other."""

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from trtd.base.accuracy import Accuracy, Criteria
+from trtd.base.deferred_imports import import_onnx_ir
 from trtd.runtime import parent_link, protocol
 from trtd.runtime.failures import Refused, Unavailable
 from trtd.runtime.protocol import Cure, Fault, Piece, ProfileRanges
@@ -48,8 +49,8 @@ class Step(Struct, Generic[R], frozen=True, kw_only=True):
 
 def perform(request: dict[str, Any]) -> object:
     """In the worker. `request` has a step's class and its fields."""
+    import_onnx_ir()  # While the step's files are being copied.
     step = msgspec.convert(request["fields"], pkgutil.resolve_name(request["step"]))
-    importlib.import_module("onnx_ir")  # While the step's files are being copied.
     parent_link.await_files()
     return msgspec.to_builtins(step.work(Path(protocol.OUT)))
 

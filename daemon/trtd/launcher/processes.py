@@ -74,17 +74,17 @@ class Resident:
         if self.is_usable:
             self._order("forget")
 
-    async def load(self, backend: str, gpu: str | None) -> None:
-        """Starts it ahead of its first task."""
+    async def load(self, backend: str, gpu: str | None, heap: int) -> None:
+        """Starts it ahead of its first task, which will need about `heap` bytes."""
         with open(os.devnull, "wb") as output:  # noqa: ASYNC230
             await self._start(output, gpu)
-        self._order("load", backend)
+        self._order("load", backend, heap)
 
     async def aclose(self) -> None:
         self._process, self.has_failed = None, False
         await self._cleanup.aclose()
 
-    def _order(self, *words: str) -> None:
+    def _order(self, *words: str | int) -> None:
         self._writer.write(json.dumps(words).encode() + b"\n")
 
     async def _start(self, output: BinaryIO, gpu: str | None = None) -> None:

@@ -50,10 +50,8 @@ def _serve(socket: int) -> int:
         match json.loads(line):
             case ["forget"]:
                 parent_link.forget_models()
-            case ["load", backend]:
-                lower_priority()
-                with contextlib.suppress(Exception):  # Its first task meets that, and reports it.
-                    libraries.backend(backend)
+            case ["load", backend, heap]:
+                _prepare(backend, heap)
             case ["do", folder, log]:
                 os.chdir(folder)
                 with open(log, "ab") as output:
@@ -63,6 +61,14 @@ def _serve(socket: int) -> int:
                     return code
                 os.write(socket, b"\n")
     return 0
+
+
+def _prepare(backend: str, heap: int) -> None:
+    lower_priority()
+    with contextlib.suppress(Exception):  # Its first task meets that, and reports it.
+        libraries.version_of(backend)
+        libraries.backend(backend)
+        bytearray(b"x") * heap  # Its pages stay, so the build need not wait for the kernel's.
 
 
 def do_task() -> int:
