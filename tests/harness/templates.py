@@ -54,7 +54,7 @@ class Templates:
     @functools.cached_property
     def _sockets(self):
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="trtd-tests.")))
-        (folder / folders.WORKER).write_bytes(folders._worker_archive())
+        folders.put_worker(folder)
         forks.look_for_libraries_in(folder)
         self._stack.callback(os.close, forks.LIBRARIES)
         for kind in _IMPORTS:

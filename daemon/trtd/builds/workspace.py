@@ -13,9 +13,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from trtd.base.concurrency import Wakeup, in_thread, stop_task
-from trtd.base.scratch import claimed_folder
 from trtd.builds.workers import Customer, WorkerPool
 from trtd.launcher.errors import Crashed, JobError, TryLater
+from trtd.launcher.folders import job_folder
 from trtd.models.results import SourceModel
 from trtd.store.sources import Sources
 
@@ -44,9 +44,7 @@ class Workspace:
 
     async def open(self) -> None:
         async def make() -> None:
-            claim = contextlib.ExitStack()
-            self.folder = claim.enter_context(claimed_folder(self._jobs_dir))
-            self._cleanup.push_async_callback(in_thread, claim.close)
+            self.folder = await self._cleanup.enter_async_context(job_folder(self._jobs_dir))
 
         await self.once("", make)
 

@@ -27,7 +27,7 @@ from trtd.launcher.errors import (
     Rejected,
     TryLater,
 )
-from trtd.launcher.folders import WORKER
+from trtd.launcher.folders import WORKER, put_worker
 from trtd.launcher.processes import STOP_GRACE, Resident, start
 from trtd.launcher.time_limits import TimeLimits
 from trtd.runtime import protocol
@@ -110,6 +110,8 @@ class Child:
             (self.folder / leftover).unlink(missing_ok=True)
         job = {"task": task, "request": request, "gpu": self.gpu, "limits": self.limits}
         (self.folder / protocol.REQUEST).write_bytes(msgspec.json.encode(job))
+        if not self.resident:
+            put_worker(self.folder)
         if meanwhile and self.resident and self.resident.is_usable:  # It has nothing to load.
             await meanwhile()
             meanwhile = None

@@ -30,11 +30,16 @@ _LEAST_BYTES, _LEAST_FILES = 4 << 20, 32
 async def job_folder(jobs_dir: Path) -> AsyncIterator[Path]:
     stack = contextlib.ExitStack()
     try:
-        folder = stack.enter_context(claimed_folder(jobs_dir))
-        (folder / WORKER).write_bytes(_worker_archive())
-        yield folder
+        yield stack.enter_context(claimed_folder(jobs_dir))
     finally:
         await in_thread(stack.close)
+
+
+def put_worker(folder: Path) -> Path:
+    """Writes the code for a process that starts in this folder."""
+    with contextlib.suppress(FileExistsError), (folder / WORKER).open("xb") as file:
+        file.write(_worker_archive())
+    return folder / WORKER
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trtd.base.processes import inherited_environment, stop
-from trtd.launcher.folders import WORKER, job_folder
+from trtd.launcher.folders import job_folder, put_worker
 
 # For a container runner to pass on the closed input, before it is killed and cannot.
 STOP_GRACE = 2.0
@@ -90,7 +90,7 @@ class Resident:
     async def _start(self, output: BinaryIO, gpu: str | None = None) -> None:
         async with contextlib.AsyncExitStack() as stack:
             folder = await stack.enter_async_context(job_folder(self._jobs_dir))
-            self._code = folder / WORKER
+            self._code = put_worker(folder)
             ours, theirs = socket.socketpair()
             with theirs:
                 self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
