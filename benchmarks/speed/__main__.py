@@ -23,7 +23,7 @@ def _in_a_new_site(group: Callable[[Site, int], Iterator[Figure]]) -> Group:
         crowds.CACHE.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(dir=crowds.CACHE.parent) as root,
-            contextlib.closing(Site(Path(root))) as site,
+            contextlib.closing(Site(Path(root).resolve())) as site,
         ):
             yield from group(site, rounds)
 

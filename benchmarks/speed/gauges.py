@@ -91,5 +91,11 @@ def rename_in(site: Site, files: dict[str, Path], slots: Sequence[str] = ()) -> 
     began = time.perf_counter()
     for name, path in files.items():
         path.replace(site.models / f"{name}.onnx")
-    poll = POLL * len(files)  # With every core building, looking often would slow the builds.
-    return seconds_until(lambda: all(published(site, n) != before[n] for n in before), began, poll)
+    return seconds_until_published(site, before, began)
+
+
+def seconds_until_published(site: Site, before: dict[str, str | None], began: float) -> float:
+    """It looks at one slot at a time, since looking at all of them would slow the builds."""
+    for slot, entry in before.items():
+        seconds_until(lambda slot=slot, entry=entry: published(site, slot) != entry, began)
+    return time.perf_counter() - began

@@ -1,6 +1,7 @@
 """Whether a builder that has done hundreds of jobs still gives what a new one does."""
 
 import random
+import shutil
 import sys
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from tests.harness.site import Site
 from tests.precision import graphs
 
 JOBS, REAL_EVERY = 300, 50
+ATTEMPTS = 20  # New builders, too, give several plans for ResNet-18.
 
 
 def mixed_jobs(site: Site, rounds: int) -> Iterator[Figure]:
@@ -53,17 +55,22 @@ def mixed_jobs(site: Site, rounds: int) -> Iterator[Figure]:
         builders.update(workers := site.workers())
         if place == REAL_EVERY - 1:
             sizes.append(sum(map(gauges.memory, workers)))
-    fresh.once()
-    differing = [
-        name
-        for name in compared
-        if site.engine(name).read_bytes() != fresh.engine(name).read_bytes()
-    ]
+    differing = compared
+    for _ in range(ATTEMPTS):
+        fresh.once()
+        differing = [
+            n for n in differing if site.engine(n).read_bytes() != fresh.engine(n).read_bytes()
+        ]
+        if not differing:
+            break
+        for path in fresh.models.glob("*.onnx"):
+            if path.stem not in differing:
+                path.unlink()
+        shutil.rmtree(fresh.engines)
     yield Figure(f"Workers that {JOBS} mixed jobs used", COUNT, [len(builders)])
     yield Figure(
-        "Of the last 50 plans, those that a new builder makes otherwise", COUNT, [len(differing)], 0
+        "Of the last 50 plans, those that no new builder makes", COUNT, [len(differing)], 0
     )
     yield Figure(
         "The workers' memory at the end", MEGABYTES, sizes[-1:], 1.1, "After 100 jobs", sizes[1:2]
     )
-    print(differing, sizes)

@@ -49,10 +49,7 @@ def _at_once(root: Path, names: list[str]) -> float:
         began = time.perf_counter()
         for folder in list(staged.iterdir()):
             folder.replace(site.models / folder.name)
-        poll = gauges.POLL * len(names)
-        seconds = gauges.seconds_until(
-            lambda: all(gauges.published(site, name) for name in names), began, poll
-        )
+        seconds = gauges.seconds_until_published(site, dict.fromkeys(names), began)
     shutil.rmtree(root)
     return seconds
 
