@@ -48,7 +48,7 @@ def bare(model: Path) -> list:
 
 def polygraphy(model: Path, ranges: dict) -> list:
     command = ["env", "POLYGRAPHY_USE_TENSORRT_RTX=1", Path(TRTD).with_name("polygraphy")]
-    command += ["convert", model, "-o", model.with_suffix(".engine")]
+    command += ["convert", model, "-o", model.with_name("polygraphy.engine")]
     for bound in SHAPES if ranges else ():
         command += [f"--trt-{bound}-shapes", *(f"{n}:{each[bound]}" for n, each in ranges.items())]
     return command
