@@ -29,7 +29,7 @@ class Copies:
         layers = (node for node in self._model.graph.node if node.op_type in _LAYERS)
         learned = {name for node in layers for name in node.input}
         floats = (each for each in self._model.graph.initializer if each.data_type == each.FLOAT)
-        self._weights = [each for each in floats if each.name in learned and each.dims]
+        self._weights = [each for each in floats if each.name in learned and each.raw_data[4:]]
         self._numbers = itertools.count()
 
     def fresh(self) -> Path:

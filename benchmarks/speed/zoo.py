@@ -32,7 +32,7 @@ def _commands(site: Site) -> dict[str, list]:
     site.trtd("run", "--once", expect=None, timeout=gauges.PATIENCE)
     commands = {}
     for row in site.status()["engines"]:
-        if row["state"] == "ready":
+        if (row["state"], row["profile"]) == ("ready", "default"):  # Polygraphy has no modes.
             ranges = json.loads(Path(row["path"]).with_name("manifest.json").read_bytes())
             command = polygraphy(exports / f"{row['model']}.onnx", ranges["recipe"]["shapes"])
             if not subprocess.run(command, env=site.env, capture_output=True).returncode:
