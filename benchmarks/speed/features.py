@@ -71,6 +71,8 @@ def _once(site: Site, rounds: int, what: str, copies: Copies, sidecar: str) -> F
         copies.fresh().replace(site.models / "model.onnx")
         return _seconds(site, "run", "--once")
 
+    # Each feature has another model under the one name.
+    site.configure('[build]\non_interface_change = "publish"')
     site.drop("model.toml", sidecar)
     return Figure(what, SECONDS, *interleaved(rounds, trial))
 
@@ -81,8 +83,8 @@ def steps(site: Site, rounds: int) -> Iterator[Figure]:
     yield _once(site, rounds, "The same in fp16", quantised, FP16)
 
     resnet = Copies(site.root, graphs.trained_convnet(site.root / "net.onnx"))
-    strict = '[build]\nprecision = "int8"\nverify.min_agreement = 0.999'
-    yield _once(site, rounds, "A search: ResNet-18, int8 weights, agreement 0.999", resnet, strict)
+    small = '[build]\nprecision = "int8"\nweights_only = true'
+    yield _once(site, rounds, "A search: ResNet-18 with int8 weights", resnet, small)
     assert site.manifest("model")["search_seconds"]
 
     site.drop("tokenizer.json", downloads.download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
