@@ -54,7 +54,7 @@ async def preview(config: Config) -> list[Step]:
             )
             failures = Failures(history, config.workers.timeout)
             table = SlotTable(builds.layout, builds.entries, builds.records, lambda _: None)
-            table.merge(table.read_disk(), {})
+            table.merge(table.read_disk({}), {})
             ledger = Ledger(lambda: config, table, builds.entries, history, _versions(real))
             for model in table.models():
                 tracked = catalogue.models.get(model)

@@ -1,6 +1,7 @@
 """Periodically renews the watches, the host's readings and trtd's own folders."""
 
 import asyncio
+import ctypes
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -92,6 +93,7 @@ class Resync:
             self.catalogue.request_scan()
             self.probe_due.set()
             self.on_rescan()
+            ctypes.CDLL(None).malloc_trim(0)  # Each thread's heap keeps the buffers that it freed.
 
     async def reprobe(self) -> None:
         """Apart from the rescan, so that a probe that hangs does not stop the scans."""

@@ -1,4 +1,4 @@
-"""onnx-ir imports SymPy, which is half of a worker's start, and which only a few repairs use."""
+"""Imports libraries without the large ones that they bring for features that trtd seldom uses."""
 
 import importlib
 import sys
@@ -16,7 +16,19 @@ class _Deferred(ModuleType):
         return getattr(importlib.import_module(self.__name__), name)
 
 
+def import_structlog() -> None:
+    """Without rich, which is optional to it: that is 5 MB, for tracebacks that trtd keeps plain."""
+    hidden = {} if "rich" in sys.modules else {"rich": None}  # None fails its import.
+    sys.modules.update(hidden)  # type: ignore[arg-type]
+    try:
+        importlib.import_module("structlog")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def import_onnx_ir() -> None:
+    """Without SymPy, which is half of a worker's start, until a repair uses it."""
     if "onnx_ir" not in sys.modules:
         for name in _DEFERRED:
             sys.modules.setdefault(name, _Deferred(name))

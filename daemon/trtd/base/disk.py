@@ -6,7 +6,6 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -65,11 +64,14 @@ def identity(path: str | Path) -> tuple[int, int] | None:
 
 def digest(source: BinaryIO, copy_to: BinaryIO | None = None) -> str:
     """The SHA-256 of a whole file, read in constant memory and copied on the way if asked."""
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, for a short command.
+
     source.seek(0)
     sha256 = hashlib.sha256()
-    with ThreadPoolExecutor(1) as pool:  # Each whole chunk is written while it is hashed.
+    with ThreadPoolExecutor(1) as pool:
         while chunk := source.read(CHUNK):
             stop_if_abandoned()
+            # Each whole chunk is written while it is hashed.
             written = copy_to and len(chunk) == CHUNK and pool.submit(copy_to.write, chunk)
             sha256.update(chunk)
             if written:

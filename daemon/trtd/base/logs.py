@@ -11,11 +11,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-import structlog
-from structlog.typing import EventDict, FilteringBoundLogger
-
 from trtd.base import console
+from trtd.base.deferred_imports import import_structlog
 from trtd.base.text import escape_controls
+
+import_structlog()
+
+import structlog  # noqa: E402
+from structlog.typing import EventDict, FilteringBoundLogger  # noqa: E402
 
 log: FilteringBoundLogger = structlog.get_logger()
 STALL_TIMEOUT = 2.0

@@ -1,9 +1,13 @@
 """The entry point. It imports almost nothing, so that it runs before a signal is likely."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
+
+# Imports are many small objects that live to the end, so collecting often is waste.
+_YOUNG_OBJECTS = 20_000
 
 
 def main() -> None:
@@ -14,6 +18,7 @@ def main() -> None:
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
+    gc.set_threshold(_YOUNG_OBJECTS)
     ending: list[object] = []
     atexit.register(_leave, ending)  # First, so that it runs after the libraries' own.
 

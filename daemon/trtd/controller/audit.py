@@ -76,7 +76,7 @@ class Auditor:
     async def read_slots(self) -> None:
         async with self._reading:
             before = {state.slot: state.published for state in self.table.everything()}
-            self.table.merge(await in_thread(self.table.read_disk), before)
+            self.table.merge(await in_thread(self.table.read_disk, before), before)
 
     async def _verify_entries(self) -> None:
         await self.reconciler.catch_up()

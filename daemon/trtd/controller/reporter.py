@@ -1,6 +1,7 @@
 """Makes the report, and keeps a copy in `engines_dir` for readers who cannot ask the daemon."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -58,8 +59,7 @@ class Reporter:
         self.note_sources: list[Callable[[], Iterable[str]]] = []
         self.sources: Callable[[], Iterable[SourceStatus]] = tuple
         self.export_state: Callable[[Slot, str | None], ExportState] = lambda *_: ExportState()
-        self._saved = b""
-        self._stamp: disk.Stamp | None = None
+        self._saved: tuple[bytes, disk.Stamp | None] | None = None
         self._has_failed = False
         self._saving = asyncio.Lock()
 
@@ -103,18 +103,15 @@ class Reporter:
         layout = self.layout
         async with self._saving:
             content = msgspec.json.encode(self.report())
-            is_saved = content == self._saved and disk.stamp(layout.report) == self._stamp
+            digest = hashlib.sha256(content).digest()
+            is_saved = (digest, disk.stamp(layout.report)) == self._saved
             if is_saved or not self.locks.are_intact:
                 return
             try:
                 await in_thread(
                     disk.replace_file, layout.report, content, layout.scratch, durable=False
                 )
-                self._saved, self._stamp, self._has_failed = (
-                    content,
-                    disk.stamp(layout.report),
-                    False,
-                )
+                self._saved, self._has_failed = (digest, disk.stamp(layout.report)), False
             except OSError as error:
                 if not self._has_failed:
                     log.warning("cannot save the status report", error=str(error))

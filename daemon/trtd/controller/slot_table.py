@@ -195,13 +195,17 @@ class SlotTable:
             if state.record != SlotRecord(state.slot):
                 self._records.save_slot(state.record)
 
-    def read_disk(self) -> OnDisk:
-        """What every link leads to. Safe in a thread; a slot that cannot be read is left out."""
+    def read_disk(self, before: OnDisk) -> OnDisk:
+        """What every link leads to. Safe in a thread; a slot that cannot be read is left out.
+
+        What is as it was `before` is given as that object, or each entry would be held twice.
+        """
         found: OnDisk = {}
         opened: dict[str, Entry | Damaged] = {}
         for slot, id in slots.published(self._layout).items():
             try:
-                found[slot] = opened[id] = opened.get(id) or self._entries.open(id)
+                entry, earlier = opened.get(id) or self._entries.open(id), before.get(slot)
+                found[slot] = opened[id] = earlier if earlier and earlier == entry else entry
             except OSError as error:
                 found[slot] = None
                 log.warning("cannot read an entry", slot=str(slot), error=str(error))

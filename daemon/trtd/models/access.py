@@ -16,7 +16,7 @@ from trtd.base.text import printable
 from trtd.config.schema import Config
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class AllowedPaths:
     """The folders that a model's files and links may be in."""
 

@@ -25,15 +25,15 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._copies: dict[str, BinaryIO] = {}  # By digest.
+        self._files: list[BinaryIO] = []  # Also those that were taken, or not finished.
         self._reserved = 0
-        self._files = contextlib.ExitStack()
 
     def digest(self, file: BinaryIO, size: int) -> str:
         # If the disk is to blame, the build's own copy meets that again and reports it.
         with contextlib.suppress(OSError):
             if self._reserve(size):
                 fd = os.open(self._folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-                copy = self._files.enter_context(open(fd, "r+b"))  # noqa: SIM115
+                self._files.append(copy := open(fd, "r+b"))  # noqa: SIM115
                 sha256 = disk.copy_and_digest(file, copy)
                 self._copies[sha256] = copy
                 return sha256
@@ -53,8 +53,9 @@ class Spool:
         with self._lock:
             Spool._held -= self._reserved
             self._reserved, self._copies = 0, {}
-        with contextlib.suppress(OSError):
-            self._files.close()
+        while self._files:
+            with contextlib.suppress(OSError):
+                self._files.pop().close()
 
     def _reserve(self, size: int) -> bool:
         if size < disk.CHUNK or shutil.disk_usage(self._folder).free < _SPARE_ROOM * size:
