@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from trtd.app import heap
 from trtd.app.daemon import Daemon
 from trtd.app.wiring import wire_daemon
 from trtd.base import scratch
@@ -38,6 +39,7 @@ async def running(
     Without its loops, it does only what it is told to.
     """
     require_extra(config)
+    heap.share_between_threads()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     layout = Layout.of(config)
     layout.prepare()

@@ -1,12 +1,12 @@
 """Periodically renews the watches, the host's readings and trtd's own folders."""
 
 import asyncio
-import ctypes
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from trtd.app import heap
 from trtd.base import disk
 from trtd.base.concurrency import Wakeup, in_thread
 from trtd.base.errors import ConfigError, TrtdError
@@ -93,7 +93,7 @@ class Resync:
             self.catalogue.request_scan()
             self.probe_due.set()
             self.on_rescan()
-            ctypes.CDLL(None).malloc_trim(0)  # Each thread's heap keeps the buffers that it freed.
+            heap.trim()
 
     async def reprobe(self) -> None:
         """Apart from the rescan, so that a probe that hangs does not stop the scans."""
