@@ -75,9 +75,8 @@ async def build_single(
     require_extra(config)
     async with contextlib.AsyncExitStack() as stack:
         builds = await stack.enter_async_context(open_environment(config, Layout.of(config)))
-        spool = stack.enter_context(contextlib.closing(Spool(builds.layout.jobs)))
         remove_leftovers(builds.layout)
-        reading = in_thread(read_whole, config, found, spool)
+        reading = in_thread(read_whole, config, found, builds.runner.workspaces.spool)
         (model, layers), _ = await asyncio.gather(reading, builds.prober.probe())
         if flagged := flags(model.info):
             layers = under_flags(layers, flagged, model.info.inputs)

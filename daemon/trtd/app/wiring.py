@@ -71,11 +71,11 @@ def wire_daemon(
     dirty: DirtyModels = DirtyModels(lambda: [*table.models(), *catalogue.models], report_due.set)
     table = SlotTable(layout, entries, records, dirty.mark)
     catalogue = Catalogue(initial, history, tasks, dirty.mark)
-    catalogue.spool_in = layout.jobs
+    catalogue.spool = builds.runner.workspaces.spool
     learned, recorder = LearnedProfiles(records), EventRecorder(history)
     failures, load_tests = Failures(history, initial.workers.timeout), LoadTests(entries, pipeline)
     kept = Sources(layout)
-    builds.runner.offer_copies_to(kept)
+    builds.runner.workspaces.sources = kept
     ledger = Ledger(config, table, entries, history, VersionRecords(layout).all())
     keeper = Keeper(layout, ledger, kept, table, catalogue, locks, dirty.mark)
 
@@ -196,6 +196,7 @@ def wire_daemon(
 
     recorder.listeners.append(metrics.counters.count)
     reconciler.on_pass += [report_due.set, collector.notify, *(s.notify for s in subscribers)]
+    reconciler.on_pass.append(builds.runner.workspaces.tidy_soon)
     metrics.before_readiness.append(resync.notice_losses)
     reporter.sources = sources.statuses
     reporter.problem_sources += [reloader.problems, metrics.problems, rollback.problems]

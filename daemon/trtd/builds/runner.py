@@ -44,7 +44,7 @@ from trtd.models.results import SourceFile, SourceModel
 from trtd.runtime import protocol
 from trtd.store.entries import Entries
 from trtd.store.layout import Layout
-from trtd.store.sources import Sources, model_name, samples_name
+from trtd.store.sources import model_name, samples_name
 
 R = TypeVar("R")
 Copy = Callable[[], Awaitable[object]]
@@ -102,7 +102,7 @@ class Turn:
     @property
     def source(self) -> str:
         """The path of the model's private copy, which is made when a step first needs it."""
-        copy = partial(snapshots.copy_model, self.model)
+        copy = partial(snapshots.copy_model, self.model, spool=self.workspace.spool)
         graph = f"/{snapshots.graph_name(self.model.graph.sha256)}"
         return self._private("model", copy, graph, model_name(self.model.digest))
 
@@ -347,26 +347,25 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._pool = WorkerPool(self.layout.jobs, lambda: self.prober.stamps)
-        self._workspaces = Workspaces(self.layout.jobs, self._pool)
-
-    def offer_copies_to(self, sources: Sources) -> None:
-        """Only for whoever holds the store's lock."""
-        self._workspaces.sources = sources
+        self.workspaces = Workspaces(self.layout.jobs, self._pool)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.queue.run())
-            tasks.create_task(self._workspaces.run())
+            tasks.create_task(self.workspaces.run())
 
     @contextlib.asynccontextmanager
     async def turn(self, job: Job, resources: ResourceRequest) -> AsyncIterator[BuildTurn]:
-        async with self.queue.allocate(job.status, resources) as gpu:
+        async with (
+            self.workspaces.awaiting(job.spec.model),
+            self.queue.allocate(job.status, resources) as gpu,
+        ):
             spec = job.spec
             if gpu and resources.is_build:  # One on the GPU would look like another user of it.
                 await self._pool.dismiss()
             async with (
                 self._in_time(spec.model, job.status) as deadline,
-                self._workspaces.of(spec.model) as workspace,
+                self.workspaces.of(spec.model) as workspace,
                 job_folder(self.layout.jobs) as folder,
             ):
                 workspace.is_building.set()
@@ -388,7 +387,7 @@ class Runner:
     async def analysis(self, model: SourceModel, status: JobStatus) -> AsyncIterator[Turn]:
         """Outside the queue, since a model's place in that depends on its shapes."""
         limits = TimeLimits.for_analysis(model.size, self.timeout)
-        async with self._in_time(model, status), self._workspaces.of(model) as workspace:
+        async with self._in_time(model, status), self.workspaces.of(model) as workspace:
             yield Turn(model=model, status=status, workspace=workspace, limits=limits)
 
     async def prepare_builders(self, turn: Turn) -> None:

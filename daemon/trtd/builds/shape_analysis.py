@@ -99,7 +99,8 @@ class ShapeAnalyser:
     async def analyse(self, query: ShapeQuery, model: SourceModel, status: JobStatus) -> None:
         """Afterwards the answer is `known`, unless this raises a JobError."""
         try:
-            answer = await self._in_turn(partial(self._run, query, model, status), status)
+            async with self._runner.workspaces.awaiting(model):
+                answer = await self._in_turn(partial(self._run, query, model, status), status)
         except Rejected as refusal:  # Of a graph that a builder may still take.
             answer = ShapeAnswer(notes=(f"its shapes were not analysed: {refusal}".rstrip("."),))
         finally:

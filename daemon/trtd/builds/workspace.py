@@ -1,14 +1,14 @@
 """A folder for each version of a model, which all of its profiles and targets share.
 
 It has one private copy of the model, and whatever steps have made from that. It stays for a moment
-after its last job, since the next is often about to begin.
+after its last job, since the next is often about to begin, and for as long as that one is queued.
 """
 
 import asyncio
 import contextlib
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from trtd.builds.workers import Customer, WorkerPool
 from trtd.launcher.errors import Crashed, JobError, TryLater
 from trtd.launcher.folders import job_folder
 from trtd.models.results import SourceModel
+from trtd.models.spool import MOST_FILES, Spool
 from trtd.store.sources import Sources
 
 LINGER = 2.0  # Seconds.
@@ -27,8 +28,14 @@ _LOST = "trtd's folders have been moved or deleted"
 
 class Workspace:
     def __init__(
-        self, jobs_dir: Path, model: SourceModel, pool: WorkerPool, sources: Sources | None
+        self,
+        jobs_dir: Path,
+        model: SourceModel,
+        pool: WorkerPool,
+        spool: Spool,
+        sources: Sources | None,
     ) -> None:
+        self.files = {file.sha256 for file in model.files}
         self.outcomes: dict[str, object] = {}  # By key. The runner's.
         self.is_building = asyncio.Event()
         self.users = 0
@@ -36,7 +43,7 @@ class Workspace:
         self._jobs_dir = jobs_dir
         self._sources = sources
         self._moved: list[Path] = []  # Links to the copies that are now in the store.
-        self.pool = pool
+        self.pool, self.spool = pool, spool
         self.customer = Customer(model.digest, model.size, model.audience_in(Path("/")))
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._done: set[str] = set()
@@ -89,15 +96,31 @@ class Workspaces:
     def __init__(self, jobs_dir: Path, pool: WorkerPool) -> None:
         self._jobs_dir = jobs_dir
         self._pool = pool
-        self.sources: Sources | None = None
+        self.spool = Spool(jobs_dir)
+        self.sources: Sources | None = None  # Only for whoever holds the store's lock.
         self._open: dict[object, Workspace] = {}
+        self._awaited = Counter[str]()  # By a file's digest: the jobs that will need it.
         self._may_linger = False
         self._wakeup = Wakeup()
 
     @contextlib.asynccontextmanager
+    async def awaiting(self, model: SourceModel) -> AsyncIterator[None]:
+        """Keeps the model's copy, if there is one, while a job waits for its turn."""
+        self._awaited.update(files := [file.sha256 for file in model.files])
+        try:
+            yield
+        finally:
+            for sha256 in files:
+                self._awaited[sha256] -= 1
+                if not self._awaited[sha256]:
+                    del self._awaited[sha256]
+
+    @contextlib.asynccontextmanager
     async def of(self, model: SourceModel) -> AsyncIterator[Workspace]:
         if (version := model.digest) not in self._open:
-            self._open[version] = Workspace(self._jobs_dir, model, self._pool, self.sources)
+            self._open[version] = Workspace(
+                self._jobs_dir, model, self._pool, self.spool, self.sources
+            )
         workspace, has_ended_well = self._open[version], False
         workspace.users, workspace.left_at = workspace.users + 1, math.inf
         try:
@@ -131,19 +154,36 @@ class Workspaces:
         self._may_linger = True
         try:
             while True:
-                await self._wakeup.wait(_TICK if self._open or self._pool else None)
+                has_any = self._open or self._pool or not self.spool.is_empty
+                await self._wakeup.wait(_TICK if has_any else None)
                 await self._tidy(time.monotonic() - LINGER)
         finally:
             self._may_linger = False
             await self._tidy(math.inf)
             await self._pool.dismiss()
 
+    def tidy_soon(self) -> None:
+        """The spool may have a new copy, which no job will take."""
+        self._wakeup.set()
+
     def _retire(self, version: object, workspace: Workspace) -> None:
         if self._open.get(version) is workspace:
             del self._open[version]
 
+    def _worth_keeping(self) -> set[Workspace]:
+        """Of the unused ones that queued jobs need. The queue takes small models first."""
+        unused = (each for each in self._open.values() if not each.users)
+        needed = [each for each in unused if each.files <= self._awaited.keys()]
+        room, kept = self.spool.room() if needed else 0, set()
+        for each in sorted(needed, key=lambda each: each.customer.size)[:MOST_FILES]:
+            if (room := room - each.customer.size) >= 0:
+                kept.add(each)
+        return kept
+
     async def _tidy(self, before: float) -> None:
-        unused = [version for version, each in self._open.items() if not each.users]
+        kept = self._worth_keeping() if self._may_linger else ()
+        self.spool.expire(before, self._awaited if self._may_linger else ())
+        unused = [v for v, each in self._open.items() if not each.users and each not in kept]
         unused.sort(key=lambda version: -self._open[version].left_at)
         ended = [
             self._open.pop(version)

@@ -155,13 +155,7 @@ class _Reader(ModelFiles):
             members = file.members.values() if isinstance(file, SampleSet) else [file]
             self.check_sum(path, {Path(each.path): each.sha256 for each in members})
         model = SourceModel(
-            graph,
-            graph.info,
-            external,
-            data,
-            self.allowed,
-            is_vouched_for=is_vouched_for,
-            spool=spool,
+            graph, graph.info, external, data, self.allowed, is_vouched_for=is_vouched_for
         )
         shapes = (tensor.shape or () for tensor in graph.info.inputs)
         if all(isinstance(axis, int) for shape in shapes for axis in shape[1:]):

@@ -1,6 +1,5 @@
 """What one look at a model found, and how to tell whether that still holds."""
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from trtd.models.access import AllowedPaths, has_writer
 from trtd.models.discovery import ModelFile
 from trtd.models.hints import Hints
 from trtd.models.info import ModelInfo
-from trtd.models.spool import Spool
 
 
 def digest_of(graph: str, external: Mapping[str, str]) -> str:
@@ -60,7 +58,6 @@ class SourceModel:
     hints: Hints = Hints()  # noqa: RUF009  (frozen)
     encoder: SourceFile | None = None  # The one beside a decoder.
     is_vouched_for: bool = False  # One checksum file lists the graph and all its external data.
-    spool: Spool | None = dataclasses.field(default=None, compare=False)
 
     def notes_on(self, data_files: Iterable[Path]) -> list[str]:
         sets = (self.data[path] for path in data_files)

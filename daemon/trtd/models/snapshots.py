@@ -8,6 +8,7 @@ from trtd.base import disk, sample_index
 from trtd.base.errors import ModelError
 from trtd.models.access import AllowedPaths
 from trtd.models.results import SampleSet, SourceFile, SourceModel
+from trtd.models.spool import Spool
 
 
 class SourceChanged(Exception):
@@ -19,9 +20,9 @@ def graph_name(sha256: str) -> str:
     return f"{sha256[:32]}.onnx"
 
 
-def copy_model(model: SourceModel, folder: Path) -> None:
+def copy_model(model: SourceModel, folder: Path, spool: Spool | None = None) -> None:
     for name, source in (model.external | {graph_name(model.graph.sha256): model.graph}).items():
-        if not (model.spool and model.spool.take(source.sha256, folder / name)):
+        if not (spool and spool.take(source.sha256, folder / name)):
             copy_file(source, model.allowed, folder / name)
 
 

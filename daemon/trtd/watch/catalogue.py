@@ -5,7 +5,6 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from trtd.base import audience, disk
@@ -21,7 +20,6 @@ from trtd.watch.pairs import HalfUpdate, half_update, pair_of
 
 WRITER_POLL = 0.25
 READERS = 4
-SPOOLED_FOR = 2.0  # Seconds. A build that has to wait longer makes a copy of its own.
 
 
 class Poll(NamedTuple):
@@ -63,7 +61,7 @@ class Catalogue:
         self.models: dict[str, TrackedModel] = {}
         self.listing = Listing()
         self.request_poll: Callable[[str], None] = lambda source: None
-        self.spool_in: Path | None = None  # For a daemon that will build what it reads.
+        self.spool: Spool | None = None  # For a daemon that will build what it reads.
         self._config = config
         self._history = history
         self._tasks = tasks
@@ -214,14 +212,10 @@ class Catalogue:
             model.scanned_meanwhile, began = False, time.monotonic()
             last, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
             # A second look at the same file needs no copy.
-            spool = Spool(self.spool_in) if self.spool_in and model.changed else None
-            try:
-                reading, half = await in_thread(
-                    _read, self._config, model.found, self._known, last, spool
-                )
-            finally:
-                if spool:
-                    asyncio.get_running_loop().call_later(SPOOLED_FOR, spool.close)
+            spool = self.spool if model.changed else None
+            reading, half = await in_thread(
+                _read, self._config, model.found, self._known, last, spool
+            )
         model.task = None
         self._remember(reading)
         if model.scanned_meanwhile and reading.is_outdated():
