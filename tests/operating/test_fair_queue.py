@@ -83,3 +83,31 @@ def test_small_builds_side_by_side_do_not_keep_a_large_one_out(monkeypatch):
 
     order = order_of("b- a+ a+ a+ a+", None, lambda job: 10 if job == "b-" else 1)
     assert order == "abaaa"
+
+
+@pytest.mark.parametrize(
+    ("models", "limit", "memory", "at_once"),
+    [("aaa", None, 9, 3), ("aab", None, 9, 2), ("aaaa", None, 9, 2), ("aaa", None, 2, 2),
+     ("aaa", 2, 9, 2)],
+)  # fmt: skip
+def test_three_profiles_share_two_cores_instead_of_leaving_one_idle(
+    monkeypatch, models, limit, memory, at_once
+):
+    monkeypatch.setattr(capacity, "cores", lambda: 2)
+    monkeypatch.setattr(capacity, "free_memory", lambda: memory)
+
+    async def run():
+        queue, jobs = Queue(limit, read_gpus=None), [JobStatus(model=each) for each in models]
+
+        async def build(status):
+            async with queue.allocate(status, ResourceRequest(1)):
+                await asyncio.Event().wait()
+
+        tasks = [*map(asyncio.create_task, (*map(build, jobs), queue.run()))]
+        await asyncio.sleep(0)
+        started = sum(job.is_running for job in jobs)
+        for task in tasks:
+            task.cancel()
+        return started
+
+    assert asyncio.run(run()) == at_once

@@ -148,10 +148,16 @@ class Queue:
     def _grant(self, gpus: Gpus | ProbeFailed | None) -> None:
         if not self._running:
             self._memory = capacity.free_memory()
-        cores = capacity.cores()
+        cores = self._turns_on_cores()
         while self._start_next(gpus, cores):  # Each start changes whose turn it is.
             pass
         self._order.forget_old_turns([allocation.status for allocation in self._waiting])
+
+    def _turns_on_cores(self) -> int:
+        """One model's builds share the cores, where a second round would leave some idle."""
+        cores = capacity.cores()
+        models = [a.status.model for a in (*self._running, *self._waiting) if a.resources.is_build]
+        return len(models) if cores < len(models) < 2 * cores and len({*models}) == 1 else cores
 
     def _start_next(self, gpus: Gpus | ProbeFailed | None, cores: int) -> bool:
         by_job = defaultdict(list)

@@ -125,6 +125,9 @@ class Wire:
         return key, self.text(value)
 
     def _varint(self, position: int) -> tuple[int, int]:
+        start, block = position - self._offset, self._block
+        if 0 <= start < len(block) and block[start] < 0x80:  # Most are one byte.
+            return block[start], position + 1
         start = self._load(position, _LONGEST_HEADER)
         value = 0
         for count, byte in enumerate(self._block[start : start + 10]):
