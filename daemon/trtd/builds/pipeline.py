@@ -13,7 +13,7 @@ from typing import Literal
 from msgspec import structs
 
 from trtd.base import runtime_cache
-from trtd.base.concurrency import in_thread
+from trtd.base.concurrency import in_thread, stop_task
 from trtd.builds import accuracy, capacity, engines, graphs, partitions, weights
 from trtd.builds.capacity import ResourceRequest
 from trtd.builds.graphs import Graph, Repairs, Source
@@ -227,8 +227,7 @@ async def _compile_while_checking(turn: BuildTurn, graph: Graph, retune: bool) -
         return None if found.error else await compiling
     finally:
         if compiling:
-            compiling.cancel()
-            await asyncio.gather(compiling, return_exceptions=True)
+            await stop_task(compiling)
 
 
 async def _failure_to_run(turn: BuildTurn, entry: Entry) -> Verdict | None:

@@ -154,8 +154,9 @@ class Workspaces:
         self._may_linger = True
         try:
             while True:
-                has_any = self._open or self._pool or not self.spool.is_empty
-                await self._wakeup.wait(_TICK if has_any else None)
+                if not self._open and not self._pool and self.spool.is_empty:
+                    await self._wakeup.wait()
+                await asyncio.sleep(_TICK)
                 await self._tidy(time.monotonic() - LINGER)
         finally:
             self._may_linger = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from trtd.base import audience
 from trtd.base.audience import EVERYONE, PRIVATE, Audience
+from trtd.base.concurrency import in_thread
 from trtd.base.logs import log
 from trtd.controller.ledger import Ledger
 from trtd.controller.slot_table import SlotState, SlotTable
@@ -45,6 +47,7 @@ class Audiences:
         self._granted: defaultdict[str, set[str]] = defaultdict(set)  # By model, its entries.
         self._given: dict[str, Audience] = {}  # By entry, to save system calls.
         self._has_started = False
+        self._saving = threading.Lock()  # Or a slow write could undo a later one.
 
     def start_once(self) -> None:
         """Close whatever no model accounts for. Call it once the slots have been read."""
@@ -59,7 +62,7 @@ class Audiences:
                 with _logged(id):
                     grants = self._grants_on(id)
                     if id not in held and len(grants) == 1 and grants[_AT_FIRST] != PRIVATE:
-                        self._save(id)  # For a rollback.
+                        self._save(id, grants)  # For a rollback.
                         self._entries.set_audience(id, PRIVATE)
             self._entries.keep_grants_of(ids)
         for path in self._layout.logs.glob("*.log"):
@@ -80,14 +83,15 @@ class Audiences:
         for state in states:
             self.note_in(state)
 
-    def open_for(self, state: SlotState, entry: Entry) -> None:
+    async def open_for(self, state: SlotState, entry: Entry) -> None:
         """Before it is published in this slot. Its pieces must be readable by then too."""
         name = state.slot.owner
         # It was built again from a kept source, whose files are no longer to be seen.
         earlier = self._ledger.audience_of(name, entry.manifest.recipe) if state.source else None
         if earlier and name not in (grants := self._grants_on(entry.id)):
             grants[_AT_FIRST] = earlier
-        self._note_grant(name, entry.id, entry, self._served(name))
+        if self._set_grant(name, entry.id, entry, self._served(name)):
+            await in_thread(self._save, entry.id, self._grants[entry.id])  # At every publish.
         self._apply(entry.id, name)
         for piece in state.pieces:
             if piece.entry:
@@ -131,16 +135,20 @@ class Audiences:
                 self._note_grant(name, entry.id, entry, cuts)
 
     def _note_grant(self, name: str, id: str, entry: Entry | None, cuts: Iterable[Entry]) -> None:
-        """`cuts` are the entries that it may be a piece of."""
+        if self._set_grant(name, id, entry, cuts):
+            self._save(id, self._grants[id])
+
+    def _set_grant(self, name: str, id: str, entry: Entry | None, cuts: Iterable[Entry]) -> bool:
+        """Whether it changed. `cuts` are the entries that it may be a piece of."""
         grants = self._grants_on(id)
         grant = self._grant_now(name, entry, cuts) if entry else None
         if not grant:
             last = self._ledger.audience_of(name, entry.manifest.recipe) if entry else None
             grant = (grants.get(name) or grants[_AT_FIRST]) & (last or EVERYONE)
-        if grants.get(name) != grant:
+        if is_new := grants.get(name) != grant:
             grants[name] = grant
             self._granted[name].add(id)
-            self._save(id)
+        return is_new
 
     def _grant_now(self, name: str, entry: Entry, cuts: Iterable[Entry]) -> Audience | None:
         """None if the entry's version of the model is not to be seen."""
@@ -156,7 +164,7 @@ class Audiences:
 
     def _apply(self, id: str, arriving: str | None = None) -> None:
         """Models with equal bytes share an entry, and the most open of them has no secret in it."""
-        names = self._grants[id].keys() - {_AT_FIRST}
+        names = self._grants_on(id).keys() - {_AT_FIRST}
         holders = [name for name in names if name == arriving or self._holds(name, id)]
         allowed = [each for name in holders or names if (each := self._allowed_by(name, id))]
         try:
@@ -212,9 +220,10 @@ class Audiences:
                 self._granted[name].add(id)
         return self._grants[id]
 
-    def _save(self, id: str) -> None:
-        with _logged(id):  # A full disk must not keep an entry from being closed, or published.
-            self._entries.save_grants(id, self._grants[id])
+    def _save(self, id: str, grants: dict[str, Audience]) -> None:
+        # A full disk must not keep an entry from being closed, or published.
+        with _logged(id), self._saving:
+            self._entries.save_grants(id, grants)
 
 
 @contextlib.contextmanager

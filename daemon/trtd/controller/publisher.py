@@ -106,7 +106,7 @@ class Publisher:
             if state.record.pin:  # It may have been built again since.
                 self.table.record(state, pin=entry.id)
                 self.recorder.history.note_pin(state.slot, entry.id)
-            audiences.open_for(state if reading else state.lanes[-1], entry)
+            await audiences.open_for(state if reading else state.lanes[-1], entry)
             await in_thread(self._swap, state.slot, entry)
         except ModelError as error:
             raise TryLater(str(error)) from None
