@@ -10,6 +10,7 @@ import onnx
 from benchmarks.speed import gauges
 from benchmarks.speed.building import Copies, polygraphy
 from benchmarks.speed.figures import SECONDS, Figure, Trial, interleaved, rest
+from benchmarks.speed.floor import warm_builds
 from tests.harness.models import scale_model
 from tests.harness.site import Site
 from tests.precision import graphs
@@ -19,6 +20,7 @@ CONVERTERS = [sys.executable, Path(__file__).with_name("converters.py")]
 ZOO = Path(__file__).parents[2] / ".cache/zoo/models"
 FP16 = '[build]\nprecision = "fp16"'
 POLYGRAPHY = "`polygraphy convert`"
+FLOOR = "TensorRT alone, warm"
 LENGTHS = (32, 128, 512)
 TINY = 50
 
@@ -41,21 +43,27 @@ def dropping(site: Site, name: str, copies: Copies, sidecar: str, profiles=("def
     return drop
 
 
+def _ranges(site: Site, slot: str) -> dict:
+    return site.manifest(slot)["recipe"]["shapes"]
+
+
 def _told_the_shapes(site: Site, slot: str, model: Path) -> list:
-    return polygraphy(model, site.manifest(slot)["recipe"]["shapes"])
+    return polygraphy(model, _ranges(site, slot))
 
 
 def _new_weights(site: Site, rounds: int, what: str, source: Path | None) -> Iterator[Figure]:
     copies = Copies(site.root, source)
     (drop := dropping(site.start(), "model", copies, ""))(0)
-    command = _told_the_shapes(site, "model", copies.fresh())
+    command = polygraphy(*(build := (copies.fresh(), _ranges(site, "model"))))
     tuned = ["env", f"GLIBC_TUNABLES={KEPT_HEAP}", *command]
-    ours, theirs, of_tuned = interleaved(
-        rounds, drop, lambda _: alone(site, command), lambda _: alone(site, tuned)
-    )
+    with warm_builds([build]) as warm:
+        ours, theirs, of_tuned, least = interleaved(
+            rounds, drop, lambda _: alone(site, command), lambda _: alone(site, tuned), warm
+        )
     assert site.builds_started == rounds + 1
     yield Figure(f"New weights for {what}", SECONDS, ours, 0.5, POLYGRAPHY, theirs)
     yield Figure("Polygraphy with trtd's allocator", SECONDS, of_tuned, None, "Without", theirs)
+    yield Figure(FLOOR, SECONDS, least, None, POLYGRAPHY, theirs)
 
 
 def resnet(site: Site, rounds: int) -> Iterator[Figure]:
@@ -99,9 +107,12 @@ def profiles(site: Site, rounds: int) -> Iterator[Figure]:
         for n in LENGTHS
     )
     (drop := dropping(site.start(), "model", copies, sidecar, names))(0)
-    commands = [_told_the_shapes(site, f"model@{name}", copies.fresh()) for name in names]
-    ours, theirs = interleaved(rounds, drop, lambda _: alone(site, *commands))
+    builds = [(copies.fresh(), _ranges(site, f"model@{name}")) for name in names]
+    commands = [polygraphy(*each) for each in builds]
+    with warm_builds(builds, at_once=len(builds)) as warm:
+        ours, theirs, least = interleaved(rounds, drop, lambda _: alone(site, *commands), warm)
     yield Figure("Three MiniLM profiles", SECONDS, ours, 0.4, "Polygraphy three times", theirs)
+    yield Figure(FLOOR, SECONDS, least, None, "Polygraphy three times", theirs)
 
 
 def tiny(site: Site, rounds: int) -> Iterator[Figure]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from benchmarks.speed import gauges
 from benchmarks.speed.building import polygraphy
 from benchmarks.speed.figures import SECONDS, Figure, interleaved, rest
-from benchmarks.speed.one_shot import ZOO
+from benchmarks.speed.floor import Build, warm_builds
+from benchmarks.speed.one_shot import FLOOR, ZOO, alone
 from benchmarks.zoo.inputs import COMMON
 from tests.harness.site import Site
 
@@ -26,18 +27,19 @@ def _copy_exports(folder: Path, names: Collection[str]) -> Path:
     return folder
 
 
-def _commands(site: Site) -> dict[str, list]:
-    """Polygraphy's, at the shapes that trtd chooses, for the models that both build."""
+def _builds(site: Site) -> dict[str, Build]:
+    """At the shapes that trtd chooses, for the models that Polygraphy builds too."""
     exports = _copy_exports(site.models, COMMON)
     site.trtd("run", "--once", expect=None, timeout=gauges.PATIENCE)
-    commands = {}
+    builds = {}
     for row in site.status()["engines"]:
         if (row["state"], row["profile"]) == ("ready", "default"):  # Polygraphy has no modes.
-            ranges = json.loads(Path(row["path"]).with_name("manifest.json").read_bytes())
-            command = polygraphy(exports / f"{row['model']}.onnx", ranges["recipe"]["shapes"])
-            if not subprocess.run(command, env=site.env, capture_output=True).returncode:
-                commands[row["model"]] = command
-    return commands
+            manifest = json.loads(Path(row["path"]).with_name("manifest.json").read_bytes())
+            build = exports / f"{row['model']}.onnx", manifest["recipe"]["shapes"]
+            if not subprocess.run(polygraphy(*build), env=site.env, capture_output=True).returncode:
+                builds[row["model"]] = build
+    shutil.rmtree(site.engines)
+    return builds
 
 
 def _at_once(root: Path, names: list[str]) -> float:
@@ -55,13 +57,17 @@ def _at_once(root: Path, names: list[str]) -> float:
 
 
 def exports(site: Site, rounds: int) -> Iterator[Figure]:
-    commands = _commands(site)
-    ours, theirs, at_once = interleaved(
-        rounds,
-        lambda _: _at_once(site.root / "at-once", list(commands)),
-        lambda _: sum(gauges.seconds_of(command, site) for command in commands.values()),
-        lambda _: gauges.seconds_on_every_core(commands.values(), site),
-    )
+    builds = _builds(site)
+    commands = [polygraphy(*each) for each in builds.values()]
+    with warm_builds(list(builds.values())) as warm:
+        ours, theirs, at_once, least = interleaved(
+            rounds,
+            lambda _: _at_once(site.root / "at-once", list(builds)),
+            lambda _: alone(site, *commands),
+            lambda _: gauges.seconds_on_every_core(commands, site),
+            warm,
+        )
     what, baseline = f"{len(commands)} real exports at once", "Polygraphy in turn, told the shapes"
     yield Figure(what, SECONDS, ours, 0.4, baseline, theirs)
     yield Figure("Polygraphy on them, on every core", SECONDS, at_once, None, "In turn", theirs)
+    yield Figure(FLOOR, SECONDS, least, None, "Polygraphy in turn", theirs)
