@@ -140,17 +140,17 @@ def test_a_large_model_that_would_stay_in_fp32_is_refused_for_want_of_samples(co
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize(
     ("condition", "cure"),
-    [("c = Equal(sr, rate)", []), ("m = ReduceMean(x) c = Greater(m, limit)", ["rare"])],
+    [("c = Equal(sr, rate)", []), ("m = ReduceMean(hidden) c = Greater(m, limit)", ["rare"])],
     ids=["by an input", "by the data"],
 )
 def test_a_branch_is_reached_or_stays_in_fp32(conversion, precision, condition, cure):
-    text = f"""g (float[1, 2, 32] x, int64 sr) => (float[1, 2, 32] y)
+    text = f"""g (float[1, 2, 32] hidden, int64 sr) => (float[1, 2, 32] y)
         <int64 rate = {{16000}}, float limit = {{300}}> {{ {condition}
-        y = If(c) <then_branch = a () => (float[1, 2, 32] t) {{ [rare] t = MatMul(x, w) }},
-                   else_branch = b () => (float[1, 2, 32] u) {{ u = MatMul(x, w) }}> }}"""
+        y = If(c) <then_branch = a () => (float[1, 2, 32] t) {{ [rare] t = MatMul(hidden, w) }},
+                   else_branch = b () => (float[1, 2, 32] u) {{ u = MatMul(hidden, w) }}> }}"""
     conversion.put(text_model(text, w=normal(32, 32))).convert(precision)
     assert conversion.check(headroom=True).cure == cure
-    samples = conversion.data(x=normal(4, 2, 32), sr=np.full(4, 8000))
+    samples = conversion.data(hidden=normal(4, 2, 32), sr=np.full(4, 8000))
     assert conversion.check(samples, headroom=True).cure == cure
 
 

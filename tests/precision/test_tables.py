@@ -57,7 +57,9 @@ def test_layers_that_an_amount_fits_are_converted_at_once_and_with_no_note(conve
     model = network((64, 128, 64, 4), "Gemm", True, "Identity", 1)
     assert conversion.put(model).convert("fp16") == []
     assert conversion.fp16_operators() == ["Gemm", "Relu", "Gemm", "Identity"]
-    assert conversion.check(x0=batches(64), headroom=True).error is None
+    samples = conversion.data(x0=normal(8, 64))
+    assert conversion.check(samples, x0=batches(64), headroom=True).error is None
+    assert conversion.check(x0=batches(64), headroom=True).cure  # Every column may hold an amount.
 
 
 def test_a_large_first_layer_on_embeddings_is_converted(conversion):

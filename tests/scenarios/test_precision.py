@@ -95,13 +95,13 @@ def test_an_overflow_is_cured_unasked_with_a_note(site):
 
 
 def test_samples_that_overflow_a_published_engine_get_another(site):
-    text = "g (float[batch, 2, 32] x) => (float[batch, 2, 32] y) { y = MatMul(x, w) }"
+    text = "g (float[batch, 2, 32] hidden) => (float[batch, 2, 32] y) { y = MatMul(hidden, w) }"
     site.drop("a.onnx", graphs.text_model(text, w=graphs.normal(32, 32)))
     site.drop("a.toml", '[build]\nprecision = "fp16"')
     site.start().wait()
     first = site.entry("a")
 
-    np.savez(site.models / "large.npz", x=1e6 * graphs.normal(2, 2, 32))
+    np.savez(site.models / "large.npz", hidden=1e6 * graphs.normal(2, 2, 32))
     site.drop("a.toml", '[build]\nprecision = "fp16"\nverify.data = "large.npz"')
     site.eventually(lambda: site.entry("a") != first)
     site.restart().wait()

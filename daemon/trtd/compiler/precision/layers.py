@@ -13,6 +13,7 @@ from trtd.base.precisions import PRECISIONS, Precision
 from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.structure import Constants, name_of, reads
+from trtd.compiler.precision.cancellation import cancelling_nodes
 from trtd.compiler.precision.halves import BF16
 from trtd.compiler.precision.magnitudes import Magnitudes
 from trtd.compiler.precision.norms import find_norms
@@ -189,7 +190,8 @@ def raw_layers(graph: ir.Graph, weights: Constants) -> set[ir.Node]:
     found = Magnitudes(graph, weights, find_norms(graph), BF16)
     layers = _weighted(graph, weights)
     on_large_values = (found.on_large_values - found.exacting) & layers.keys()
-    return found.exacting | _if_few(on_large_values, layers, _MOST_ON_LARGE_VALUES)
+    exacting = found.exacting | cancelling_nodes(graph, weights)
+    return exacting | _if_few(on_large_values, layers, _MOST_ON_LARGE_VALUES)
 
 
 def _weighted(graph: ir.Graph, weights: Constants) -> _Weights:

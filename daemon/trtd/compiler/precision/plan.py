@@ -18,6 +18,7 @@ from trtd.compiler.graph.structure import (
     reads,
     walk,
 )
+from trtd.compiler.precision.cancellation import cancelling_nodes
 from trtd.compiler.precision.halves import FP16, Half, peak
 from trtd.compiler.precision.magnitudes import Magnitudes
 from trtd.compiler.precision.norms import find_norms
@@ -111,6 +112,8 @@ class Planner:
         self._magnitudes = Magnitudes(model.graph, self._constants, self._norms, half, unbounded)
         # TensorRT-RTX fails to build an fp32 GRU that is fed through a Cast.
         self._before_gru = _feeding(model.graph, "GRU") if "GRU" in half.lacking else set()
+        # In fp16 such amounts overflow, which the gate finds unless samples show that none come.
+        self._cancelling = set() if half is FP16 else cancelling_nodes(model.graph, self._constants)
         self._from_integers: set[ir.Value] = set()
         self._halved: set[ir.Value] = set()
 
@@ -148,7 +151,7 @@ class Planner:
             return Fp32Reason.OUT_OF_RANGE
         if node in self._magnitudes.after_sums:
             return Fp32Reason.AFTER_SUM
-        if node in self._magnitudes.unsafe:
+        if node in self._magnitudes.unsafe or node in self._cancelling:
             return HalvedPositions()
         self._halved.update(node.outputs[index] for index in halved.outputs)
         return halved

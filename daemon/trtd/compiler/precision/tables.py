@@ -32,10 +32,14 @@ class Tables:
 
     def overflows(self, node: ir.Node) -> bool:
         """Whether its result may not fit. Ask about each node, in running order."""
+        rows = self.follow(node)
+        return rows is not None and not self._half.holds(rows)
+
+    def follow(self, node: ir.Node) -> Array | None:
+        """Its result, with a row for each column and sign. Ask as of `overflows`."""
         if (made := self._made(node)) is not None:
             self._rows[node.outputs[0]] = made
-        rows = self._rows.get(node.outputs[0])
-        return rows is not None and not self._half.holds(rows)
+        return self._rows.get(node.outputs[0])
 
     def _made(self, node: ir.Node) -> Array | None:
         given = [self._rows[each] for each in node.inputs if each in self._rows]

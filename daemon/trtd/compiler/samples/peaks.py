@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.structure import Constants, name_of
-from trtd.compiler.samples.scales import Scale, scale_of, standard_of
+from trtd.compiler.samples.quantised_ranges import quantised_range
+from trtd.compiler.samples.scales import Scale, Standard, is_unbounded, scale_of, standard_of
 from trtd.compiler.samples.source import Case
 from trtd.runtime.arrays import Array
 
@@ -19,14 +20,17 @@ _PEAKS = {
     Scale.SOUND: 32767,
     Scale.AMOUNTS: 1_000_000,
 }
+# Prices, and times in milliseconds. Only what a norm or the like has bounded fits at the second.
+_UNBOUNDED_PEAKS = (1e6, 1e12)
 _MOST_SPREADS = 100  # How far from its centre an outlier among standardised amounts lies.
+_OUTLYING = 4.0  # How much wider a calibrated range may be than the usual values.
 _NEAR_ONE = 4.0  # Numbers from 0 to 1 suit an input that is standardised by no more than this.
 
 
 class Loud(NamedTuple):
     case: Case
     words: str
-    is_doubtful: bool  # It has pixels up to 255, where most models take them normalised.
+    is_doubtful: bool  # Most models take these inputs normalised.
 
 
 class Peaks:
@@ -35,14 +39,31 @@ class Peaks:
         found = {name_of(value): standard_of(value, weights) for value in graph.inputs}
         self._standards = {name: each for name, each in found.items() if each.is_whole}
         self._centred = {name for name, each in found.items() if each.centre.max() > _NEAR_ONE}
+        self._unbounded = {name_of(x) for x in graph.inputs if is_unbounded(x, weights)}
+        self._divisors = {name: float(each.spread.max()) for name, each in found.items()}
+        ranges = {name_of(value): quantised_range(value, weights) for value in graph.inputs}
+        far = {
+            name: standard
+            for name, standard in self._standards.items()
+            if any(np.abs(each).max() > _NEAR_ONE for each in standard)
+        }
+        self._ranges = {name: each for name, each in ranges.items() if each and name not in far}
+        self._far = far | self._ranges
 
     def is_far(self, name: str) -> bool:
         """Whether the graph shows that an input's values lie far from those between 0 and 1."""
-        return any(np.abs(each).max() > _NEAR_ONE for each in self._standards.get(name, ()))
+        return name in self._far
 
     def placed(self, name: str, made: Array) -> Array:
         """Values around 0, moved to where those of the input lie."""
-        return self._restored(name, made) if self.is_far(name) else made
+        return _restored(made, self._far.get(name))
+
+    def drawn(self, name: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+        """From 0 to 1, as Log, Sqrt and images take them, unless the input's values lie far."""
+        made = np.asarray(random.random(shape))
+        if name in self._ranges:  # It covers outliers. Whole cases of those would be clipped later.
+            return np.asarray(self.placed(name, made * 4 - 2) / _OUTLYING ** random.random())
+        return self.placed(name, made * 4 - 2) if self.is_far(name) else made
 
     def loudest(self, like: Case, names: Iterable[str]) -> Iterator[Loud]:
         """Cases in which these inputs are at their largest."""
@@ -56,11 +77,23 @@ class Peaks:
             for name in chosen:
                 given = like[name]
                 made = _loud(self._scales[name], given.shape, random, is_second=index == 1)
-                made = self._restored(name, made * peaks[name]).clip(*limits_of(given))
-                case[name] = np.asarray(made, given.dtype)
+                made = _restored(made * peaks[name], self._standards.get(name))
+                case[name] = np.asarray(made.clip(*limits_of(given)), given.dtype)
             if chosen:
-                size, name = max((np.abs(case[n] * 1.0).max(initial=0), n) for n in chosen)
-                yield Loud(case, f'input "{name}" reaches {size:,.0f}', chosen is doubtful)
+                yield Loud(case, _words(case, chosen), chosen is doubtful)
+
+    def unbounded(self, like: Case, names: Iterable[str]) -> Iterator[Loud]:
+        """Cases in which those of these inputs that may hold any numbers hold huge ones."""
+        chosen = [name for name in names if name in self._unbounded]
+        for index, peak in enumerate(_UNBOUNDED_PEAKS if chosen else ()):
+            random, case = np.random.default_rng(index), dict(like)
+            for name in chosen:
+                given, divisor = like[name], self._divisors[name]
+                # A graph that scales its input down shows how large its makers' data was.
+                size = _MOST_SPREADS * divisor if divisor > _NEAR_ONE else peak
+                made = _loud(Scale.AMOUNTS, given.shape, random, is_second=index == 1) * size
+                case[name] = np.asarray(made.clip(*limits_of(given)), given.dtype)
+            yield Loud(case, _words(case, chosen), is_doubtful=True)
 
     def _peak(self, name: str, given: Array) -> int | None:
         """None where the usual cases reach as far as callers do."""
@@ -71,12 +104,18 @@ class Peaks:
         is_known = given.itemsize == 1 or (scale is Scale.FEATURES and given.ndim > 2)
         return None if is_known else _PEAKS.get(scale)
 
-    def _restored(self, name: str, standardised: Array) -> Array:
-        if name in self._standards:
-            centre, spread = self._standards[name]
-            with suppress(ValueError):  # The constants may broadcast it to a larger shape.
-                return np.broadcast_to(centre + spread * standardised, np.shape(standardised))
-        return np.asarray(standardised)
+
+def _restored(standardised: Array, standard: Standard | None) -> Array:
+    if standard:
+        centre, spread = standard
+        with suppress(ValueError):  # The constants may broadcast it to a larger shape.
+            return np.broadcast_to(centre + spread * standardised, np.shape(standardised))
+    return np.asarray(standardised)
+
+
+def _words(case: Case, names: Iterable[str]) -> str:
+    size, name = max((np.abs(case[each] * 1.0).max(initial=0), each) for each in names)
+    return f'input "{name}" reaches {size:,.0f}'
 
 
 def limits_of(given: Array) -> tuple[float, float]:

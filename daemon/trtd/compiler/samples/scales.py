@@ -17,6 +17,8 @@ from trtd.runtime.arrays import Array
 
 _SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
 _DEEP = re.compile("depth|dicom|disparity|elevation|radiance|thermal|x_?ray|(^|_)(ct|dem|mri)($|_)")
+_FROM_A_MODEL = re.compile("embed|hidden|latent|encoder_out|(^|_)(mels?|fbanks?|mfccs?)($|_)")
+_SPECTRA, _WAVEFORM = "input_features", "input_values"  # As transformers calls those of speech.
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
 _LEAST_FRAMED = 1025  # Fewer may be one embedding, which is cut into heads.
@@ -26,7 +28,7 @@ _MOST_COLOURS, _MOST_SOUND_CHANNELS = 4, 2
 class Scale(Enum):
     MASK = auto()
     CACHE = auto()  # keys and values that the model made in an earlier run
-    FEATURES = auto()  # embeddings, hidden states and spectra
+    FEATURES = auto()  # embeddings, hidden states and spectra, or a wide table's columns
     PIXELS = auto()
     DEEP_PIXELS = auto()  # of 16 bits, as depth cameras and scanners give
     SOUND = auto()
@@ -82,6 +84,35 @@ def scale_of(value: ir.Value, weights: Constants) -> Scale:
     static = [size for size in dims[1:] or dims if size]
     columns = channels if rank == 1 else static[-1] if static else None
     return Scale.FEATURES if (columns or 0) >= _LEAST_FEATURES else Scale.AMOUNTS
+
+
+def is_unbounded(value: ir.Value, weights: Constants) -> bool:
+    """Whether it may hold any numbers: its shape alone does not tell prices from embeddings."""
+    name, scale = name_of(value).lower(), scale_of(value, weights)
+    if scale is Scale.SOUND:
+        is_named = name == _WAVEFORM or bool(_SOUND.search(name))
+    elif scale is Scale.FEATURES:
+        is_spectrum = name == _SPECTRA and len(value.shape or ()) > 2
+        is_named = is_spectrum or bool(_FROM_A_MODEL.search(name))
+    elif scale is Scale.AMOUNTS:
+        is_named = False
+    else:
+        return False
+    return not (is_named or standard_of(value, weights).is_whole or _has_statistics(value))
+
+
+def _has_statistics(value: ir.Value) -> bool:
+    """Only batch norms read it, or its first layers. They were fitted to its makers' data."""
+
+    def readers(of: ir.Value) -> list[ir.Node]:
+        return [n for n in reached(of, MOVING | SCALING) if n.op_type not in MOVING | SCALING]
+
+    ends = [
+        end
+        for node in readers(value)
+        for end in (readers(node.outputs[0]) or [node] if node.op_type in LAYERS else [node])
+    ]
+    return bool(ends) and all(node.op_type == "BatchNormalization" for node in ends)
 
 
 def standard_of(value: ir.Value, weights: Constants) -> Standard:

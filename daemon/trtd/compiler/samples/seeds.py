@@ -179,17 +179,11 @@ class InputMaker:
 
     def loudest(self, like: Case) -> Iterator[Loud]:
         """Cases of the same shapes with values as large as callers may send."""
-        # A larger size or count of rounds may take any memory and time.
-        has_loop = any(node.op_type == "Loop" for node in walk(self._graph))
-        numbers = (
-            name
-            for value in self._graph.inputs
-            if self.roles[name := name_of(value)] in (Role.REALS, Role.INTEGERS)
-            and name not in self._sizing
-            and not (has_loop and like[name].size == 1)
-            and (like[name].dtype.kind == "f" or self._is_amount(value))
-        )
-        return self.peaks.loudest(like, numbers)
+        return self.peaks.loudest(like, self._numbers(like))
+
+    def unbounded(self, like: Case) -> Iterator[Loud]:
+        """Cases of the same shapes with huge values, in the inputs that nothing bounds."""
+        return self.peaks.unbounded(like, self._numbers(like))
 
     def wider(self, like: Case, left: Collection[str]) -> Iterator[Case]:
         """A seeded case with floats of both signs, and then with larger integers, but for `left`.
@@ -215,13 +209,24 @@ class InputMaker:
         if name in self._float_sizes:
             return np.full(shape, self._float_sizes[name])
         if wanted.dtype.kind == "f":
-            made = np.asarray(random.random(shape))  # in the domain of Log and Sqrt, and of images
-            return self.peaks.placed(name, made * 4 - 2) if self.peaks.is_far(name) else made
+            return self.peaks.drawn(name, shape, random)
         if role is Role.POSITIONS and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1] or 1), shape)
         if role is Role.LENGTHS:
             return np.full(shape, self._length(name, shapes))
         return random.integers(0, rows or (256 if wanted.dtype == np.uint8 else 2), shape)
+
+    def _numbers(self, like: Case) -> Iterator[str]:
+        """The inputs that may be made large. A size or a count of rounds could take any time."""
+        has_loop = any(node.op_type == "Loop" for node in walk(self._graph))
+        return (
+            name
+            for value in self._graph.inputs
+            if self.roles[name := name_of(value)] in (Role.REALS, Role.INTEGERS)
+            and name not in self._sizing
+            and not (has_loop and like[name].size == 1)
+            and (like[name].dtype.kind == "f" or self._is_amount(value))
+        )
 
     def _modes(self, like: Case) -> dict[str, list[float]]:
         """The values of each input that lead to the branches of an If."""

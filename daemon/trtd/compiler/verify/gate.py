@@ -196,6 +196,8 @@ class _Check:
             return None
         if comparison.uncompared:
             return f'{inputs} leave output "{comparison.uncompared[0]}" with nothing to compare'
+        if self._references.draw_one_answer:
+            return f"{inputs} all draw the same answer from it"
         if comparison.untelling and PRECISIONS[criteria.precision].is_quantised:
             least = criteria.limits(are_generated).agreement or 0
             if 1 - _UNTELLING_FACTOR * (1 - comparison.agreement) < least:

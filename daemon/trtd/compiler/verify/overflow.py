@@ -38,6 +38,7 @@ _HUGE = 1e30  # a sum of such values is infinite in fp32 too
 _SMALL_MASK = -1e4  # what older exports add to padding
 
 _Run = dict[str, Extremes]
+_LoudRuns = list[tuple[_Run, Loud]]
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,8 @@ class OverflowCheck:
         self._makers = {name_of(value): node for node in self._nodes for value in results(node)}
         self._normal = list(map(oracle.extremes, cases))
         self._never_measured = self._floats.difference(*self._normal)
-        self._loud: list[tuple[_Run, Loud]] = []
-        for loud in oracle.maker.loudest(cases[0]) if harder else ():
-            with suppress(CannotRunGraph):
-                self._loud.append((oracle.extremes(loud.case), loud))
+        self._loud = _runs(oracle, oracle.maker.loudest(cases[0]) if harder else ())
+        self._unbounded = _runs(oracle, oracle.maker.unbounded(cases[0]) if harder else ())
         for case in harder:
             with suppress(CannotRunGraph):
                 normal = oracle.extremes(case)
@@ -83,7 +82,7 @@ class OverflowCheck:
         in_fp16 = [node for node, half in halved.items() if half is FP16]
         found = [self._seen(rounded, keep_fp32, headroom) if in_fp16 else None]
         if headroom:
-            found += [self._when_loud(in_fp16), self._never_ran(list(halved))]
+            found += [self._when_loud(in_fp16, rounded), self._never_ran(list(halved))]
         faults = [each for each in found if each]
         if hopeless := next((each for each in faults if not each.cure), None):
             return hopeless
@@ -113,34 +112,62 @@ class OverflowCheck:
         self.outputs = outputs
         return None
 
-    def _when_loud(self, halved: list[ir.Node]) -> Overflow | None:
+    def _when_loud(self, halved: list[ir.Node], rounded: ir.Model) -> Overflow | None:
         """Only the original is run, since what it answers to such inputs may be of no use."""
-        causes: dict[ir.Node, str] = {}
-        for run, loud in self._loud:
-            if loud.is_doubtful and self._takes_normalised_pixels(run):
-                continue
-            wide = {
-                x for x in run.keys() - self._constants if self._peak(x, [run]) > _SAFE_WHEN_LOUD
-            }
-            for node in halved:
-                if wide & _names([*node.inputs, *node.outputs]):
-                    causes.setdefault(node, loud.words)
+        most = max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved))
+        runs = [
+            (run, loud)
+            for run, loud in self._loud
+            if not (loud.is_doubtful and self._takes_normalised_pixels(run))
+        ]
+        causes = self._overflowing(halved, runs + self._unbounded)
+        if self._weights(causes) > most and self._takes_normalised_features():
+            causes = self._overflowing(halved, runs)
         if not causes:
             return None
         first, words = next(iter(causes.items()))
         cause = f"fp16 may overflow at {_place(first)} if {words}, and there are no samples"
-        if self._weights(causes) > max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved)):
+        if self._weights(causes) > most:
             return Overflow(cause, None, needs_samples=True)
+        # Nor has any case shown what a first layer's rounded weights make of such values.
+        causes |= self._overflowing(self._quantised_in_fp32(rounded), self._unbounded)
         return Overflow(cause, list(map(label, causes)))
 
-    def _takes_normalised_pixels(self, loud: _Run) -> bool:
-        """Training leaves a first layer's results modest on the inputs that a model is made for.
+    def _quantised_in_fp32(self, rounded: ir.Model) -> list[ir.Node]:
+        restoring = (node for node in walk(rounded.graph) if node.op_type == "DequantizeLinear")
+        added = (node.outputs[0] for node in restoring if node.outputs[0].name not in self._makers)
+        names = _names(layer.outputs[0] for value in added for layer in value.consumers())
+        return [n for n in self._nodes if n.op_type in LAYERS and n.outputs[0].name in names]
 
-        A small or shallow model is not given the benefit of the doubt.
-        """
+    def _overflowing(self, nodes: list[ir.Node], runs: _LoudRuns) -> dict[ir.Node, str]:
+        """Each with the words of the first case that it overflows on."""
+        causes: dict[ir.Node, str] = {}
+        for run, loud in runs:
+            wide = {
+                x for x in run.keys() - self._constants if self._peak(x, [run]) > _SAFE_WHEN_LOUD
+            }
+            for node in nodes:
+                if wide & _names([*node.inputs, *node.outputs]):
+                    causes.setdefault(node, loud.words)
+        return causes
+
+    def _takes_normalised_pixels(self, loud: _Run) -> bool:
+        """Training leaves a first layer's results modest on the inputs that a model is made for."""
+        layers = self._layers_if_deep()
+        return bool(layers) and self._peak(name_of(layers[0].outputs[0]), [loud]) > _MODEST
+
+    def _takes_normalised_features(self) -> bool:
+        """Those of speech and of other models do. A plain network may as well read a table."""
+        return any(
+            node.op_type not in ("Gemm", "MatMul") or self._tensors.keys().isdisjoint(node.inputs)
+            for node in self._layers_if_deep()
+        )
+
+    def _layers_if_deep(self) -> list[ir.Node]:
+        """A small or shallow model is not given the benefit of the doubt."""
         layers = [node for node in self._nodes if node.op_type in LAYERS]
         is_large = len(layers) > _FEW_LAYERS and self._weights(self._nodes) > _FEW_WEIGHTS
-        return is_large and self._peak(name_of(layers[0].outputs[0]), [loud]) > _MODEST
+        return layers if is_large else []
 
     def _never_ran(self, halved: list[ir.Node]) -> Overflow | None:
         """Nothing is known of a branch that no case took, unless it only moves values."""
@@ -234,6 +261,14 @@ class OverflowCheck:
                     if normal.get(name, Extremes()).low < MASK_BELOW / 2
                 )
         return masked
+
+
+def _runs(oracle: Oracle, cases: Iterable[Loud]) -> _LoudRuns:
+    runs = []
+    for loud in cases:
+        with suppress(CannotRunGraph):
+            runs.append((oracle.extremes(loud.case), loud))
+    return runs
 
 
 def _place(node: ir.Node) -> str:

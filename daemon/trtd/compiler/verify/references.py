@@ -112,6 +112,12 @@ class References:
             return unseen if unseen.fault else found
         return found
 
+    @property
+    def draw_one_answer(self) -> bool:
+        """The first cases differ, and nothing in the original's outputs does."""
+        inputs = [each.inputs for each in self.first]
+        return _all_same([{**x.expected, **x.scores} for x in self.first]) and not _all_same(inputs)
+
     def fits(self, case: Case) -> bool:
         return self._spec.fits(case)
 
@@ -240,6 +246,10 @@ def not_finite(outputs: Outputs) -> str | None:
         if values.dtype.kind == "f" and values.size and not np.isfinite(values.max()):
             return name
     return None
+
+
+def _all_same(cases: Sequence[Outputs]) -> bool:
+    return all(np.array_equal(x, other[name]) for other in cases for name, x in cases[0].items())
 
 
 def _first_of(references: Iterable[Reference]) -> list[Reference]:

@@ -1,0 +1,121 @@
+"""With no samples, what nothing bounds stays out of fp16, whatever the precision."""
+
+import numpy as np
+import pytest
+
+from tests.precision.conversion import batches, run
+from tests.precision.graphs import normal, text_model
+from trtd.compiler.graph.session import Session
+from trtd.compiler.graph.storage import read_model
+from trtd.compiler.verify.emulation import round_every_node
+
+f32 = np.float32
+PRICES = 1e5 * np.exp(normal(32, 64) / 2)
+TIMES = f32([1.7e9, *[0] * 63]) + f32([3e7, *[1] * 63]) * normal(32, 64)
+SETTINGS = {
+    "fp16": (),
+    "int8": ("--set", "weights_only=true"),
+    "fp8": ("--set", "weights_only=true"),
+    "int4": (),
+}
+
+
+def network(
+    shape="64", first="x0 = Identity({})", name="x", depth=3, width=64, gain=0.4, **weights
+):
+    """Relu lies between its layers, each of which multiplies the size of its values by `gain`."""
+    lines = [first.format(name)]
+    for n in range(depth):
+        reads = width if n else int(shape.split(",")[-1])
+        weights.setdefault(f"w{n}", normal(reads, width, seed=n) * f32(gain * (2 / reads) ** 0.5))
+        lines.append(f"h{n} = MatMul(x{n}, w{n}) x{n + 1} = Relu(h{n})")
+    lines.append(f"y = MatMul(x{depth}, last)")
+    weights.setdefault("last", normal(width, 8, seed=99) / 8)
+    result = ", ".join(["batch", *shape.split(",")[:-1], "8"])
+    text = f"g (float[batch, {shape}] {name}) => (float[{result}] y) {{ {' '.join(lines)} }}"
+    return text_model(text, **weights)
+
+
+def error_of(original, converted, x):
+    """As a share of the variation of the answers, with each 16-bit result rounded."""
+    (expected,), model = run(original, x=x), read_model(converted)
+    round_every_node(model.graph)
+    return np.sqrt(np.mean((Session(model).run({"x": x})["y"] - expected) ** 2 / expected.var(0)))
+
+
+@pytest.mark.parametrize("precision", SETTINGS)
+def test_a_table_of_prices_is_answered_rightly(site, precision):
+    site.drop("a.onnx", network())
+    model, saved = site.models / "a.onnx", site.root / "saved.onnx"
+    options = ("--precision", precision, *SETTINGS[precision], "--save-onnx", saved)
+    site.trtd("build", model, "-o", site.root / "a.engine", *options)
+    assert error_of(model, saved, PRICES) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "x"),
+    [
+        ("64", {}, PRICES),
+        ("64", {"gain": 0.1}, TIMES * 1000),
+        ("8", {"gain": 0.1}, TIMES[:, :8] * 1000),
+        ("300", {"width": 256}, np.tile(PRICES, 5)[:, :300]),
+        ("4, 64", {}, PRICES.reshape(8, 4, 64)),
+        ("8, 8, 64", {}, 1e5 * np.exp(normal(8, 8, 8, 64) / 2)),
+    ],
+    ids=["prices", "milliseconds", "few columns", "many columns", "a series", "fields"],
+)
+def test_the_cure_holds_for_amounts_of_any_size(conversion, shape, options, x):
+    conversion.put(network(shape, **options)).convert("fp16")
+    conversion.convert("fp16", conversion.check(x=batches(*x.shape[1:]), headroom=True).cure)
+    assert conversion.check(x=batches(*x.shape[1:]), headroom=True).error is None
+    assert error_of(conversion.original, conversion.converted, x) < 0.01
+
+
+ONES, ZEROS = np.ones(64, f32), np.zeros(64, f32)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"first": "c = Sub({}, m) x0 = Div(c, s)", "m": ONES * 1e5, "s": ONES * 5e4},
+        {"first": "x0 = Div({}, s)", "s": ONES * 1e5},
+        {"first": "x0 = LayerNormalization({}, s)", "s": ONES},
+        {"first": "a = Abs({}) b = Add(a, s) x0 = Log(b)", "s": ONES},
+        {"first": "x0 = BatchNormalization({}, s, m, m, s)", "s": ONES, "m": ZEROS},
+        {"name": "embedding"},
+        {"name": "encoder_hidden_states"},
+    ],
+    ids=["a scaler", "a divisor", "a norm", "a log", "a batch norm", "embeddings", "states"],
+)
+def test_what_is_bounded_keeps_its_fp16(conversion, options):
+    conversion.put(network(**options)).convert("fp16")
+    found = conversion.check(headroom=True, **{options.get("name", "x"): batches(64)})
+    assert found.error is None
+    assert conversion.fp16_operators().count("MatMul") >= 3
+
+
+def test_a_large_plain_network_needs_samples(conversion):
+    conversion.put(network(depth=9, width=288, gain=0.7)).convert("fp16")
+    found = conversion.check(x=batches(64), headroom=True)
+    assert ("and there are no samples" in found.error, found.cure) == (True, [])
+    samples = conversion.data(x=normal(8, 64))
+    assert conversion.check(samples, x=batches(64), headroom=True).error is None
+
+
+def test_a_deep_network_of_convolutions_takes_normalised_features(conversion):
+    lines = (f"h{n} = Conv(x{n}, w{n}) x{n + 1} = Relu(h{n})" for n in range(8))
+    text = f"g (float[1, 280, 8] x0) => (float[1, 280, 8] x8) {{ {' '.join(lines)} }}"
+    weights = {f"w{n}": normal(280, 280, 1, seed=n) / 12 for n in range(8)}
+    conversion.put(text_model(text, **weights)).convert("fp16")
+    assert conversion.check(headroom=True).error is None
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8", "int4"])
+def test_layers_that_cancel_a_time_keep_their_weights(conversion, precision):
+    first, second, last = (normal(64, size, seed=n) / 8 for n, size in enumerate((64, 64, 8)))
+    time = np.maximum(np.maximum(first[0], 0) @ second, 0)
+    last -= np.outer(time, time @ last) / (time @ time)
+    model = network(depth=2, w0=first, w1=second, last=last)
+    conversion.put(model).convert(precision, weights_only=True)
+    x = TIMES * f32([1, *[1e5] * 63])
+    assert error_of(conversion.original, conversion.converted, x) < 0.01
