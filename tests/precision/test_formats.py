@@ -73,7 +73,7 @@ def test_bf16_keeps_the_lowest_mask_finite_and_leaves_what_tensorrt_lacks(conver
 
     assert 'no bf16 form of their operators: "swish"' in " ".join(notes)
     assert conversion.weights()["k__trtd_bf16"].dtype.name == "bfloat16"
-    assert conversion.check().error is None
+    assert conversion.check(conversion.data(x=normal(8, 4, 8, 8))).error is None
 
 
 def test_an_fp16_export_is_quantised_with_fp16_scales(conversion):

@@ -94,10 +94,11 @@ def test_what_is_bounded_keeps_its_fp16(conversion, options):
     assert conversion.fp16_operators().count("MatMul") >= 3
 
 
-def test_a_large_plain_network_needs_samples(conversion):
+def test_a_large_plain_network_needs_samples_for_its_fp16(conversion):
     conversion.put(network(depth=9, width=288, gain=0.7)).convert("fp16")
     found = conversion.check(x=batches(64), headroom=True)
-    assert ("and there are no samples" in found.error, found.cure) == (True, [])
+    assert "and there are no samples" in found.error
+    assert {"h8", "y"} <= set(found.cure)
     samples = conversion.data(x=normal(8, 64))
     assert conversion.check(samples, x=batches(64), headroom=True).error is None
 

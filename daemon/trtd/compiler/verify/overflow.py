@@ -120,18 +120,19 @@ class OverflowCheck:
             for run, loud in self._loud
             if not (loud.is_doubtful and self._takes_normalised_pixels(run))
         ]
-        causes = self._overflowing(halved, runs + self._unbounded)
-        if self._weights(causes) > most and self._takes_normalised_features():
-            causes = self._overflowing(halved, runs)
+        causes = self._overflowing(halved, runs)
+        needs_samples = self._weights(causes) > most
+        # These inputs may as well be normalised, so they cost a model its fp16 but not its engine.
+        more = self._overflowing(halved, self._unbounded)
+        if more and (self._weights(more) <= most or not self._takes_normalised_features()):
+            # Nor has any case shown what a first layer's rounded weights make of such values.
+            more |= self._overflowing(self._quantised_in_fp32(rounded), self._unbounded)
+            causes |= {node: words for node, words in more.items() if node not in causes}
         if not causes:
             return None
         first, words = next(iter(causes.items()))
         cause = f"fp16 may overflow at {_place(first)} if {words}, and there are no samples"
-        if self._weights(causes) > most:
-            return Overflow(cause, None, needs_samples=True)
-        # Nor has any case shown what a first layer's rounded weights make of such values.
-        causes |= self._overflowing(self._quantised_in_fp32(rounded), self._unbounded)
-        return Overflow(cause, list(map(label, causes)))
+        return Overflow(cause, None if needs_samples else list(map(label, causes)), needs_samples)
 
     def _quantised_in_fp32(self, rounded: ir.Model) -> list[ir.Node]:
         restoring = (node for node in walk(rounded.graph) if node.op_type == "DequantizeLinear")
