@@ -57,12 +57,21 @@ def test_a_table_of_prices_is_answered_rightly(site, precision):
     [
         ("64", {}, PRICES),
         ("64", {"gain": 0.1}, TIMES * 1000),
+        ("64", {"first": "x0 = Div({}, s)", "s": np.array(10, f32)}, PRICES * 100),
         ("8", {"gain": 0.1}, TIMES[:, :8] * 1000),
         ("300", {"width": 256}, np.tile(PRICES, 5)[:, :300]),
         ("4, 64", {}, PRICES.reshape(8, 4, 64)),
         ("8, 8, 64", {}, 1e5 * np.exp(normal(8, 8, 8, 64) / 2)),
     ],
-    ids=["prices", "milliseconds", "few columns", "many columns", "a series", "fields"],
+    ids=[
+        "prices",
+        "milliseconds",
+        "another unit",
+        "few columns",
+        "many columns",
+        "a series",
+        "fields",
+    ],
 )
 def test_the_cure_holds_for_amounts_of_any_size(conversion, shape, options, x):
     conversion.put(network(shape, **options)).convert("fp16")
@@ -78,14 +87,14 @@ ONES, ZEROS = np.ones(64, f32), np.zeros(64, f32)
     "options",
     [
         {"first": "c = Sub({}, m) x0 = Div(c, s)", "m": ONES * 1e5, "s": ONES * 5e4},
-        {"first": "x0 = Div({}, s)", "s": ONES * 1e5},
+        {"first": "x0 = Div({}, s)", "s": ONES * 255},
         {"first": "x0 = LayerNormalization({}, s)", "s": ONES},
         {"first": "a = Abs({}) b = Add(a, s) x0 = Log(b)", "s": ONES},
         {"first": "x0 = BatchNormalization({}, s, m, m, s)", "s": ONES, "m": ZEROS},
         {"name": "embedding"},
         {"name": "encoder_hidden_states"},
     ],
-    ids=["a scaler", "a divisor", "a norm", "a log", "a batch norm", "embeddings", "states"],
+    ids=["a scaler", "pixels", "a norm", "a log", "a batch norm", "embeddings", "states"],
 )
 def test_what_is_bounded_keeps_its_fp16(conversion, options):
     conversion.put(network(**options)).convert("fp16")
@@ -103,12 +112,20 @@ def test_a_large_plain_network_needs_samples_for_its_fp16(conversion):
     assert conversion.check(samples, x=batches(64), headroom=True).error is None
 
 
-def test_a_deep_network_of_convolutions_takes_normalised_features(conversion):
+def test_a_deep_network_of_convolutions_stays_in_fp32_too(conversion):
     lines = (f"h{n} = Conv(x{n}, w{n}) x{n + 1} = Relu(h{n})" for n in range(8))
     text = f"g (float[1, 280, 8] x0) => (float[1, 280, 8] x8) {{ {' '.join(lines)} }}"
     weights = {f"w{n}": normal(280, 280, 1, seed=n) / 12 for n in range(8)}
     conversion.put(text_model(text, **weights)).convert("fp16")
-    assert conversion.check(headroom=True).error is None
+    assert {"h0", "h7"} <= set(conversion.check(headroom=True).cure)
+
+
+@pytest.mark.parametrize(("precision", "cure"), [("int4", ["h"]), ("fp8", ["h"]), ("int8", [])])
+def test_a_first_layer_before_a_norm_gets_no_coarse_weights(conversion, precision, cure):
+    first = "h = MatMul({}, v) x0 = LayerNormalization(h, s)"
+    model = network("4, 64", first, v=normal(64, 64) / 8, s=ONES)
+    conversion.put(model).convert(precision, weights_only=True, fallback_precision="fp16")
+    assert conversion.check(x=batches(4, 64), headroom=True).cure == cure
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8", "int4"])

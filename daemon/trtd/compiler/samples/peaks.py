@@ -30,7 +30,7 @@ _NEAR_ONE = 4.0  # Numbers from 0 to 1 suit an input that is standardised by no 
 class Loud(NamedTuple):
     case: Case
     words: str
-    is_doubtful: bool  # Most models take these inputs normalised.
+    is_doubtful: bool  # It has pixels up to 255, where most models take them normalised.
 
 
 class Peaks:
@@ -40,7 +40,6 @@ class Peaks:
         self._standards = {name: each for name, each in found.items() if each.is_whole}
         self._centred = {name for name, each in found.items() if each.centre.max() > _NEAR_ONE}
         self._unbounded = {name_of(x) for x in graph.inputs if is_unbounded(x, weights)}
-        self._divisors = {name: float(each.spread.max()) for name, each in found.items()}
         ranges = {name_of(value): quantised_range(value, weights) for value in graph.inputs}
         far = {
             name: standard
@@ -88,12 +87,10 @@ class Peaks:
         for index, peak in enumerate(_UNBOUNDED_PEAKS if chosen else ()):
             random, case = np.random.default_rng(index), dict(like)
             for name in chosen:
-                given, divisor = like[name], self._divisors[name]
-                # A graph that scales its input down shows how large its makers' data was.
-                size = _MOST_SPREADS * divisor if divisor > _NEAR_ONE else peak
-                made = _loud(Scale.AMOUNTS, given.shape, random, is_second=index == 1) * size
+                given = like[name]
+                made = _loud(Scale.AMOUNTS, given.shape, random, is_second=index == 1) * peak
                 case[name] = np.asarray(made.clip(*limits_of(given)), given.dtype)
-            yield Loud(case, _words(case, chosen), is_doubtful=True)
+            yield Loud(case, _words(case, chosen), is_doubtful=False)
 
     def _peak(self, name: str, given: Array) -> int | None:
         """None where the usual cases reach as far as callers do."""

@@ -17,7 +17,8 @@ from trtd.runtime.arrays import Array
 
 _SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
 _DEEP = re.compile("depth|dicom|disparity|elevation|radiance|thermal|x_?ray|(^|_)(ct|dem|mri)($|_)")
-_FROM_A_MODEL = re.compile("embed|hidden|latent|encoder_out|(^|_)(mels?|fbanks?|mfccs?)($|_)")
+_FROM_A_MODEL = re.compile("embed|hidden|latent|encoder_out")
+_OF_SPEECH = re.compile("audio|speech|spectrogram|(^|_)(mels?|fbanks?|mfccs?)($|_)")
 _SPECTRA, _WAVEFORM = "input_features", "input_values"  # As transformers calls those of speech.
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
@@ -93,12 +94,14 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
         is_named = name == _WAVEFORM or bool(_SOUND.search(name))
     elif scale is Scale.FEATURES:
         is_spectrum = name == _SPECTRA and len(value.shape or ()) > 2
-        is_named = is_spectrum or bool(_FROM_A_MODEL.search(name))
+        is_named = is_spectrum or bool(_FROM_A_MODEL.search(name) or _OF_SPEECH.search(name))
     elif scale is Scale.AMOUNTS:
         is_named = False
     else:
         return False
-    return not (is_named or standard_of(value, weights).is_whole or _has_statistics(value))
+    standard = standard_of(value, weights)
+    are_pixels = np.allclose(standard.spread, 255)  # Any other divisor may only change the unit.
+    return not (is_named or are_pixels or standard.is_whole or _has_statistics(value))
 
 
 def _has_statistics(value: ir.Value) -> bool:

@@ -36,6 +36,7 @@ _FEW_LAYERS, _MODEST = 7, 256.0
 _MOST_WEIGHTS = 0.5
 _HUGE = 1e30  # a sum of such values is infinite in fp32 too
 _SMALL_MASK = -1e4  # what older exports add to padding
+_COARSE = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)
 
 _Run = dict[str, Extremes]
 _LoudRuns = list[tuple[_Run, Loud]]
@@ -114,29 +115,33 @@ class OverflowCheck:
 
     def _when_loud(self, halved: list[ir.Node], rounded: ir.Model) -> Overflow | None:
         """Only the original is run, since what it answers to such inputs may be of no use."""
-        most = max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved))
         runs = [
             (run, loud)
             for run, loud in self._loud
             if not (loud.is_doubtful and self._takes_normalised_pixels(run))
         ]
         causes = self._overflowing(halved, runs)
+        most = max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved))
         needs_samples = self._weights(causes) > most
         # These inputs may as well be normalised, so they cost a model its fp16 but not its engine.
-        more = self._overflowing(halved, self._unbounded)
-        if more and (self._weights(more) <= most or not self._takes_normalised_features()):
-            # Nor has any case shown what a first layer's rounded weights make of such values.
-            more |= self._overflowing(self._quantised_in_fp32(rounded), self._unbounded)
-            causes |= {node: words for node, words in more.items() if node not in causes}
+        coarse = self._with_coarse_weights(rounded)
+        for node, words in self._overflowing(halved + coarse, self._unbounded).items():
+            causes.setdefault(node, words)
         if not causes:
             return None
         first, words = next(iter(causes.items()))
         cause = f"fp16 may overflow at {_place(first)} if {words}, and there are no samples"
         return Overflow(cause, None if needs_samples else list(map(label, causes)), needs_samples)
 
-    def _quantised_in_fp32(self, rounded: ir.Model) -> list[ir.Node]:
-        restoring = (node for node in walk(rounded.graph) if node.op_type == "DequantizeLinear")
-        added = (node.outputs[0] for node in restoring if node.outputs[0].name not in self._makers)
+    def _with_coarse_weights(self, rounded: ir.Model) -> list[ir.Node]:
+        """The layers that were given int4 or fp8 weights. Large offsets magnify their errors."""
+        stored = constants(rounded.graph)
+        added = (
+            node.outputs[0]
+            for node in walk(rounded.graph)
+            if node.op_type == "DequantizeLinear" and node.outputs[0].name not in self._makers
+            if node.inputs[0] in stored and stored[node.inputs[0]].dtype in _COARSE
+        )
         names = _names(layer.outputs[0] for value in added for layer in value.consumers())
         return [n for n in self._nodes if n.op_type in LAYERS and n.outputs[0].name in names]
 
@@ -153,22 +158,13 @@ class OverflowCheck:
         return causes
 
     def _takes_normalised_pixels(self, loud: _Run) -> bool:
-        """Training leaves a first layer's results modest on the inputs that a model is made for."""
-        layers = self._layers_if_deep()
-        return bool(layers) and self._peak(name_of(layers[0].outputs[0]), [loud]) > _MODEST
+        """Training leaves a first layer's results modest on the inputs that a model is made for.
 
-    def _takes_normalised_features(self) -> bool:
-        """Those of speech and of other models do. A plain network may as well read a table."""
-        return any(
-            node.op_type not in ("Gemm", "MatMul") or self._tensors.keys().isdisjoint(node.inputs)
-            for node in self._layers_if_deep()
-        )
-
-    def _layers_if_deep(self) -> list[ir.Node]:
-        """A small or shallow model is not given the benefit of the doubt."""
+        A small or shallow model is not given the benefit of the doubt.
+        """
         layers = [node for node in self._nodes if node.op_type in LAYERS]
         is_large = len(layers) > _FEW_LAYERS and self._weights(self._nodes) > _FEW_WEIGHTS
-        return layers if is_large else []
+        return is_large and self._peak(name_of(layers[0].outputs[0]), [loud]) > _MODEST
 
     def _never_ran(self, halved: list[ir.Node]) -> Overflow | None:
         """Nothing is known of a branch that no case took, unless it only moves values."""
