@@ -120,6 +120,15 @@ def test_a_deep_network_of_convolutions_stays_in_fp32_too(conversion):
     assert {"h0", "h7"} <= set(conversion.check(headroom=True).cure)
 
 
+@pytest.mark.parametrize(("name", "cure"), [("x", ["h", "r", "y"]), ("image", [])])
+def test_one_channel_may_hold_pressures(conversion, name, cure):
+    text = f"""g (float[1, 1, 8, 8] {name}) => (float[1, 8, 4, 4] y) {{
+        h = Conv({name}, w) r = Relu(h) y = Conv(r, v) }}"""
+    conversion.put(text_model(text, w=normal(8, 1, 3, 3) / 3, v=normal(8, 8, 3, 3) / 8))
+    conversion.convert("fp16")
+    assert conversion.check(headroom=True).cure == cure
+
+
 @pytest.mark.parametrize(("precision", "cure"), [("int4", ["h"]), ("fp8", ["h"]), ("int8", [])])
 def test_a_first_layer_before_a_norm_gets_no_coarse_weights(conversion, precision, cure):
     first = "h = MatMul({}, v) x0 = LayerNormalization(h, s)"

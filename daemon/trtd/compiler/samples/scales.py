@@ -19,6 +19,8 @@ _SOUND = re.compile("audio|wav|pcm|signal|speech|sound")
 _DEEP = re.compile("depth|dicom|disparity|elevation|radiance|thermal|x_?ray|(^|_)(ct|dem|mri)($|_)")
 _FROM_A_MODEL = re.compile("embed|hidden|latent|encoder_out")
 _OF_SPEECH = re.compile("audio|speech|spectrogram|(^|_)(mels?|fbanks?|mfccs?)($|_)")
+_IMAGE = re.compile("image|img|pixel|gr[ae]y|luma")
+_FEW_WEIGHTS = 1 << 19
 _SPECTRA, _WAVEFORM = "input_features", "input_values"  # As transformers calls those of speech.
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
@@ -95,6 +97,8 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
     elif scale is Scale.FEATURES:
         is_spectrum = name == _SPECTRA and len(value.shape or ()) > 2
         is_named = is_spectrum or bool(_FROM_A_MODEL.search(name) or _OF_SPEECH.search(name))
+    elif scale is Scale.PIXELS and _may_be_a_field(value, weights):
+        is_named = bool(_IMAGE.search(name))
     elif scale is Scale.AMOUNTS:
         is_named = False
     else:
@@ -102,6 +106,15 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
     standard = standard_of(value, weights)
     are_pixels = np.allclose(standard.spread, 255)  # Any other divisor may only change the unit.
     return not (is_named or are_pixels or standard.is_whole or _has_statistics(value))
+
+
+def _may_be_a_field(value: ir.Value, weights: Constants) -> bool:
+    """One channel may hold pressures or heights. Only a small network would learn from raw ones."""
+    first = (node for node in reached(value, MOVING | SCALING) if node.op_type == "Conv")
+    kernels = [(_shape(n.inputs[1], weights), n.attributes.get_int("group", 1)) for n in first]
+    has_one_channel = any(shape[1:2] == (1,) and groups == 1 for shape, groups in kernels)
+    is_small = sum(each.size for each in weights.values()) <= _FEW_WEIGHTS
+    return has_one_channel and is_small and element_type(value) is ir.DataType.FLOAT
 
 
 def _has_statistics(value: ir.Value) -> bool:
