@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.precision.conversion import batches, run
 from tests.precision.graphs import normal, text_model
@@ -78,6 +79,16 @@ def test_the_cure_holds_for_amounts_of_any_size(conversion, shape, options, x):
     conversion.convert("fp16", conversion.check(x=batches(*x.shape[1:]), headroom=True).cure)
     assert conversion.check(x=batches(*x.shape[1:]), headroom=True).error is None
     assert error_of(conversion.original, conversion.converted, x) < 0.01
+
+
+@pytest.mark.parametrize("name", ["positions", "mask_sales", "lengths", "counts"])
+@pytest.mark.parametrize("kind", ["float", "int64"])
+def test_amounts_are_unbounded_whatever_their_name_and_type(conversion, name, kind):
+    model = network(first="x0 = Cast<to = 1>({})", name=name)
+    model.graph.input[0].type.tensor_type.elem_type = getattr(TensorProto, kind.upper())
+    conversion.put(model).convert("fp16")
+    found = conversion.check(headroom=True, **{name: batches(64)})
+    assert ("y" in found.cure) == ((name, kind) != ("mask_sales", "int64"))
 
 
 ONES, ZEROS = np.ones(64, f32), np.zeros(64, f32)

@@ -179,11 +179,13 @@ class InputMaker:
 
     def loudest(self, like: Case) -> Iterator[Loud]:
         """Cases of the same shapes with values as large as callers may send."""
-        return self.peaks.loudest(like, self._numbers(like))
+        return self.peaks.loudest(like, self._numbers(like, (Role.REALS, Role.INTEGERS)))
 
     def unbounded(self, like: Case) -> Iterator[Loud]:
         """Cases of the same shapes with huge values, in the inputs that nothing bounds."""
-        return self.peaks.unbounded(like, self._numbers(like))
+        # A name such as "positions" or "lengths" may as well be that of places on a map.
+        numbers = self._numbers(like, set(Role) - {Role.IDS})
+        return self.peaks.unbounded(like, (n for n in numbers if self._may_be_large(n)))
 
     def wider(self, like: Case, left: Collection[str]) -> Iterator[Case]:
         """A seeded case with floats of both signs, and then with larger integers, but for `left`.
@@ -216,17 +218,28 @@ class InputMaker:
             return np.full(shape, self._length(name, shapes))
         return random.integers(0, rows or (256 if wanted.dtype == np.uint8 else 2), shape)
 
-    def _numbers(self, like: Case) -> Iterator[str]:
+    def _numbers(self, like: Case, roles: Collection[Role]) -> Iterator[str]:
         """The inputs that may be made large. A size or a count of rounds could take any time."""
         has_loop = any(node.op_type == "Loop" for node in walk(self._graph))
         return (
             name
             for value in self._graph.inputs
-            if self.roles[name := name_of(value)] in (Role.REALS, Role.INTEGERS)
+            if self.roles[name := name_of(value)] in roles
             and name not in self._sizing
             and not (has_loop and like[name].size == 1)
             and (like[name].dtype.kind == "f" or self._is_amount(value))
         )
+
+    def _may_be_large(self, name: str) -> bool:
+        """Those that count tokens or frames are bounded by another input's size."""
+        if self.roles[name] in (Role.REALS, Role.INTEGERS):
+            return True
+        value = next(each for each in self._graph.inputs if each.name == name)
+        is_weighed = any(
+            node.op_type in ("Conv", "Gemm", "MatMul") and node.inputs[1] in self._weights
+            for node in reached(value, MOVING)
+        )
+        return is_weighed and not _SURELY_POSITIONS.search(name.lower())
 
     def _modes(self, like: Case) -> dict[str, list[float]]:
         """The values of each input that lead to the branches of an If."""
