@@ -36,8 +36,10 @@ _FEW_LAYERS, _MODEST = 7, 256.0
 _MOST_WEIGHTS = 0.5
 _HUGE = 1e30  # a sum of such values is infinite in fp32 too
 _SMALL_MASK = -1e4  # what older exports add to padding
+_COARSE = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)
 
 _Run = dict[str, Extremes]
+_LoudRuns = list[tuple[_Run, Loud]]
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,8 @@ class OverflowCheck:
         self._makers = {name_of(value): node for node in self._nodes for value in results(node)}
         self._normal = list(map(oracle.extremes, cases))
         self._never_measured = self._floats.difference(*self._normal)
-        self._loud: list[tuple[_Run, Loud]] = []
-        for loud in oracle.maker.loudest(cases[0]) if harder else ():
-            with suppress(CannotRunGraph):
-                self._loud.append((oracle.extremes(loud.case), loud))
+        self._loud = _runs(oracle, oracle.maker.loudest(cases[0]) if harder else ())
+        self._unbounded = _runs(oracle, oracle.maker.unbounded(cases[0]) if harder else ())
         for case in harder:
             with suppress(CannotRunGraph):
                 normal = oracle.extremes(case)
@@ -83,7 +83,7 @@ class OverflowCheck:
         in_fp16 = [node for node, half in halved.items() if half is FP16]
         found = [self._seen(rounded, keep_fp32, headroom) if in_fp16 else None]
         if headroom:
-            found += [self._when_loud(in_fp16), self._never_ran(list(halved))]
+            found += [self._when_loud(in_fp16, rounded), self._never_ran(list(halved))]
         faults = [each for each in found if each]
         if hopeless := next((each for each in faults if not each.cure), None):
             return hopeless
@@ -113,25 +113,49 @@ class OverflowCheck:
         self.outputs = outputs
         return None
 
-    def _when_loud(self, halved: list[ir.Node]) -> Overflow | None:
+    def _when_loud(self, halved: list[ir.Node], rounded: ir.Model) -> Overflow | None:
         """Only the original is run, since what it answers to such inputs may be of no use."""
-        causes: dict[ir.Node, str] = {}
-        for run, loud in self._loud:
-            if loud.is_doubtful and self._takes_normalised_pixels(run):
-                continue
-            wide = {
-                x for x in run.keys() - self._constants if self._peak(x, [run]) > _SAFE_WHEN_LOUD
-            }
-            for node in halved:
-                if wide & _names([*node.inputs, *node.outputs]):
-                    causes.setdefault(node, loud.words)
+        runs = [
+            (run, loud)
+            for run, loud in self._loud
+            if not (loud.is_doubtful and self._takes_normalised_pixels(run))
+        ]
+        causes = self._overflowing(halved, runs)
+        most = max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved))
+        needs_samples = self._weights(causes) > most
+        # These inputs may as well be normalised, so they cost a model its fp16 but not its engine.
+        coarse = self._with_coarse_weights(rounded)
+        for node, words in self._overflowing(halved + coarse, self._unbounded).items():
+            causes.setdefault(node, words)
         if not causes:
             return None
         first, words = next(iter(causes.items()))
         cause = f"fp16 may overflow at {_place(first)} if {words}, and there are no samples"
-        if self._weights(causes) > max(_FEW_WEIGHTS, _MOST_WEIGHTS * self._weights(halved)):
-            return Overflow(cause, None, needs_samples=True)
-        return Overflow(cause, list(map(label, causes)))
+        return Overflow(cause, None if needs_samples else list(map(label, causes)), needs_samples)
+
+    def _with_coarse_weights(self, rounded: ir.Model) -> list[ir.Node]:
+        """The layers that were given int4 or fp8 weights. Large offsets magnify their errors."""
+        stored = constants(rounded.graph)
+        added = (
+            node.outputs[0]
+            for node in walk(rounded.graph)
+            if node.op_type == "DequantizeLinear" and node.outputs[0].name not in self._makers
+            if node.inputs[0] in stored and stored[node.inputs[0]].dtype in _COARSE
+        )
+        names = _names(layer.outputs[0] for value in added for layer in value.consumers())
+        return [n for n in self._nodes if n.op_type in LAYERS and n.outputs[0].name in names]
+
+    def _overflowing(self, nodes: list[ir.Node], runs: _LoudRuns) -> dict[ir.Node, str]:
+        """Each with the words of the first case that it overflows on."""
+        causes: dict[ir.Node, str] = {}
+        for run, loud in runs:
+            wide = {
+                x for x in run.keys() - self._constants if self._peak(x, [run]) > _SAFE_WHEN_LOUD
+            }
+            for node in nodes:
+                if wide & _names([*node.inputs, *node.outputs]):
+                    causes.setdefault(node, loud.words)
+        return causes
 
     def _takes_normalised_pixels(self, loud: _Run) -> bool:
         """Training leaves a first layer's results modest on the inputs that a model is made for.
@@ -234,6 +258,14 @@ class OverflowCheck:
                     if normal.get(name, Extremes()).low < MASK_BELOW / 2
                 )
         return masked
+
+
+def _runs(oracle: Oracle, cases: Iterable[Loud]) -> _LoudRuns:
+    runs = []
+    for loud in cases:
+        with suppress(CannotRunGraph):
+            runs.append((oracle.extremes(loud.case), loud))
+    return runs
 
 
 def _place(node: ir.Node) -> str:
