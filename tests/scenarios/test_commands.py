@@ -264,7 +264,7 @@ def test_help_groups_the_commands_and_cuts_no_summary_short(site):
         ("trtd.cli.status", ["asyncio", "rich", "structlog", "sqlite3", "onnx", "numpy"]),
         ("trtd.cli.path", ["asyncio", "rich", "structlog", "trtd.client", "difflib"]),
         ("trtd.cli.wait", ["asyncio", "rich", "structlog"]),
-        ("trtd.cli.run", ["onnx", "numpy", "onnxruntime", "tensorrt_rtx", "pynvml"]),
+        ("trtd.cli.run", ["onnx", "numpy", "onnxruntime", "tensorrt_rtx", "pynvml", "rich"]),
     ],
 )
 def test_commands_do_not_import_what_they_do_not_need(module, heavy):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.harness.models import model_of, scale_model, tensor, unsupported_mode
 from tests.harness.site import Site, eventually, sha256
 from trtd.base.audience import EVERYONE
 from trtd.builds import workers
+from trtd.builds.workspace import LINGER
 from trtd.compiler.steps import WriteSample
 from trtd.launcher.child import Child, Interpreter
 from trtd.models.outline import outline_of
@@ -95,6 +97,34 @@ def test_an_idle_worker_ends_when_it_is_old_or_large(tmp_path, monkeypatch, limi
 
     assert asyncio.run(run()) is stays
     assert list(jobs.iterdir()) == []
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_a_model_is_copied_once_however_long_it_is_queued(site, batch):
+    ends = [tensor("x", [batch, 1024])], [tensor("y", [batch, 1024])]
+    weights = {"w": np.eye(1024, dtype=np.float32)}
+    model = model_of([helper.make_node("MatMul", ["x", "w"], ["y"])], *ends, weights)
+
+    def copies():
+        """With a name or, in the spool, without one."""
+        found = []
+        unnamed = Path(f"/proc/{site.process.pid}/fd").iterdir()
+        for path in [*unnamed, *(site.engines / ".store/sources").rglob("*.onnx")]:
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_size == model.ByteSize():
+                    found.append(path)
+        return found
+
+    site.start().trtd("pause")
+    site.drop("a.onnx", model)
+    site.until("a", state="queued")
+    time.sleep(LINGER + 1)
+    (early,) = copies()
+    with early.open("rb") as held:  # So that no new file gets its inode.
+        site.trtd("resume")
+        site.until("a", state="ready")
+        (kept,) = copies()
+        assert os.path.samestat(os.fstat(held.fileno()), kept.stat())
 
 
 def shrinking(weight=1.0, scale=0.5, date="today"):
