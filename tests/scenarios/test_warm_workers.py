@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -97,6 +98,15 @@ def test_an_idle_worker_ends_when_it_is_old_or_large(tmp_path, monkeypatch, limi
 
     assert asyncio.run(run()) is stays
     assert list(jobs.iterdir()) == []
+
+
+def test_a_workers_memory_does_not_grow_with_the_tensors_that_it_has_freed(site):
+    nodes = [helper.make_node("Tanh", [f"x{n}"], [f"x{n + 1}"]) for n in range(40)]
+    ends = ([tensor(f"x{n}", [1, 16, 128, 128])] for n in (0, len(nodes)))  # Of 1 MiB each.
+    site.drop("a.toml", '[build]\nprecision = "fp16"')
+    published(site.start(), "a", model_of(nodes, *ends))
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in site.workers()]
+    assert max(int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in statuses) >> 10 < 350
 
 
 @pytest.mark.parametrize("batch", [1, "batch"])
