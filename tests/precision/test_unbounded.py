@@ -140,6 +140,53 @@ def test_one_channel_may_hold_pressures(conversion, name, cure):
     assert conversion.check(headroom=True).cure == cure
 
 
+NORMS = {
+    "whole": "n = InstanceNormalization(r, s, b)",
+    "spelled out": """q = Mul(r, r) m = ReduceMean<axes = [1, 2, 3]>(q) e = Add(m, tiny)
+        d = Sqrt(e) n = Div(r, d)""",
+}
+
+
+def normalising(norm="whole", name="x", last="y = Conv(n, v)", **more):
+    text = f"""g (float[1, 3, 8, 8] {name}) => (float[1, 8, 4, 4] y) {{
+        h = Conv({name}, w) r = Relu(h) {NORMS[norm]} {last} }}"""
+    own = {"s": ONES[:8], "b": ZEROS[:8]} if norm == "whole" else {"tiny": np.array(1e-5, f32)}
+    return text_model(text, w=normal(8, 3, 3, 3) / 5, v=normal(8, 8, 3, 3) / 8, **own, **more)
+
+
+def deep_pixels(peak):
+    return f32(np.random.default_rng(0).uniform(0, peak, (1, 3, 8, 8)))
+
+
+def change_of(original, converted, x):
+    (expected,), model = run(original, x=x), read_model(converted)
+    round_every_node(model.graph)
+    return np.abs(Session(model).run({"x": x})["y"] - expected).max() / expected.std()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("peak", [65_535, 1e7])
+def test_images_before_a_norm_may_hold_any_values(conversion, norm, peak):
+    conversion.put(normalising(norm)).convert("fp16")
+    conversion.convert("fp16", conversion.check(headroom=True).cure)
+    assert change_of(conversion.original, conversion.converted, deep_pixels(peak)) < 0.01
+    assert conversion.fp16_operators().count("Conv") == 1
+
+
+@pytest.mark.parametrize(("name", "is_kept"), [("image", True), ("pixel_values", False)])
+def test_only_a_processors_pixels_are_bounded_before_a_norm(conversion, name, is_kept):
+    conversion.put(normalising(name=name)).convert("fp16")
+    assert ("h" in conversion.check(headroom=True).cure) == is_kept
+
+
+def test_an_image_model_that_came_quantised_takes_16_bit_pixels_with_no_settings(site):
+    last = "k = QuantizeLinear(n, step, z) a = DequantizeLinear(k, step, z) y = Conv(a, v)"
+    site.drop("a.onnx", normalising(last=last, step=np.array(0.04, f32), z=np.array(0, np.int8)))
+    model, saved = site.models / "a.onnx", site.root / "saved.onnx"
+    site.trtd("build", model, "-o", site.root / "a.engine", "--save-onnx", saved)
+    assert change_of(model, saved, deep_pixels(65_535)) < 0.05
+
+
 @pytest.mark.parametrize(("precision", "cure"), [("int4", ["h"]), ("fp8", ["h"]), ("int8", [])])
 def test_a_first_layer_before_a_norm_gets_no_coarse_weights(conversion, precision, cure):
     first = "h = MatMul({}, v) x0 = LayerNormalization(h, s)"

@@ -20,8 +20,8 @@ STOP_GRACE = 2.0
 _HALTED = (b"T", b"Z")  # Stopped by a signal, or dead before the event loop has heard of it.
 # Weights and activations are large and short-lived, so page faults cost up to half of a job.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
-# What is freed stays in the heap, for the next tensor and the next task. Leave `tcache_count` alone:
-# cached scraps of aligned blocks keep those from merging, so no freed tensor would be used again.
+# What is freed stays in the heap, for the next tensor and the next task. With a larger
+# `tcache_count`, the scraps of aligned blocks keep those apart, and no tensor's room is used again.
 KEPT_HEAP = ":glibc.malloc.".join(
     (_HUGE_PAGES, "mmap_max=0", f"trim_threshold={1 << 30}", "mxfast=0")
 )

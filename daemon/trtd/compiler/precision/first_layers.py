@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.flow import MOVING, SCALING, reached
+from trtd.compiler.graph.norms import Norms
 from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import Constants, operand
 from trtd.compiler.precision.halves import peak
-from trtd.compiler.precision.norms import Norms
 from trtd.runtime.arrays import Array
 
 SQUASHING = frozenset({"Atan", "Erf", "HardSigmoid", "Sigmoid", "Softmax", "Softsign", "Tanh"})

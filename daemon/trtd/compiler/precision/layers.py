@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from trtd.base.precisions import PRECISIONS, Precision
 from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.norms import find_norms
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.structure import Constants, name_of, reads
 from trtd.compiler.precision.cancellation import cancelling_nodes
 from trtd.compiler.precision.halves import BF16
 from trtd.compiler.precision.magnitudes import Magnitudes
-from trtd.compiler.precision.norms import find_norms
 from trtd.runtime.arrays import Array
 
 _Weights = dict[ir.Node, ir.TensorProtocol]

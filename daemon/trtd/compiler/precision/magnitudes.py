@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph.flow import LAYERS, MOVING, reached, sources
+from trtd.compiler.graph.norms import Norms
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
@@ -23,7 +24,6 @@ from trtd.compiler.graph.structure import (
 )
 from trtd.compiler.precision.first_layers import EXPONENTIALS, SENSITIVE, SQUASHING, FirstLayers
 from trtd.compiler.precision.halves import Half, peak
-from trtd.compiler.precision.norms import Norms
 from trtd.compiler.precision.sums import Sums
 from trtd.compiler.precision.tables import Tables
 from trtd.compiler.samples.scales import Scale, scale_of

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx import defs
 
 from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.norms import find_norms
 from trtd.compiler.graph.storage import array, element_count
 from trtd.compiler.graph.structure import (
     bodies,
@@ -21,7 +22,6 @@ from trtd.compiler.graph.structure import (
 from trtd.compiler.precision.cancellation import cancelling_nodes
 from trtd.compiler.precision.halves import FP16, Half, peak
 from trtd.compiler.precision.magnitudes import Magnitudes
-from trtd.compiler.precision.norms import find_norms
 from trtd.compiler.samples.scales import Scale, scale_of
 
 _ALWAYS_FP32 = frozenset(

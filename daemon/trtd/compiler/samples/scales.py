@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
 from trtd.compiler.graph.flow import LAYERS, MOVING, SCALING, reached
+from trtd.compiler.graph.norms import find_norms
 from trtd.compiler.graph.operators import MEASURING
 from trtd.compiler.graph.storage import array
 from trtd.compiler.graph.structure import Constants, element_type, name_of
@@ -21,11 +22,14 @@ _FROM_A_MODEL = re.compile("embed|hidden|latent|encoder_out")
 _OF_SPEECH = re.compile("audio|speech|spectrogram|(^|_)(mels?|fbanks?|mfccs?)($|_)")
 _IMAGE = re.compile("image|img|pixel|gr[ae]y|luma")
 _FEW_WEIGHTS = 1 << 19
-_SPECTRA, _WAVEFORM = "input_features", "input_values"  # As transformers calls those of speech.
+_FEW_NODES = 32  # Before a norm. More are a transformer's residual stream.
+# As transformers calls what its processors give.
+_SPECTRA, _WAVEFORM, _PIXELS = "input_features", "input_values", "pixel_values"
 _LEAST_FEATURES = 32  # Fewer columns are taken for a table's, each in a unit of its own.
 _LEAST_SOUND = 8000  # Values along a static axis: half a second of speech.
 _LEAST_FRAMED = 1025  # Fewer may be one embedding, which is cut into heads.
 _MOST_COLOURS, _MOST_SOUND_CHANNELS = 4, 2
+_BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 
 
 class Scale(Enum):
@@ -55,7 +59,7 @@ def scale_of(value: ir.Value, weights: Constants) -> Scale:
     name, dtype = name_of(value).lower(), element_type(value)
     if (is_mask(name) and not _is_weighed(value, weights)) or dtype is ir.DataType.BOOL:
         return Scale.MASK
-    if dtype in (ir.DataType.UINT8, ir.DataType.INT8):
+    if dtype in _BYTES:
         return Scale.PIXELS
     dims = [size if isinstance(size, int) and size > 0 else None for size in value.shape or ()]
     nodes = reached(value, MOVING | SCALING | {"Clip", "Resize"})
@@ -97,6 +101,8 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
     elif scale is Scale.FEATURES:
         is_spectrum = name == _SPECTRA and len(value.shape or ()) > 2
         is_named = is_spectrum or bool(_FROM_A_MODEL.search(name) or _OF_SPEECH.search(name))
+    elif scale in (Scale.PIXELS, Scale.DEEP_PIXELS) and _is_soon_normalised(value):
+        is_named = name == _PIXELS
     elif scale is Scale.PIXELS and _may_be_a_field(value, weights):
         is_named = bool(_IMAGE.search(name))
     elif scale is Scale.AMOUNTS:
@@ -106,6 +112,15 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
     standard = standard_of(value, weights)
     are_pixels = np.allclose(standard.spread, 255)  # Any other divisor may only change the unit.
     return not (is_named or are_pixels or standard.is_whole or _has_statistics(value))
+
+
+def _is_soon_normalised(value: ir.Value) -> bool:
+    """A norm after its first layers undoes any scale, so it may have learned from raw values."""
+    if not isinstance(graph := value.graph, ir.Graph) or element_type(value) in _BYTES:
+        return False
+    normalised = find_norms(graph).normalised
+    nodes = reached(value, {node.op_type for node in graph}, normalised)
+    return len(nodes) <= _FEW_NODES and any(x in normalised for n in nodes for x in n.outputs)
 
 
 def _may_be_a_field(value: ir.Value, weights: Constants) -> bool:

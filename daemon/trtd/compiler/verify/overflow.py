@@ -13,12 +13,12 @@ import onnx_ir as ir
 from trtd.base.precisions import FP16_MAX, MASK_BELOW
 from trtd.compiler.graph.flow import LAYERS, MOVING
 from trtd.compiler.graph.labels import label
+from trtd.compiler.graph.norms import find_norms
 from trtd.compiler.graph.session import CannotRunGraph
 from trtd.compiler.graph.structure import constants, name_of, operands, results, walk
 from trtd.compiler.precision.halves import FP16, HALVES, Half
 from trtd.compiler.precision.halving import to_half
 from trtd.compiler.precision.masks import find_masks
-from trtd.compiler.precision.norms import find_norms
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.peaks import Loud
 from trtd.compiler.verify.comparison import Outputs
