@@ -24,14 +24,14 @@ run_passes(*map(pathlib.Path, sys.argv[1:]), ["fp16"], {"keep_fp32": []}, None)
 
 
 def layers(path: Path, count: int, width: int) -> Path:
-    """Dense layers of three nodes each, whose values neither grow nor fade with their number."""
-    random, nodes, weights = np.random.default_rng(0), [], {}
+    """Dense layers of three nodes each. Each adds the input again, or the answer would fade."""
+    random, weights = np.random.default_rng(0), {}
+    nodes = [helper.make_node("Tanh", ["x0"], ["bounded"])]
     for n in range(count):
         weights[f"w{n}"] = random.standard_normal((width, width), np.float32) * (0.5 / width**0.5)
-        weights[f"b{n}"] = random.standard_normal(width, np.float32)
         nodes += [
-            helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"product{n}"]),
-            helper.make_node("Add", [f"product{n}", f"b{n}"], [f"sum{n}"]),
+            helper.make_node("MatMul", [f"x{n}" if n else "bounded", f"w{n}"], [f"product{n}"]),
+            helper.make_node("Add", [f"product{n}", "bounded"], [f"sum{n}"]),
             helper.make_node("Tanh", [f"sum{n}"], [f"x{n + 1}"]),
         ]
     ends = ([models.tensor(f"x{n}", ["batch", width])] for n in (0, count))
