@@ -101,8 +101,8 @@ def folders_to(path: str | Path) -> set[str]:
 
 def folders_above(files: Iterable[str | Path], place: Path) -> set[str]:
     """Those that guard the files, but would not guard a copy in the folder `place`."""
-    parents = {os.path.dirname(os.path.realpath(file)) for file in files}
-    return set[str]().union(*map(folders_to, parents)) - folders_to(place)
+    above = (folder for file in files for folder in Path(os.path.realpath(file)).parents)
+    return set(map(str, above)) - folders_to(place)
 
 
 def for_copy(files: Iterable[str | Path], place: Path) -> Audience:

@@ -149,9 +149,7 @@ class Entries:
         """What the latest check that compared it found, whatever the settings are now."""
         folder = self._layout.entries / id
         with contextlib.suppress(FileNotFoundError):
-            for path in sorted(folder.parent.glob(f"{folder.name}.*.json"), key=os.path.getmtime)[
-                ::-1
-            ]:
+            for path in sorted(files_beside(folder, ".json"), key=os.path.getmtime)[::-1]:
                 found = self.verdict(id, path.stem.removeprefix(f"{folder.name}."))
                 if found and found.accuracy:
                     return found.accuracy
@@ -168,7 +166,7 @@ class Entries:
         folder, digested = self._layout.entries / id, self._digested.get(id, {})
         with _changing_audience:
             audience.limit(folder, wanted)  # The folder closes first, and opens last.
-            for path in (*folder.iterdir(), *folder.parent.glob(f"{folder.name}.*")):
+            for path in (*folder.iterdir(), *files_beside(folder)):
                 is_digested = path.name in digested and digested[path.name] == disk.stamp(path)
                 with contextlib.suppress(FileNotFoundError):
                     audience.give(path, wanted)
@@ -254,6 +252,16 @@ class Entries:
 
     def _beside(self, id: str, check: str) -> str:
         return f"{self._layout.entries}/{id}.{check}.json"
+
+
+def files_beside(folder: Path, suffix: str = "") -> list[Path]:
+    """An entry's verdicts and runtime caches. A glob would compile a pattern for each entry."""
+    try:
+        names = os.listdir(folder.parent)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    own = (name for name in names if name.startswith(f"{folder.name}.") and name.endswith(suffix))
+    return list(map(folder.with_name, own))
 
 
 def _number(name: str) -> int:

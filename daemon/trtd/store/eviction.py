@@ -12,7 +12,7 @@ from trtd.base import runtime_cache, scratch
 from trtd.base.scratch import fresh_name
 from trtd.config.schema import Storage
 from trtd.store import slots
-from trtd.store.entries import Entries
+from trtd.store.entries import Entries, files_beside
 from trtd.store.layout import Layout
 from trtd.store.locks import Locks
 from trtd.store.records import Records
@@ -41,7 +41,7 @@ def inventory(layout: Layout, entries: Entries) -> list[StoredEntry]:
     found = []
     for key in os.listdir(layout.entries):
         for id in entries.ids(key):
-            caches = (layout.entries / key).glob(f"{id.partition('/')[2]}.*{runtime_cache.SUFFIX}")
+            caches = files_beside(layout.entries / id, runtime_cache.SUFFIX)
             with contextlib.suppress(FileNotFoundError), os.scandir(layout.entries / id) as files:
                 size = sum(file.stat().st_size for file in (*files, *caches))
                 found.append(StoredEntry(id, size, (layout.entries / id).stat().st_mtime))
@@ -129,7 +129,7 @@ def take_out(layout: Layout, entry: StoredEntry, trash: Path) -> bool:
         folder.rename(fresh_name(trash))
     except FileNotFoundError:
         return False
-    for verdict in folder.parent.glob(f"{folder.name}.*"):
+    for verdict in files_beside(folder):
         verdict.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # The key has other entries.
         folder.parent.rmdir()
