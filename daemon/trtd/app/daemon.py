@@ -46,6 +46,7 @@ class Daemon:
         await self.control.listen()
         await self.resync.watch()
         await self.auditor.look()
+        await self.auditor.catalogue.read_unchanged()
         await self.commands.rollback.restore_lost_pins()
         self.reporter.restore_rows()
         await self.auditor.conclude()

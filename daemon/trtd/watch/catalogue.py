@@ -20,6 +20,7 @@ from trtd.watch.pairs import HalfUpdate, half_update, pair_of
 
 WRITER_POLL = 0.25
 READERS = 4
+_UNCHANGED_READ = 0.002  # Seconds, for a model that need not be hashed.
 
 
 class Poll(NamedTuple):
@@ -149,6 +150,11 @@ class Catalogue:
                     model.reading = reading
                     self._on_change(name)
             self._scanned = True
+
+    async def read_unchanged(self) -> None:
+        """Waits only as long as those take. A slot that is planned sooner is planned twice."""
+        if tasks := [model.task for model in self.models.values() if model.task]:
+            await asyncio.wait(tasks, timeout=_UNCHANGED_READ * len(tasks))
 
     def _admit(self, found: ModelFile) -> None:
         model = self.models.get(found.name)
