@@ -37,11 +37,17 @@ def network(
     return text_model(text, **weights)
 
 
-def error_of(original, converted, x):
-    """As a share of the variation of the answers, with each 16-bit result rounded."""
+def answers_of(original, converted, x):
+    """The second with each 16-bit result rounded."""
     (expected,), model = run(original, x=x), read_model(converted)
     round_every_node(model.graph)
-    return np.sqrt(np.mean((Session(model).run({"x": x})["y"] - expected) ** 2 / expected.var(0)))
+    return expected, Session(model).run({"x": x})["y"]
+
+
+def error_of(original, converted, x):
+    """As a share of the variation of the answers."""
+    expected, actual = answers_of(original, converted, x)
+    return np.sqrt(np.mean((actual - expected) ** 2 / expected.var(0)))
 
 
 @pytest.mark.parametrize("precision", SETTINGS)
@@ -159,9 +165,8 @@ def deep_pixels(peak):
 
 
 def change_of(original, converted, x):
-    (expected,), model = run(original, x=x), read_model(converted)
-    round_every_node(model.graph)
-    return np.abs(Session(model).run({"x": x})["y"] - expected).max() / expected.std()
+    expected, actual = answers_of(original, converted, x)
+    return np.abs(actual - expected).max() / expected.std()
 
 
 @pytest.mark.parametrize("norm", NORMS)
