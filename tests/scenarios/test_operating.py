@@ -142,8 +142,9 @@ def test_five_revisions_leave_the_store_within_its_size_once_the_grace_has_passe
     publish(site, 2, 3, 4, 5)
     site.trtd("rollback", "pinned")
     site.drop("pinned.onnx", scale_model(12))
+    site.until("pinned", reason=lambda text: text and "a new version is built" in text)
     assert "evicted 0 engines" in site.trtd("gc").stdout
-    assert len(stored(site)) == 7
+    assert len(stored(site)) == 8
 
     size = sum(file.stat().st_size for file in site.entry("a").iterdir())
     site.configure(f'[store]\nmax_size = "{int(3.5 * size)}B"\ngrace = "1s"')

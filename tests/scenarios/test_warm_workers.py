@@ -52,7 +52,8 @@ def test_a_builder_stays_for_the_next_model_until_it_fails_or_a_library_changes(
     published(site, "b", scale_model(3))
     assert site.workers() == first != []
 
-    os.kill(first[0], signal.SIGSTOP)
+    os.kill(first[0], signal.SIGSTOP)  # It takes effect when the worker next gets a core.
+    site.eventually(lambda: "(stopped)" in Path(f"/proc/{first[0]}/status").read_text())
     published(site, "b", scale_model(5))
     site.eventually(lambda: first[0] not in site.workers())
 
