@@ -87,6 +87,8 @@ class _Loaded:
 
 
 def _session(path: str, options: ort.SessionOptions, failure: str) -> ort.InferenceSession:
+    # Without VNNI, products of uint8 and int8 saturate. It then makes the weights unsigned.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:

@@ -14,6 +14,7 @@ from trtd.compiler.graph.constants import check_constant_sizes
 from trtd.compiler.graph.operators import RANDOM
 from trtd.compiler.graph.storage import read_model, stored_tensors, to_proto, write_model
 from trtd.compiler.graph.structure import element_type, walk
+from trtd.compiler.graph.unsigned import with_unsigned_products
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
 
@@ -39,6 +40,7 @@ class Session:
         self._has_loop = any(node.op_type == "Loop" for node in walk(model.graph))
         if is_random := any(map(_draws, walk(model.graph))):
             model = _seeded(model)
+        model = with_unsigned_products(model)
         on_disk = (each for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor))
         folder, proto = next((str(each.base_dir) for each in on_disk), "."), to_proto(model)
         declared = [output.name for output in proto.graph.output]

@@ -15,7 +15,7 @@ from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
-from trtd.compiler.graph.structure import operands, walk
+from trtd.compiler.graph.structure import name_of, operands, walk
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
 from trtd.compiler.verify.comparison import Comparison, Outputs, acceptance
@@ -24,6 +24,7 @@ from trtd.compiler.verify.oracle import (
     Oracle,
     Reference,
 )
+from trtd.compiler.verify.probes import ProbedSession
 from trtd.compiler.verify.proof_inputs import batched_inputs, proof_cases
 from trtd.compiler.verify.proof_thresholds import (
     passing_cases,
@@ -46,6 +47,7 @@ Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let 
 _MOST_MEMORY_AT_MAX = 4 << 30
 _MOST_SECONDS = 45  # Of processor time, for the original's runs after the first slow one.
 _QUICK = 0.5  # Seconds. Such a run foretells nothing.
+_QUANTISING = ("DynamicQuantize", "QuantizeLinear")  # How those operators' names begin.
 _SEVEN_DIGITS = 2**24
 _STEPS = 1000  # Large numbers must spread over this many times their error.
 
@@ -107,6 +109,10 @@ def prove(
         return oracle.judge(references[cases], actual[cases], limits)
 
     comparison = judge(slice(None))
+    if comparison.fault and is_rounded and (kept := _never_quantising_nan(oracle.model, ran)):
+        references = [references[at] for at in kept]
+        joined, actual = [joined[at] for at in kept], [actual[at] for at in kept]
+        comparison = judge(slice(None))
     # Together, a case of large values would drown the others. Rounding is noisy in a single one.
     alone = [judge(slice(at, at + 1)) for at in range(0 if is_rounded else len(ran))]
     if faults := [each for each in (comparison, *alone) if each.fault]:
@@ -240,6 +246,17 @@ def _with_progress(cases: list[Case], start: float) -> Iterator[Case]:
 
 def _has_nan(outputs: Outputs) -> bool:
     return any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
+
+
+def _never_quantising_nan(original: ir.Model, cases: list[Case]) -> list[int]:
+    """Their indices. A NaN comes out as any integer, so the outputs hide that it was there."""
+    nodes = (node for node in walk(original.graph) if node.op_type.startswith(_QUANTISING))
+    try:
+        session = ProbedSession(original, {name_of(n.inputs[0]) for n in nodes}, sizes=False)
+        runs = (session.run(case)[0] for case in cases)
+        return [at for at, found in enumerate(runs) if not any(each.nan for _, each in found)]
+    except CannotRunGraph:  # It takes no probes, or the cases are of a freed batch.
+        return []
 
 
 def _blurred(expected: list[dict[str, Array]], actual: list[dict[str, Array]]) -> str | None:
