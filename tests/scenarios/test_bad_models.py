@@ -2,6 +2,7 @@ import textwrap
 
 from tests.harness import downloads
 from tests.harness.models import scale_model, sequence_model, unsupported_model
+from tests.repair.graphs import graph
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 9\n"
 WHOLE = scale_model().SerializeToString()
@@ -85,6 +86,9 @@ def test_an_error_about_a_profile_begins_with_the_file_to_edit(site):
     site.drop("a.toml", f"[profiles.small]\n{wrong}")
     site.drop("d.toml", "[profiles.typo]\ndims.btach = [1, 2, 3]")
     site.drop("e.toml", '[build]\nkeep_fp32 = ["Conv"]')
+    ends = "(float[1,T] x) => (float[1,T] y)"
+    site.drop("f.onnx", graph(ends + "{ k = Shape<start=1>(x)  y, i = TopK(x,k) }").model)
+    site.drop("f.toml", "[profiles.long]\ndims.T = [1, 8, 50000]")  # Only the builder objects.
     site.once(expect=1)
 
     beginnings = {
@@ -93,6 +97,7 @@ def test_an_error_about_a_profile_begins_with_the_file_to_edit(site):
         "c": f"{site.config}: overrides.profiles.own, for c: axis 1",
         "d": 'd.toml: profiles.typo: the model has no dynamic axis "btach"',
         "e": "e.toml: keep_fp32: ",
+        "f": "f.toml: profiles.long: TensorRT cannot run it at every shape",
     }
     errors = {row["model"]: row["error"] for row in site.stored_report()["engines"]}
     assert {name: errors[name][: len(text)] for name, text in beginnings.items()} == beginnings

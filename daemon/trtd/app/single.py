@@ -224,7 +224,7 @@ async def _obtain_all(
             return await _obtain(job, activity.stopwatch(job.status), builds, fleet)
         except JobError as error:
             spec, log = job.spec, builds.layout.log(job.spec.key)
-            failure = TrtdError(f"{spec.label}: {error}{spec.hint}\nThe log is {log}")
+            failure = TrtdError(f"{spec.failure(str(error))}\nThe log is {log}")
             if error.kind not in ("refused", "crashed") or not may_have_modes(spec.model.info):
                 raise failure from None
             refused[spec.key] = failure

@@ -49,11 +49,17 @@ class BuildSpec:
     trace_data: SourceFile | None = None
     awaits_proof: bool = False  # Of its shapes. It may be built meanwhile, but not published.
     hint: str = ""  # To append to a failure.
+    profile_place: str | None = None  # The file and table in which its profile is written.
     # What a repair is proved on, and held to.
     proof_data: SourceFile | None = None
     min_cosine: float | None = None
     admission: Admission = Admission()  # noqa: RUF009  (frozen)
     build: BuildConfig = BuildConfig()  # noqa: RUF009  (as written)
+
+    def failure(self, message: str) -> str:
+        """With the file to edit. Slots with equal recipes share a message, so it names none."""
+        is_about_profile = self.profile_place and re.search(r"\bprofile\b", message)
+        return f"{self.profile_place if is_about_profile else self.label}: {message}{self.hint}"
 
     @property
     def backend(self) -> Backend:
@@ -129,6 +135,7 @@ def make_spec(
     build = layers.builds[target.name]
     if unknown := _host_not_ready(build, target, tools):
         return unknown
+    place = place_of_profile(found, layers, profile)
     try:
         fixed = fixed_inputs(layers, profile, build, model.info.inputs)
         precision = layers.profiles[profile].precision or build.precision
@@ -152,9 +159,10 @@ def make_spec(
             for key in layers.overruled.get(target.name, ())
         )
         admission = admission_for(model, layers, profile, build)
-        return replace(spec, slot_notes=(*spec.slot_notes, *notes), admission=admission)
+        slot_notes = (*spec.slot_notes, *notes)
+        return replace(spec, slot_notes=slot_notes, admission=admission, profile_place=place)
     except ProfileError as error:
-        return Unbuildable(f"{place_of_profile(found, layers, profile)}: {error}")
+        return Unbuildable(f"{place}: {error}")
     except SidecarError as error:
         return Unbuildable(f"{found.stem}.toml: {error}")
     except ModelError as error:

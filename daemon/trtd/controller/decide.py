@@ -213,7 +213,7 @@ def _publish(entry: Entry, observed: Observation) -> Publish:
 def _after_failure(step: Step, failure: Failure, desired: DesiredState, now: float) -> Action:
     if failure.retry_at is None:
         if isinstance(desired, BuildSpec):
-            return Fail(f"{desired.label}: {failure.message}{desired.hint}", step.id)
+            return Fail(desired.failure(failure.message), step.id)
         return Fail(failure.message, step.id)
     if now < failure.retry_at:
         delay = format_duration(max(1, round(failure.retry_at - now)))
