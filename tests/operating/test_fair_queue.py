@@ -31,7 +31,9 @@ def test_a_stream_of_new_shapes_does_not_hold_up_another_models_update(site):
 
     site.eventually(lambda: ask() or site.builds_started > 1)
     site.drop("a.onnx", scale_model(2))
-    site.eventually(lambda: ask() or site.row("a")["state"] != "ready")
+    site.eventually(
+        lambda: ask() or site.row("a")["state"] != "ready" or serves(site, "a", scale_model(2))
+    )
     before = site.builds_started
     site.eventually(
         lambda: ask() or serves(site, "a", scale_model(2)) or site.builds_started > before + 6

@@ -2,6 +2,7 @@ import textwrap
 
 from tests.harness import downloads
 from tests.harness.models import scale_model, sequence_model, unsupported_model
+from tests.operating.steps import stopped
 from tests.repair.graphs import graph
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 9\n"
@@ -30,10 +31,11 @@ def test_each_bad_model_fails_alone_with_cause_and_cure_and_keeps_its_last_engin
     site.start().wait()
     last_good = site.entry("good")
 
-    for name, (model, sidecar, _, _) in BAD.items():
-        if sidecar:
-            site.drop(f"{name}.toml", f"[profiles.default]\n{sidecar}")
-        site.drop(f"{name}.onnx", model)
+    with stopped(site.process):  # Or it may try a new sidecar on the old model.
+        for name, (model, sidecar, _, _) in BAD.items():
+            if sidecar:
+                site.drop(f"{name}.toml", f"[profiles.default]\n{sidecar}")
+            site.drop(f"{name}.onnx", model)
     for name, (_, _, cause, cure) in BAD.items():
         row = site.until(name, state="failed")
         assert row["error"].startswith(name), row

@@ -41,7 +41,8 @@ def waits_for(site):
         async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
             catalogue = Catalogue(load(Origin(str(site.config))), history, tasks, lambda name: None)
             await catalogue.scan()
-            await catalogue.models["a"].task
+            if reading := catalogue.models["a"].task:  # It may have ended during the scan.
+                await reading
             catalogue.stop()
         return catalogue.models["a"].reading.outcome
 
@@ -146,9 +147,9 @@ def test_weights_that_are_delivered_again_have_arrived_but_a_chmod_is_no_deliver
 
 
 def test_the_wait_runs_from_the_change_and_goes_on_while_rsync_writes(known):
-    known.configure(weights_wait="1s")
+    known.configure(weights_wait="3s")  # Longer than a busy host takes for one round.
     deliver(known, NEW, "a.onnx")
-    ends_at = time.monotonic() + 1.5
+    ends_at = time.monotonic() + 3.5
     while time.monotonic() < ends_at:
         known.drop(".a.data.Xb3kQ9", b"growing")
         assert "a.data" in waits_for(known)
