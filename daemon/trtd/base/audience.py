@@ -1,6 +1,7 @@
 """Who may read a file, so that nothing made from a model is more open than the model."""
 
 import contextlib
+import functools
 import grp
 import os
 import stat
@@ -95,14 +96,18 @@ def of_folder(folder: str) -> Audience:
 
 def folders_to(path: str | Path) -> set[str]:
     """Itself and each folder above it, with links resolved."""
-    real = Path(os.path.realpath(path))
-    return set(map(str, (real, *real.parents)))
+    return set(_down_to(os.path.realpath(path)))
 
 
 def folders_above(files: Iterable[str | Path], place: Path) -> set[str]:
     """Those that guard the files, but would not guard a copy in the folder `place`."""
-    above = (folder for file in files for folder in Path(os.path.realpath(file)).parents)
-    return set(map(str, above)) - folders_to(place)
+    above = (_down_to(os.path.dirname(os.path.realpath(file))) for file in files)
+    return set[str]().union(*above) - folders_to(place)
+
+
+@functools.lru_cache  # A thousand models are in a few folders, and pathlib is slow.
+def _down_to(real_path: str) -> tuple[str, ...]:
+    return (real_path, *map(str, Path(real_path).parents))
 
 
 def for_copy(files: Iterable[str | Path], place: Path) -> Audience:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import structs
@@ -18,7 +19,7 @@ from trtd.config.build import BuildConfig
 from trtd.config.layers import Layers
 from trtd.models.discovery import ModelFile
 from trtd.models.results import SourceFile, SourceModel
-from trtd.recipes import partitions, passes
+from trtd.recipes import partitions, passes, versions
 from trtd.recipes.gates import Gate, gate_for
 from trtd.recipes.recipe import Recipe
 from trtd.recipes.settings import effective
@@ -60,6 +61,10 @@ class BuildSpec:
         """With the file to edit. Slots with equal recipes share a message, so it names none."""
         is_about_profile = self.profile_place and re.search(r"\bprofile\b", message)
         return f"{self.profile_place if is_about_profile else self.label}: {message}{self.hint}"
+
+    @cached_property
+    def version_key(self) -> str:
+        return versions.version_key(self.recipe)
 
     @property
     def backend(self) -> Backend:

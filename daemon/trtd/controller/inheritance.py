@@ -11,7 +11,6 @@ from trtd.builds.spec import Unbuildable
 from trtd.controller.ledger import Ledger
 from trtd.controller.slot_table import SlotState
 from trtd.models.results import Incomplete
-from trtd.recipes.versions import version_key
 from trtd.store.sources import Sources
 from trtd.store.versions import Engine, place_of
 
@@ -50,7 +49,7 @@ def _is_behind(state: SlotState, heir: SlotState, ledger: Ledger) -> bool:
     if state.record.pin or isinstance(state.desired, Unbuildable | Incomplete):
         return True
     if state.spec:
-        return version_key(state.spec.recipe) != key
+        return state.spec.version_key != key
     version = ledger.owed_version(state)
     return bool(version and heir.spec and version.digest != heir.spec.model.digest)
 

@@ -60,12 +60,12 @@ class Ledger:
         return versions.find(place_of(slot), key) if versions else None
 
     def wanted(self, state: SlotState) -> Engine | None:
-        return self.engine(state.slot, version_key(state.spec.recipe)) if state.spec else None
+        return self.engine(state.slot, state.spec.version_key) if state.spec else None
 
     def wants_rejected(self, state: SlotState) -> bool:
         if not (spec := state.spec) or not (versions := self.by_model.get(state.slot.model)):
             return False
-        key = version_key(spec.recipe)
+        key = spec.version_key
         return versions.is_rejected(place_of(state.slot), spec.model.digest, key)
 
     def owed_key(self, state: SlotState) -> str | None:
@@ -184,7 +184,7 @@ def _digest(reading: ReadResult) -> str | None:
 def _wanted_key(state: SlotState, digest: str) -> str | None:
     if isinstance(state.desired, Unbuildable):
         return f"{_UNBUILDABLE}{digest}"
-    return version_key(state.spec.recipe) if state.spec and not state.spec.awaits_proof else None
+    return state.spec.version_key if state.spec and not state.spec.awaits_proof else None
 
 
 def _came_at(versions: Versions, model: SourceModel) -> float:

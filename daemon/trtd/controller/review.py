@@ -107,7 +107,7 @@ class Review:
     def causes(self) -> Iterator[Cause]:
         """Why it is held, as far as that takes no trial."""
         admission = self.spec.admission
-        place, key = place_of(self.slot), version_key(self.spec.recipe)
+        place, key = place_of(self.slot), self.spec.version_key
         if self.past and self.past.bars(place, self.version, key):
             yield Cause("rejected", "a rollback rejected this version")
         if admission.has_drift_limit and not admission.samples and self.has_new_weights:

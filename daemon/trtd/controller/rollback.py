@@ -18,7 +18,6 @@ from trtd.controller.load_tests import LoadTests
 from trtd.controller.slot_table import SlotState, SlotTable
 from trtd.host.prober import HostProber
 from trtd.recipes.recipe import Recipe
-from trtd.recipes.versions import version_key
 from trtd.store.entries import Entries, Entry
 from trtd.store.history import History
 from trtd.store.layout import Slot
@@ -132,7 +131,7 @@ class Rollback:
                 if not versions or not state.spec or state.record.pin or slot.target != target:
                     continue
                 place, digest = place_of(slot), state.spec.model.digest
-                key = version_key(state.spec.recipe)
+                key = state.spec.version_key
                 if isinstance(state.action, Hold) or versions.bars(place, digest, key):
                     held.add(model)
                 elif state in unpinned and versions.is_rejected(place, digest, key):

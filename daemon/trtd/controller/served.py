@@ -69,7 +69,7 @@ class ServedVersions:
         if not key or is_leaving or state.slot.target not in self.prober.targets:
             return False
         is_unfit = not self._is_fit(state.published, state)
-        if state.spec and version_key(state.spec.recipe) == key:
+        if state.spec and state.spec.version_key == key:
             # Its kept settings may pass where today's do not.
             return is_unfit and isinstance(action, Fail) and not state.cancelled
         if isinstance(action, Fail) or (isinstance(action, Wait) and action.stuck):
@@ -147,7 +147,7 @@ class ServedVersions:
             is_judged = isinstance(action, Publish | Trial | Hold)
             return AWAITS_SERVED if is_early and is_judged else action
         spec = state.spec
-        if spec and version_key(spec.recipe) == self.ledger.owed_key(state):
+        if spec and spec.version_key == self.ledger.owed_key(state):
             return NoOp()
         is_stuck = isinstance(action, Wait) and action.stuck
         has_no_version = isinstance(state.desired, Idle | Outgoing) or (not spec and is_stuck)
