@@ -4,6 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from tests.repair.building import build_all
+from tests.repair.graphs import assert_close, rand, run
 from tests.shapes.graphs import graph
 from trtd.compiler.shapes.branches import settled_conditions
 
@@ -61,6 +63,20 @@ def test_a_condition_is_settled_only_if_no_size_changes_it(test, profiles, settl
     assert list(settled_conditions(model, profiles).values()) == settled
 
 
+@pytest.mark.parametrize(
+    ("inner", "settled"),
+    [("Less(length, upper)", []), ("Equal(length, upper)", []), ("Less(length, zero)", [False])],
+)
+def test_a_branch_for_a_few_sizes_inside_another_is_kept(inner, settled):
+    branches = SQUEEZE.replace("Squeeze(x, ones)", "Relu(x)")
+    body = f"""{SIZES} is_short = Less(length, lower)
+        y = If(is_short) <then_branch = c () => (float[] k) {{ k = Neg(x) }},
+            else_branch = d () => (float[] m) {{ test = {inner} m = {branches} }}>"""
+    made = graph("(float[b, n] x) => (float[] y)", body, lower=[300], upper=[350], zero=[0])
+    found = settled_conditions(ir.from_proto(made), [spans((1, 1), (1, 128), (8, 4096))])
+    assert list(found.values()) == settled
+
+
 def test_a_dead_branch_of_another_rank_is_left_out_even_inside_a_live_if(site):
     body = f"""{SIZES} test = Equal(length, ones) top = ReduceMax<keepdims = 0>(x)
         is_set = Cast<to = 9>(top)
@@ -72,6 +88,26 @@ def test_a_dead_branch_of_another_rank_is_left_out_even_inside_a_live_if(site):
     site.once(expect=1)
     assert "branches" in [each["name"] for each in site.manifest("dead")["repairs"]]
     assert site.row("live")["state"] == "failed"
+
+
+def test_an_elif_on_sizes_builds_and_takes_each_branch(tmp_path):
+    def choice(name, limit, then, otherwise):
+        return f"""is_{name} = LessOrEqual(length, {limit}) {name} = If(is_{name}) <
+            then_branch = t () => (float[b, 4] {name}_t) {{ {name}_t = {then} }},
+            else_branch = e () => (float[b, 4] {name}_e) {{ {otherwise} }}>"""
+
+    last = choice("w_e", "third", "Tanh(m)", "w_e_e = Sigmoid(m)")
+    inner = choice("w", "second", "Neg(m)", last) + " y_e = Identity(w)"
+    body = f"""sizes = Shape(x) length = Gather(sizes, one)
+        m = ReduceMean<axes = [1], keepdims = 0>(x) {choice("y", "first", "Abs(m)", inner)}"""
+    model = graph(
+        "(float[b, n, 4] x) => (float[b, 4] y)", body, one=1, first=300, second=350, third=380
+    )
+    outcome = build_all(tmp_path, {"a": model})["a"]
+    assert outcome.state == "repaired", outcome.error
+    for length in (300, 301, 350, 351, 380, 381):
+        feed = {"x": rand(2, length, 4)}
+        assert_close(run(outcome.graph, feed), run(model, feed))
 
 
 def test_a_chosen_range_leaves_out_the_size_at_which_an_if_changes_the_rank(analyse):

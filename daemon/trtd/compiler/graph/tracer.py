@@ -123,7 +123,7 @@ parent_link.forgetting.append(_loaded.cache_clear)
 
 class Tracer:
     def __init__(self, model: ir.Model, *, enters_branches: bool = False) -> None:
-        """With `enters_branches`, both are followed where a condition is not known."""
+        """With `enters_branches`, those that are not known to be taken are followed too."""
         graph = model.graph
         self._enters_branches = enters_branches
         self.distrusted: set[int] = set()  # Steps that were seen to fail only in a trace.
@@ -219,14 +219,14 @@ class Tracer:
         condition = trace.conditions[step.node] = (
             None if given.data is None else bool(given.data.all())
         )
-        if condition is not None:
-            branch = step.branches["then_branch" if condition else "else_branch"]
-            self._follow(branch, trace)
-            return list(map(trace.of, branch.outputs))
-        for branch in step.branches.values() if self._enters_branches else ():
-            # A fault there is no fault of the whole, since the other branch may be taken.
-            self._follow(branch, Trace(trace.values, conditions=trace.conditions))
-        return [UNKNOWN] * len(step.outputs)
+        name = None if condition is None else "then_branch" if condition else "else_branch"
+        for each, branch in step.branches.items() if self._enters_branches else ():
+            if each != name:  # A fault there is no fault of the whole.
+                self._follow(branch, Trace(trace.values, conditions=trace.conditions))
+        if not name:
+            return [UNKNOWN] * len(step.outputs)
+        self._follow(step.branches[name], trace)
+        return list(map(trace.of, step.branches[name].outputs))
 
     def _loop(self, rounds: _Rounds, inputs: list[Value], trace: Trace) -> list[Value]:
         """Follows the last round, which reads furthest, if no round changes a shape."""

@@ -191,7 +191,8 @@ class Rewriter:
 
     def _is_blamed(self, node: ir.Node) -> bool:
         """What a rule wrote is never blamed, or the rule would replace it again."""
-        is_original = node.name in self.operators or node.op_type == "Loop"  # Blame unrolls it.
+        # The rules for these two take a level of nesting away, so they come to an end.
+        is_original = node.name in self.operators or node.op_type in ("If", "Loop")
         return is_original and node.op_type in self.blamed
 
     def _fold(self) -> None:

@@ -23,14 +23,17 @@ _NEAR = 8  # So many sizes above the least are all tried.
 def settled_conditions(model: ir.Model, profiles: Sequence[Ranges]) -> dict[ir.Node, bool]:
     """Not every size can be traced. But if all that a condition is computed from moves one way
     between two sizes, and compares alike at both, then it does at all the sizes between them.
+
+    An If inside a branch must hold where that is not taken too, or the sizes at which the branch
+    begins and ends would have to be found.
     """
     tests = {node: _steps(node) for node in walk(model.graph) if node.op_type == "If"}
     tracer, taken = Tracer(model, enters_branches=True), dict[ir.Node, bool]()
     signs: dict[ir.Node, object] = {}
 
     def holds(node: ir.Node, traces: list[Trace]) -> bool:
-        reached = [trace for trace in traces if node in trace.conditions]
-        for condition in (trace.conditions[node] for trace in reached):
+        reached = [trace for trace in traces if node in trace.conditions or not trace.fault]
+        for condition in (trace.conditions.get(node) for trace in reached):
             if condition is None or taken.setdefault(node, condition) != condition:
                 return False
         return all(_is_steady(step, reached, signs) for step in tests[node])

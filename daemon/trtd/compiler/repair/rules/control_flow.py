@@ -63,7 +63,19 @@ def branch(op: Replacement) -> Outputs:
     pairs = zip(*(body.outputs for body in bodies), strict=True)
     if any(_differ(*pair) for pair in pairs) and (inputs := inputs_behind(operands(op.node))):
         raise Unrepairable(f'input "{inputs[0].name}" picks between branches of different shapes')
-    return None
+    return _unnested(op) if op.is_blamed and not inputs_behind(operands(op.node)) else None
+
+
+def _unnested(op: Replacement) -> Outputs:
+    """TensorRT fails on an `elif` on sizes. A branch with an If is run ahead, at every size."""
+    branches: dict[str, ir.Graph] = {n: op.attribute(n) for n in ("then_branch", "else_branch")}
+    nesting = {n: g for n, g in branches.items() if any(node.op_type == "If" for node in g)}
+    for name, body in nesting.items():
+        branches[name] = ir.Graph([], [], nodes=[], name=op.new_name(name))
+        for old, new in zip(body.outputs, _inlined(op, body, []), strict=True):
+            new.type = old.type
+            _add_output(op, branches[name], new)
+    return op.emit("If", len(op.node.outputs), *op.node.inputs, **branches) if nesting else None
 
 
 def _differ(one: Value, other: Value) -> bool:
