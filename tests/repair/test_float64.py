@@ -115,6 +115,15 @@ LOSSY = {
     ),
     "phase": of_floats("p = CumSum(a,one)  c = Sin(p)", one=np.int64(1)),
     "log_of_powers": of_floats("e = Exp(a)  s = ReduceSum(e,one)  c = Log(s)", one=i64(1)),
+    "density": of_floats("n = Neg(a)  e = Exp(n)  s = ReduceSum(e,one)  c = Log(s)", one=i64(1)),
+    "posterior": of_floats(
+        "n = Sub(a,k)  e = Exp(n)  s = ReduceSum(e,one)  c = Div(e,s)", one=i64(1), **doubles(k=9)
+    ),
+    "odds": of_floats("p = Sigmoid(a)  q = Sub(k,p)  c = Div(p,q)", **doubles(k=1)),
+    "clipped_odds": of_floats(
+        "p = Sigmoid(a)  q = Sub(k,p)  r = Add(q,e)  c = Log(r)", **doubles(k=1, e=1e-12)
+    ),
+    "log_of_shares": of_floats("p = Softmax(a)  c = Log(p)"),
     "tiny_constant": of_floats("s = Abs(a)  t = Add(s,k)  c = Log(t)", **doubles(k=1e-300)),
     "in_a_branch": of_doubles(
         "c = If(f) <then_branch = t () => (p) { p = Sub(a,b) }, "
@@ -127,6 +136,17 @@ HARMLESS = {
     "network": of_doubles(
         "d = Sub(a,m)  n = Div(d,s)  h = MatMul(n,w)  r = Add(h,b)  c = Softmax(r)", **WEIGHTS
     ),
+    "written_softmax": of_floats(
+        "m = ReduceMax<axes=[1]>(a)  d = Sub(a,m)  e = Exp(d)  s = ReduceSum(e,one)  c = Div(e,s)",
+        one=i64(1),
+    ),
+    "written_sigmoid": of_floats(
+        "n = Neg(a)  e = Exp(n)  s = Add(e,k)  c = Div(k,s)", **doubles(k=1)
+    ),
+    "normalised_shares": of_floats(
+        "p = Sigmoid(a)  b = Abs(p)  s = ReduceSum(b,one)  c = Div(p,s)", one=i64(1)
+    ),
+    "entropy": of_floats("p = Softmax(a)  q = Add(p,e)  c = Log(q)", **doubles(e=1e-12)),
     "centred": of_floats("m = ReduceMean<axes=[1]>(a)  d = Sub(a,m)  c = Tanh(d)"),
     "price": of_floats("p = Mul(a,s)  c = Add(p,m)", **doubles(s=3e4, m=2e5)),
     "counts": of_times("p = Div(a,k)  c = Sub(p,h)", **doubles(k=255, h=0.5)),

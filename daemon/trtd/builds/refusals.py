@@ -25,8 +25,8 @@ def needing_float64(result: Rewriting, settings: Settings) -> str:
     more = f", and so may {len(others)} more" * bool(others)
     return (
         f'TensorRT has no float64, and node "{first["node"]}" ({first["operator"]}) may need it'
-        f"{more}: {first['why']}. Do that step before the model, or export it to work in int64. "
-        "If seven digits are enough for your data, show it with "
+        f"{more}: {first['why']}. Do that step outside the model, or export it to work in int64 "
+        "or with logarithms. If float32 is enough for your data, show it with "
         'verify = { data = "samples.npz" } under [build], and run `trtd rebuild --failed`.'
         f"{_or_partition(result.lossy, result, settings)}"
     )
@@ -41,7 +41,7 @@ def with_repair_off(refusal: GraphRefusal, info: ModelInfo) -> str:
 
 def operators_of(refusal: GraphRefusal | None) -> set[str]:
     """The builder names no node. These are what it fails on once the parser has taken them."""
-    unnamed = {"Loop", "NonMaxSuppression", "Slice"}
+    unnamed = {"If", "Loop", "NonMaxSuppression", "Slice"}
     return {fault["operator"] for fault in refusal["faults"]} or unnamed if refusal else set()
 
 

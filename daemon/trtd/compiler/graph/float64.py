@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.compiler.graph import flow, weighting
+from trtd.compiler.graph.float64_range import out_of_range
 from trtd.compiler.graph.operators import COMPARING, MOVING
 from trtd.compiler.graph.storage import array
 from trtd.compiler.graph.structure import bodies, constants, element_type, operands, walk
@@ -78,7 +79,7 @@ def has_float64(graph: ir.Graph) -> bool:
 
 def lossy_nodes(graph: ir.Graph) -> dict[ir.Node, str]:
     """Each with what it does. The graph's types must be recorded."""
-    return _Digits(graph).lossy if has_float64(graph) else {}
+    return _Digits(graph).lossy | out_of_range(graph) if has_float64(graph) else {}
 
 
 def _are_units(factors: Array) -> bool:
@@ -100,7 +101,6 @@ class _Digits:
             for value in graph.inputs
             if (dtype := element_type(value)) in _WIDE and value not in self._constants
         }
-        self._unbounded: set[ir.Value] = set()  # These may leave the range of float32.
         self._visit(graph)
         for value in graph.outputs:
             is_long = _Is.LONG in self._of(value) or self._may_be_a_time(value)
@@ -139,8 +139,6 @@ class _Digits:
             for value in node.outputs[: 1 if node.op_type in ("MaxPool", "TopK") else None]:
                 if element_type(value) in (None, *_WIDE):
                     self._traits[value] = traits
-            if is_double and self._gives_unbounded(node):
-                self._unbounded.add(node.outputs[0])
 
     def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
         # A loop's inputs and its body's line up from the end, and so do an If's outputs.
@@ -162,8 +160,6 @@ class _Digits:
         kind, inputs = node.op_type, flow.sources(node)
         if kind in flow.SCALING and any(map(self._is_out_of_range, inputs)):
             return "it has a constant outside the range of float32"
-        if kind in ("Div", "Log") and inputs[0] in self._unbounded:
-            return "it takes a power or a product that may leave the range of float32"
         if not (traits := self._of(*inputs)):
             return None
         if kind in COMPARING or kind in _ADDING:
@@ -282,15 +278,6 @@ class _Digits:
         if (factor < 0).any():
             traits |= _Is.NEGATED
         return traits | _Is.OPPOSED if weighting.subtracts(factor.reshape(1, -1)) else traits
-
-    def _gives_unbounded(self, node: ir.Node) -> bool:
-        source = operands(node)[0].producer()
-        if node.op_type == "Exp":  # Less its maximum, or negated, an exponent is seldom large.
-            return not source or source.op_type not in ("Neg", "Sub")
-        is_kept = node.op_type in MOVING or node.op_type in ("Add", "Mul", "ReduceSum", "Sum")
-        return node.op_type == "ReduceProd" or (
-            is_kept and not self._unbounded.isdisjoint(node.inputs)
-        )
 
     def _of(self, *values: ir.Value) -> _Is:
         return reduce(or_, (self._traits.get(value, _Is.SMALL) for value in values), _Is.SMALL)
