@@ -25,6 +25,30 @@ DYNAMIC = """q, s, z = DynamicQuantizeLinear(t) p = MatMulInteger(q, steps, z, z
     f = Cast<to = 1>(p) both = Mul(s, scale) h = Mul(f, both)"""
 
 
+def image_model(name, before="a = Identity(x)"):
+    text = f"""g (float[1, 3, 8, 8] {name}) => (float[1, 4, 8, 8] y) {{
+        x = Identity({name}) {before} w = DequantizeLinear(steps, scale, zero)
+        h = Conv(a, w) r = Relu(h) y = Conv(r, v) }}"""
+    steps = np.rint(normal(16, 3, 1, 1) * 30).astype(np.int8)
+    stored = {"scale": np.float32(0.01), "zero": np.int8(0), "most": np.float32(255)}
+    used = {key: np.asarray(value) for key, value in stored.items() if key in text}
+    return text_model(text, steps=steps, v=normal(4, 16, 1, 1), **used)
+
+
+def test_an_image_model_that_came_quantised_gets_fp16_only_if_its_pixels_are_bounded(site):
+    steps = "q = QuantizeLinear(x, scale, zero) a = DequantizeLinear(q, scale, zero)"
+    models = {
+        "raw": image_model("image"),
+        "processed": image_model("pixel_values"),
+        "scaled": image_model("image", "a = Div(x, most)"),
+        "calibrated": image_model("image", steps),
+    }
+    for name, model in models.items():
+        site.drop(f"{name}.onnx", model)
+    site.once()
+    assert [name for name in models if site.manifest(name)["rest_in_fp32"]] == ["raw"]
+
+
 def test_the_rest_is_in_fp16_unless_that_fails_the_gate(site):
     models = {
         "converted": (layers(), WEIGHTS_ONLY),

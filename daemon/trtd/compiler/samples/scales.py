@@ -109,9 +109,19 @@ def is_unbounded(value: ir.Value, weights: Constants) -> bool:
         is_named = False
     else:
         return False
+    return not (is_named or _shows_its_range(value, weights))
+
+
+def may_be_deep(value: ir.Value, weights: Constants) -> bool:
+    """Whether it is an image of which nothing says that its pixels have only eight bits."""
+    is_image = element_type(value) is ir.DataType.FLOAT and scale_of(value, weights) is Scale.PIXELS
+    return is_image and name_of(value).lower() != _PIXELS and not _shows_its_range(value, weights)
+
+
+def _shows_its_range(value: ir.Value, weights: Constants) -> bool:
     standard = standard_of(value, weights)
     are_pixels = np.allclose(standard.spread, 255)  # Any other divisor may only change the unit.
-    return not (is_named or are_pixels or standard.is_whole or _has_statistics(value))
+    return are_pixels or standard.is_whole or _has_statistics(value)
 
 
 def _is_soon_normalised(value: ir.Value) -> bool:
