@@ -59,6 +59,27 @@ def test_only_an_input_of_one_element_that_decides_a_branch_has_modes():
     assert modes("s = Size(x) c = Equal(s, three) unused = Equal(n, three)") == []
 
 
+def test_an_input_that_also_picks_a_row_has_a_mode_for_each_row():
+    body = f"row = Gather(table, n) c = Equal(n, zero) {PICK} z = Add(y, row)"
+    model = graphs.graph("(float[2] x, int64 n) => (float[2] z)", body, zero=0, table=np.eye(3, 2))
+    assert [mode.takes["n"] for mode in modes_of(ir.from_proto(model))] == [
+        ((row, row),) for row in range(3)
+    ]
+
+
+def test_path_does_not_give_the_only_mode_unless_it_is_asked_for(site):
+    body = """c = Equal(n, zero) f = Cast<to = 1>(n) s = Add(x, f)
+        y = If(c) <then_branch = a () => (float[2] p) { p = Relu(s) },
+            else_branch = b () => (float[1, 2] q) { q = Unsqueeze(s, first) }>"""
+    site.drop(
+        "a.onnx", graphs.graph("(float[2] x, int64 n) => (float[] y)", body, zero=0, first=[0])
+    )
+    site.once()
+    assert '"n"' in site.trtd("path", "a", expect=1).stderr
+    for asked in (["a@n=0"], ["a", "--value", "n=0"]):
+        assert "a@n=0" in site.trtd("path", *asked).stdout
+
+
 def test_a_mode_needs_no_input_that_only_another_reads():
     model = graphs.merged_decoder()
     off, on = modes_of(ir.from_proto(model))

@@ -14,7 +14,7 @@ from msgspec import structs
 from trtd.base import audience
 from trtd.base.console import warn
 from trtd.base.errors import TrtdError
-from trtd.base.modes import Values
+from trtd.base.modes import Values, whole_profile
 from trtd.base.names import composed, is_model_file
 from trtd.cli.options import Parsed, config_option, engines_option, one_selector, target_option
 from trtd.config.profiles import parse_numbers
@@ -110,6 +110,9 @@ def path(
         row = _covering(config, rows, selector, dict(shapes), dict(values), left)
     else:
         row = only([row for row in rows if not row.detail.idle] or rows, selector)
+        if row.profile and whole_profile(row.profile) != row.profile and "=" not in selector:
+            # The only mode is still for some values alone, so the client's rule decides.
+            row = _covering(config, rows, selector, {}, {}, None)
     problem = next((t.problem for t in report.targets if t.name == row.target), None)
     if not row.path or not (row.loadable if usable else row.is_current):
         raise TrtdError(_refusal(row, problem, usable))

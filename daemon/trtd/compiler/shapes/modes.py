@@ -11,7 +11,16 @@ import onnx_ir as ir
 from trtd.base.modes import UNREAD, Intervals
 from trtd.compiler.graph.compared import Test, compared_constants, tests_of
 from trtd.compiler.graph.inference import Value, declared
-from trtd.compiler.graph.structure import bodies, element_type, name_of, operands, scopes
+from trtd.compiler.graph.operators import RESHAPING
+from trtd.compiler.graph.structure import (
+    bodies,
+    constants,
+    element_type,
+    name_of,
+    operands,
+    readers,
+    scopes,
+)
 from trtd.compiler.graph.tracer import Tracer
 from trtd.compiler.shapes.findings import Mode
 
@@ -32,8 +41,21 @@ def switches_of(graph: ir.Graph) -> dict[ir.Value, list[Intervals]]:
         elif dtype.is_integer() and (tests := tests_of(value, graph)):
             found[value] = _alike(tests, int(dtype.min), int(dtype.max))
         elif dtype.is_integer():  # The graph also computes with it, so no value stands for another.
-            found[value] = [((number, number),) for number in sorted(set(own))]
+            rows = _rows_picked(value, graph)
+            numbers = range(rows) if 0 < rows <= MOST_MODES else sorted(set(own))
+            found[value] = [((number, number),) for number in numbers]
     return found
+
+
+def _rows_picked(value: ir.Value, graph: ir.Graph) -> int:
+    """Of the smallest table that it indexes, as a task does its embedding. 0 if there is none."""
+    stored = constants(graph)
+    rows = (
+        stored[node.inputs[0]].shape.numpy()[node.attributes.get_int("axis", 0)]
+        for node, position in readers(value, RESHAPING | {"Cast", "Expand"})
+        if (node.op_type, position) == ("Gather", 1) and node.inputs[0] in stored
+    )
+    return min(rows, default=0)
 
 
 def modes_of(model: ir.Model) -> list[Mode]:
