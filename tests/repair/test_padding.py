@@ -88,6 +88,20 @@ PADDED = {
         "c = Shape<end=1>(d)  more = Sub(i6,c)",
         PAD,
     ),
+    "filtered_after_the_search": detector(
+        "b2 = Identity(b)  p = Identity(s)",
+        SEARCH.replace("k = ", "found = "),
+        "q = Gather(s,found)  m = Greater(q,limit)  z = NonZero(m)  at = Squeeze(z,i0)",
+        "k = Gather(found,at)",
+        BEST,
+        PAD,
+    ),
+    "viewed_by_a_computed_shape": detector(
+        FILTER,
+        "w = Shape<start=1>(b)  v = Concat<axis=0>(last,w)  r = Reshape(b2,v)",
+        "d = Slice(r,i0,i6,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)",
+        PAD,
+    ),
     "summed_in_a_product": detector(
         FILTER, "t = Transpose(b2)  y = MatMul(t,b2)", result="float[4,4]"
     ),
@@ -192,6 +206,54 @@ def test_the_proof_has_boxes_that_pass_the_threshold_and_overlap(tmp_path):
     ir.save(model, repair)
     with pytest.raises(CannotProve, match="differs"):
         prove(original, repair, shapes, {}, None, 0.99999)
+
+
+def test_a_classifier_that_reads_the_last_end_token_builds(tmp_path):
+    case = graph(
+        """(int64[N,T] ids) => (float[N,8] y) {
+        e = Gather(table,ids)  h = CumSum(e,one)  m = Equal(ids,end)  z = NonZero(m)
+        t = Transpose(z)  rows = GatherND(h,t)  n = Shape<end=1>(h)  w = Shape<start=2>(h)
+        v = Concat<axis=0>(n,rest,w)  r = Reshape(rows,v)  y = Gather<axis=1>(r,last) }""",
+        table=rand(5000, 8),
+        one=np.int64(1),
+        end=np.int64(2),
+        rest=i64(-1),
+        last=np.int64(-1),
+    )
+    outcome = build_all(tmp_path, {"a": case.model})["a"]
+    assert outcome.state == "repaired", outcome.error
+    for ids in ([[0, 7, 2]], [[0, 2, 2, 9, 2], [2, 8, 2, 2, 1]], [[5, 2, 1], [5, 6, 2], [2, 1, 1]]):
+        feed = {"ids": np.array(ids)}
+        assert_close(run(outcome.graph, feed), run(case.model, feed))
+
+
+def test_a_squeeze_that_drops_a_single_row_is_repaired_only_if_that_changes_nothing(tmp_path):
+    def marked(rest, result):
+        text = f"""(int64[32] ids) => ({result} y) {{ h = Gather(table,ids)  m = Equal(ids,mark)
+            z = NonZero(m)  t = Transpose(z)  at = Squeeze(t)  rows = Gather(h,at)  {rest} }}"""
+        weights = {"zero": i64(0)} if "zero" in rest else {}
+        return graph(text, table=rand(200, 8), mark=np.int64(103), **weights).model
+
+    models = {
+        "along": marked("s = ReduceSum<keepdims=0>(rows,zero)  y = Add(h,s)", "float[32,8]"),
+        "place": marked("y = ArgMax<keepdims=0>(rows)", "int64[?]"),
+        "whole": marked("s = ReduceSum<keepdims=0>(rows)  y = Add(h,s)", "float[32,8]"),
+    }
+    ids = np.where(np.arange(32) == 3, 103, 7)
+    samples = {"place": '[build]\nverify.data = "samples.npz"'}
+    outcomes = build_all(tmp_path, models, samples, {"ids": ids})
+    for name in ("along", "place"):
+        assert "Export it with its axes" in outcomes[name].error
+    assert_close(run(outcomes["whole"].graph, {"ids": ids}), run(models["whole"], {"ids": ids}))
+
+
+def test_a_proof_refuses_another_rank_where_the_data_decides_a_size(tmp_path):
+    text = "(float[8] x) => (int64[] y) {{ z = NonZero(x)  y = ReduceSum<keepdims={}>(z) }}"
+    paths = tmp_path / "original.onnx", tmp_path / "repair.onnx"
+    for keeps, path in enumerate(paths):
+        onnx.save(graph(text.format(keeps)).model, path)
+    with pytest.raises(CannotProve, match=r"has shape \[1, 1\], not \[\]"):
+        prove(*paths, {}, {}, None, 0.99999)
 
 
 def test_boxes_are_suppressed_in_fp32_whatever_the_precision(tmp_path):

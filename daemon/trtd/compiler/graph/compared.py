@@ -78,6 +78,25 @@ def tests_of(given: ir.Value, graph: ir.Graph) -> list[Test] | None:
     return tests
 
 
+def end_tokens(graph: ir.Graph) -> dict[str, int]:
+    """By input, the id at whose places the graph takes as many rows from each sample.
+
+    BART's classifier does, with `hidden[ids == eos].view(batch, -1, width)`.
+    """
+    return {
+        name_of(given): int(constant)
+        for given in graph.inputs
+        for node, index in readers(given, _SAME_VALUES)
+        if node.op_type == "Equal" and given.dtype and given.dtype.is_integer()
+        for search, _ in readers(node.outputs[0], _SAME_VALUES)
+        if search.op_type == "NonZero"
+        for gather, _ in readers(search.outputs[0], ["Transpose"])
+        if gather.op_type == "GatherND"
+        if any(each.op_type == "Reshape" for each in gather.outputs[0].consumers())
+        for constant in _constants_of(node, index, constants(graph))
+    }
+
+
 def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:
     if node.op_type in ("And", "If", "Not", "Or", "Where", "Xor"):
         return [0] if index == 0 or node.op_type != "Where" else []

@@ -195,6 +195,12 @@ def new_node(
     return ir.Node("", operator, inputs, given, outputs=[ir.Value(name=output)], name="")
 
 
+def new_constant(output: str, content: Array | np.generic) -> ir.Node:
+    node = new_node("Constant", [], output)
+    node.attributes.add(ir.AttrTensor("value", ir.Tensor(np.asarray(content))))
+    return node
+
+
 def drop_unused_constants(graph: ir.Graph) -> None:
     def is_unused(value: ir.Value) -> bool:
         return not (value.uses() or value.is_graph_output() or value.is_graph_input())

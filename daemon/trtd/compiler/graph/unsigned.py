@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.structure import element_type, name_of, new_node, walk
+from trtd.compiler.graph.structure import element_type, name_of, new_constant, new_node, walk
 
 _T = ir.DataType
 _SHIFT = 128
@@ -64,14 +64,8 @@ def _shifted(node: ir.Node, position: int) -> list[ir.Node]:
     """As nodes, since shifted copies of all the weights would have to fit in the model's file."""
     name = f"{name_of(node.outputs[0]) or node.name}.trtd_unsigned{position}"
     if (signed := node.inputs[position]) is None:
-        return [_constant(name, np.uint8(_SHIFT))]
+        return [new_constant(name, np.uint8(_SHIFT))]
     wide = new_node("Cast", [signed], f"{name}.wide", to=_T.INT32)
-    shift = _constant(f"{name}.shift", np.int32(_SHIFT))
+    shift = new_constant(f"{name}.shift", np.int32(_SHIFT))
     total = new_node("Add", [*wide.outputs, *shift.outputs], f"{name}.sum")
     return [wide, shift, total, new_node("Cast", total.outputs, name, to=_T.UINT8)]
-
-
-def _constant(name: str, value: np.generic) -> ir.Node:
-    node = new_node("Constant", [], name)
-    node.attributes.add(ir.AttrTensor("value", ir.Tensor(np.asarray(value))))
-    return node

@@ -135,6 +135,8 @@ def _reshape(p: Padding) -> Made:
     y = Tensor(x.value, tuple(rest if size == -1 else size for size in sizes))
     before, after = p.axis(x), p.axis(y)
     _require(before is not None)
+    if before == 0 and after and product(y.sizes[:after]) != 1:
+        return _dealt_out(p, x, y.sizes, after)
     # Otherwise the padding would come between the rows.
     _require(product(x.sizes[:before]) == product(y.sizes[: after or 0]))
     if after is None:  # The original runs only if it has just so many rows.
@@ -142,6 +144,15 @@ def _reshape(p: Padding) -> Made:
             sizes=y.sizes
         )
     return y._replace(value=op.Reshape(y.value, p.room(*y.sizes)))
+
+
+def _dealt_out(p: Padding, x: Tensor, sizes: tuple[Count, ...], axis: int) -> Tensor:
+    """As in `rows.view(batch, -1, width)`: each sample gets as many, and then its own padding."""
+    op, samples, count = p.op, product(sizes[:axis]), sizes[axis]
+    _require(product(x.sizes[1:]) == product(sizes[axis + 1 :]))
+    starts = op.Unsqueeze(op.Mul(op.arange(p.actual(samples)), p.actual(count)), [1])
+    dealt = p.rows(x, 0, count, op.Add(starts, op.arange(p.room(count))))
+    return Tensor(op.Reshape(dealt.value, p.room(*sizes)), sizes)
 
 
 def _expand(p: Padding) -> Made:

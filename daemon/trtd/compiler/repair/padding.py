@@ -14,7 +14,9 @@ import onnx_ir as ir
 import sympy
 
 from trtd.compiler.graph import inference
-from trtd.compiler.repair.counts import Count, Counts
+from trtd.compiler.graph.operators import MOVING
+from trtd.compiler.graph.structure import operand
+from trtd.compiler.repair.counts import Count, Counts, computed
 from trtd.compiler.repair.replacement import (
     INT64,
     Replacement,
@@ -70,7 +72,19 @@ class Padding:
         """The elements of a small tensor of integers."""
         if old is None or old in self.counting:
             return self.counting.get(old)
+        found = self._followed(node) if (node := old.producer()) and known(old) is None else None
+        if found is not None:
+            return found
         return self.counts.of_tensor(self.op, old, self.copies.get(old, old))
+
+    def _followed(self, node: ir.Node) -> Array | None:
+        """A shape that is put together from others, so that a -1 in it is not taken for a size."""
+        if node.op_type == "Shape" and operand(node).shape is not None:
+            ends = (node.attributes.get_int(name) for name in ("start", "end"))
+            return np.array(self.tensor(operand(node)).sizes[slice(*ends)], object)
+        if node.op_type not in (*MOVING, "Cast"):
+            return None
+        return computed(node, list(map(self.numbers, node.inputs)))
 
     def sizes_in(self, old: Value) -> list[Count]:
         if (numbers := self.numbers(old)) is None:

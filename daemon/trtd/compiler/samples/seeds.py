@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtd.base.patterns import is_mask
-from trtd.compiler.graph.compared import Compared, compared_constants
+from trtd.compiler.graph.compared import Compared, compared_constants, end_tokens
 from trtd.compiler.graph.flow import MOVING, SCALING, reached
 from trtd.compiler.graph.inputs import Input, model_inputs
 from trtd.compiler.graph.operators import INDEXING
@@ -81,6 +81,7 @@ class InputMaker:
         self.inputs = model_inputs(graph)
         self.guesses_positions = True  # A guess may narrow a choice, but not fail what is written.
         self.tables: dict[str, int] = {}  # The rows of the smallest table that an input indexes.
+        self.end_tokens = end_tokens(graph)
         self._graph = graph
         self._summed, self._indices = set[str](), set[str]()
         self._weights = weights = constants(graph)
@@ -116,7 +117,7 @@ class InputMaker:
         if self.roles[name] is Role.LENGTHS:
             return np.full(shape, self._length(name, shapes)).astype(dtype)
         # Not a padding token, which would take no position.
-        return np.full(shape, min(self.tables.get(name, 0) // 2, 100), dtype)
+        return self._ended(name, np.full(shape, min(self.tables.get(name, 0) // 2, 100), dtype))
 
     def seeded(self, shapes: Ranges, values: Ranges, at: Bound = "opt") -> Iterator[Case]:
         """Random cases without end, at one bound of a profile. Every second one is padded."""
@@ -130,7 +131,7 @@ class InputMaker:
                 elif self.roles[name] is Role.MASK:
                     made = _mask(sizes[name], is_padded=index % 2 == 1)
                 else:
-                    made = self._drawn(wanted, sizes, random)
+                    made = self._ended(name, self._drawn(wanted, sizes, random), 1 + index % 2)
                 case[name] = np.asarray(made, wanted.dtype)
             yield case
 
@@ -217,6 +218,13 @@ class InputMaker:
         if role is Role.LENGTHS:
             return np.full(shape, self._length(name, shapes))
         return random.integers(0, rows or (256 if wanted.dtype == np.uint8 else 2), shape)
+
+    def _ended(self, name: str, ids: Array, count: int = 1) -> Array:
+        """Each sample gets `count` end tokens, at places of its own, if the graph needs them."""
+        if (token := self.end_tokens.get(name)) is None or not ids.ndim:
+            return ids
+        places = np.random.default_rng(0).random(ids.shape).argsort(-1) < count
+        return np.where(places, token, np.where(ids == token, token == 0, ids)).astype(ids.dtype)
 
     def _numbers(self, like: Case, roles: Collection[Role]) -> Iterator[str]:
         """The inputs that may be made large. A size or a count of rounds could take any time."""

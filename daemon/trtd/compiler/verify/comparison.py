@@ -247,7 +247,8 @@ def _pairs(output: _Output, group: Mapping[int, Answers]) -> dict[int, Pair]:
         if output.name not in case.actual:
             raise _Unlike(f"{output.subject} is missing", index)
         expected, actual = case.expected[output.name], case.actual[output.name]
-        if expected.shape != actual.shape and not purpose.is_counted:
+        may_differ = purpose.is_counted and expected.ndim == actual.ndim
+        if expected.shape != actual.shape and not may_differ:
             shapes = f"{list(actual.shape)}, not {list(expected.shape)}"
             raise _Unlike(f"{output.subject} has shape {shapes}", index)
         is_listed = purpose.may_be_boxes and (purpose.is_ranked or expected.ndim == 3)

@@ -31,6 +31,7 @@ from trtd.compiler.verify.proof_thresholds import (
     removed_thresholds,
     with_passing_scores,
 )
+from trtd.compiler.verify.single_rows import harmful_squeeze
 from trtd.compiler.verify.verdicts import GateResult
 from trtd.runtime import parent_link
 from trtd.runtime.arrays import Array
@@ -41,6 +42,10 @@ _GIVE_SAMPLES = 'Give it real ones, with verify = { data = "samples.npz" } under
 _SQUEEZES = (
     'Squeeze node "{}" has no axes, so it drops every axis that is 1 in a call, which no plan can. '
     "Export it with its axes, or write a profile in which no dynamic axis that it gets is ever 1."
+)
+_SQUEEZES_ROWS = (
+    'Squeeze node "{}" has no axes, so it drops the rows when the data selects only one, which '
+    "changes the answer and which no plan can. Export it with its axes, as in `squeeze(1)`."
 )
 
 Cure = Literal["samples", "min_cosine"]  # The setting of `verify` that may let a proof pass.
@@ -90,6 +95,8 @@ def prove(
     try:
         with oracle:
             ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
+        if node := harmful_squeeze(oracle.model, _split(ran[0], batched, traced_batch)[0]):
+            raise CannotProve(_SQUEEZES_ROWS.format(label(node)))
         actual = list(map(Session(after).run, _with_progress(ran, 0.5)))
         if not traced_batch:
             for outputs, repairs in _past_thresholds(oracle.model, after, ran[0]):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.compared import end_tokens
 from trtd.compiler.graph.operators import BROADCASTING, MEASURING, MOVING
 from trtd.compiler.graph.structure import constants, name_of, operand, shape_sources, share_size
 from trtd.compiler.samples.dataset import Case
@@ -57,6 +58,7 @@ def proof_cases(
     With a `share` below 1, made-up inputs have about that share of their elements at opt.
     """
     maker, batched = InputMaker(repaired), batched_inputs(repaired)
+    maker.end_tokens = end_tokens(original)  # The repair no longer searches for them.
     batches = dict.fromkeys(batched, 2 * step) if step else {}
     yield from islice(spec.samples(maker, batches), _REAL_CASES)
     seen: list[tuple[Sizes, Sizes]] = []

@@ -49,6 +49,14 @@ def scatter_flags(op: Replacement) -> Outputs:
     return op.Greater(y, op.constant(0, INT32))
 
 
+def choose_flags(op: Replacement) -> Outputs:
+    """Padding writes these, and ONNX Runtime has no Where on bool to prove them with."""
+    condition, one, other = op.inputs(3)
+    if one.dtype != ir.DataType.BOOL:
+        return None
+    return op.Or(op.And(condition, one), op.And(op.Not(condition), other))
+
+
 def compare(op: Replacement) -> Outputs:
     if not _is_unsigned(op):
         return None
@@ -105,5 +113,6 @@ RULES: dict[str, Rule] = {
     "Resize": select_unless_quantised,
     "ScatterElements": scatter_flags,
     "ScatterND": scatter_flags,
+    "Where": choose_flags,
 }
 LAST_RULES: dict[str, Rule] = {"MaxPool": select, "Resize": select}
