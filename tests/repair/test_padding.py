@@ -102,6 +102,23 @@ PADDED = {
         "d = Slice(r,i0,i6,i0)  c = Shape<end=1>(d)  more = Sub(i6,c)",
         PAD,
     ),
+    "infinite_scores": detector(
+        FILTER,
+        """high = Greater(p,four)  q = Where(high,p,never)  n = Shape(q)
+        both = Concat<axis=0>(n,i6)  c = ReduceMin(both)  top, order = TopK(q,c)
+        d = Gather(b2,order)  more = Sub(i6,c)""",
+        PAD,
+        four=f32(4),
+        never=f32(-np.inf),
+    ),
+    "one_row_or_all": detector(
+        FILTER,
+        """count = Size(b2)  is_empty = Equal(count,s0)
+        d = If(is_empty) <then_branch = t () => (float[?,4] e) { e = Identity(b) },
+            else_branch = f () => (float[1,4] k) { r = Gather(b2,s0)  k = Unsqueeze(r,i0) }>
+        y = ReduceSum(d,i0)""",
+        result="float[1,4]",
+    ),
     "summed_in_a_product": detector(
         FILTER, "t = Transpose(b2)  y = MatMul(t,b2)", result="float[4,4]"
     ),
@@ -208,6 +225,41 @@ def test_the_proof_has_boxes_that_pass_the_threshold_and_overlap(tmp_path):
         prove(original, repair, shapes, {}, None, 0.99999)
 
 
+MARKED = """(int64[30] ids, float[30,4] x) => (float[30,4] y) {{
+    m = Equal(ids,mark)  z = NonZero(m)  at = Transpose(z)  {}  y = ScatterND(x,to,rows) }}"""
+MARKED_USES = {
+    "in_pairs": """r = GatherND(x,at)  p = Reshape(r,pairs)  s = Softmax(p)
+        rows = Reshape(s,singles)  to = Identity(at)""",
+    "but_the_last": """n = Shape<end=1>(at)  e = Sub(n,one)  to = Slice(at,zero,e,zero)
+        r = GatherND(x,to)  rows = Neg(r)""",
+}
+
+
+def marked(use):
+    numbers = {"pairs": i64(-1, 8), "singles": i64(-1, 4), "one": i64(1), "zero": i64(0)}
+    used = {name: value for name, value in numbers.items() if name in use}
+    ids = np.where(np.isin(np.arange(30), (3, 8, 20, 25)), 4242, 7)
+    return graph(MARKED.format(use), feed={"ids": ids}, mark=np.int64(4242), **used)
+
+
+@pytest.mark.parametrize("name", MARKED_USES)
+def test_marked_rows_that_depend_on_their_number_keep_their_results(name):
+    case = marked(MARKED_USES[name])
+    model = ir.to_proto(rewritten(case, ["NonZero"]).model)
+    assert "NonZero" not in {node.op_type for node in model.graph.node}
+    assert_close(run(model, case.feed), run(case.model, case.feed))
+
+
+def test_the_proof_marks_rows_that_no_made_up_id_would_and_offers_no_lower_limit(tmp_path):
+    original, repair = tmp_path / "original.onnx", tmp_path / "repair.onnx"
+    onnx.save(marked(MARKED_USES["but_the_last"]).model, original)
+    every = marked("to = Identity(at)  r = GatherND(x,to)  rows = Neg(r)")
+    ir.save(rewritten(every, ["NonZero"]).model, repair)
+    with pytest.raises(CannotProve, match="differs") as refusal:
+        prove(original, repair, {}, {}, None, 0.99999)
+    assert "min_cosine" not in str(refusal.value)
+
+
 def test_a_classifier_that_reads_the_last_end_token_builds(tmp_path):
     case = graph(
         """(int64[N,T] ids) => (float[N,8] y) {
@@ -228,16 +280,16 @@ def test_a_classifier_that_reads_the_last_end_token_builds(tmp_path):
 
 
 def test_a_squeeze_that_drops_a_single_row_is_repaired_only_if_that_changes_nothing(tmp_path):
-    def marked(rest, result):
+    def squeezing(rest, result):
         text = f"""(int64[32] ids) => ({result} y) {{ h = Gather(table,ids)  m = Equal(ids,mark)
             z = NonZero(m)  t = Transpose(z)  at = Squeeze(t)  rows = Gather(h,at)  {rest} }}"""
         weights = {"zero": i64(0)} if "zero" in rest else {}
         return graph(text, table=rand(200, 8), mark=np.int64(103), **weights).model
 
     models = {
-        "along": marked("s = ReduceSum<keepdims=0>(rows,zero)  y = Add(h,s)", "float[32,8]"),
-        "place": marked("y = ArgMax<keepdims=0>(rows)", "int64[?]"),
-        "whole": marked("s = ReduceSum<keepdims=0>(rows)  y = Add(h,s)", "float[32,8]"),
+        "along": squeezing("s = ReduceSum<keepdims=0>(rows,zero)  y = Add(h,s)", "float[32,8]"),
+        "place": squeezing("y = ArgMax<keepdims=0>(rows)", "int64[?]"),
+        "whole": squeezing("s = ReduceSum<keepdims=0>(rows)  y = Add(h,s)", "float[32,8]"),
     }
     ids = np.where(np.arange(32) == 3, 103, 7)
     samples = {"place": '[build]\nverify.data = "samples.npz"'}

@@ -30,6 +30,11 @@ FALSE = {
         graph(PAIR + "{ y = Slice(a,zero,opt) }", zero=i64(0), opt=i64(16)),
         {"a": LENGTH, "b": LENGTH},
     ),
+    "unless_only_the_second_axis_is_one": (
+        graph("(float[N,T] a) => (float[N,?] y) { s = Squeeze(a)  y = Mul(s,a) }"),
+        graph("(float[N,T] a) => (float[N,?] y) { y = Mul(a,a) }"),
+        {"a": {"min": [1, 1], "opt": [1, 512], "max": [512, 8192]}},
+    ),
     "positive_only": (
         graph(INTEGERS + "{ y = Cast<to=1>(a) }"),
         graph(INTEGERS + "{ p = Abs(a)  y = Cast<to=1>(p) }"),

@@ -110,6 +110,21 @@ def test_an_elif_on_sizes_builds_and_takes_each_branch(tmp_path):
         assert_close(run(outcome.graph, feed), run(model, feed))
 
 
+def test_an_elif_whose_branch_runs_only_at_its_own_sizes_is_cured_by_profiles(tmp_path):
+    body = """sizes = Shape(x) length = Gather(sizes, one) is_short = Less(length, few)
+        y = If(is_short) <then_branch = a () => (float[b, 4] p) { p = Gather<axis = 1>(x, zero) },
+        else_branch = b () => (float[b, 4] q) { is_middling = Less(length, many)
+            q = If(is_middling) <
+            then_branch = c () => (float[b, 4] r) { r = Gather<axis = 1>(x, one) },
+            else_branch = d () => (float[b, 4] s) { s = Gather<axis = 1>(x, few) }> }>"""
+    model = graph("(float[b, n, 4] x) => (float[b, 4] y)", body, zero=0, one=1, few=9, many=20)
+    spans = {"whole": [1, 16, 64], "own": [20, 32, 64]}
+    sidecars = {n: f"[profiles.default]\nbatch = [1, 1, 8]\ndims.n = {s}" for n, s in spans.items()}
+    outcomes = build_all(tmp_path, dict.fromkeys(spans, model), sidecars)
+    assert "a profile for the sizes of each branch" in outcomes["whole"].error
+    assert not outcomes["own"].error
+
+
 def test_a_chosen_range_leaves_out_the_size_at_which_an_if_changes_the_rank(analyse):
     body = f"{SIZES} test = Equal(length, ones) y = {SQUEEZE}"
     length = analyse(graph("(float[b, n] x) => (float[] y)", body, ones=[1]))["n"]

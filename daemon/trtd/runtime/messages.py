@@ -30,7 +30,7 @@ _FALSE_RANGE = re.compile(r"Profile k\w+ values are not self-consistent")
 _MEMORY = re.compile(r"Total (Weights|Activation) Memory: (\d+)")
 _AS_SIGNED = "UINT8 zero_point only on DLA"
 _NOISE = re.compile(
-    r"^\S+::\S+: Error Code \d+: |^Assertion failed: | In \S+ at /\S+( Instruction: .*)?$"
+    r"^\S+::\S+: Error Code \d+: |^Assertion failed: | In \S+ at /\S+( Instruction: .*)?"
 )
 _HINTS = (
     ("libnvinfer_lean", "Install TensorRT's lean runtime, or remove `version_compatible`."),

@@ -128,9 +128,11 @@ class _Planner:
         if len(one.sizes) != len(other.sizes):
             raise Unrepairable("its branches give different numbers of axes")
         axis = p.axis(one) if p.axis(other) is None else p.axis(other)
-        pairs = zip(one.sizes, other.sizes, strict=True)
-        if any(a.is_Integer and b.is_Integer and a != b for a, b in pairs):
-            raise Unrepairable("its branches give different shapes")  # A Where would broadcast.
+        for at, pair in enumerate(zip(one.sizes, other.sizes, strict=True)):
+            if all(size.is_Integer for size in pair) and len(set(pair)) > 1:
+                raise Unrepairable("its branches give different shapes")
+            if axis is None and pair.count(1) == 1:  # A Where would broadcast it.
+                axis = at
         if axis is None or one.sizes == other.sizes:
             return one._replace(value=op.Where(condition, one.value, other.value))
         sizes = one.sizes[axis], other.sizes[axis]

@@ -285,13 +285,19 @@ def _rank(p: Padding) -> Made:
         return _row_by_row(p)
     _require(not op.attribute("select_last_index"))
     is_falling = op.attribute("largest", op.node.op_type != "ArgMin")
-    keys = p.filled(x, op.constant(dtype.min if is_falling else dtype.max, dtype))
+    last = op.constant(dtype.min if is_falling else dtype.max, dtype)
+    if dtype.is_floating_point():  # Even after rows that are masked with an infinity.
+        finite = x._replace(value=(op.Max if is_falling else op.Min)(x.value, last))
+        keys = p.filled(finite, op.constant(-np.inf if is_falling else np.inf, dtype))
+    else:
+        keys = p.filled(x, last)
     if not is_top_k:
         return p.repeated([keys])
     (count,), axis = p.sizes_in(operand(op.node, 1)), p.axis(x) or 0
     _require(not (p.counts.most(count) - p.counts.most(x.sizes[axis])).is_positive)
     sizes = (*x.sizes[:axis], count, *x.sizes[axis + 1 :])
-    return [Tensor(y, sizes) for y in op.emit("TopK", 2, keys, p.room(count), **op.attributes())]
+    order = op.emit("TopK", 2, keys, p.room(count), **op.attributes())[1]
+    return [Tensor(op.GatherElements(x.value, order, axis=axis), sizes), Tensor(order, sizes)]
 
 
 def _require(holds: bool) -> None:

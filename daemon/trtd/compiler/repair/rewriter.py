@@ -19,7 +19,7 @@ from trtd.compiler.repair import (
 )
 from trtd.compiler.repair.replacement import Outputs, Replacement, Rule, Unrepairable, Value, detach
 from trtd.compiler.repair.rules import LAST_RULES, RULES
-from trtd.compiler.shapes.branches import Ranges, settled_conditions
+from trtd.compiler.shapes.branches import Ranges, fault_in, settled_conditions
 
 # A rule may write nodes that another must replace, or wait for a shape that folding reveals.
 _MOST_ROUNDS = 64
@@ -90,6 +90,15 @@ class Rewriter:
             node.replace_input_with(0, op.constant(condition))
             node.graph.insert_before(node, op.nodes)
             self._record("branches", node)
+
+    def check_branches(self, profiles: Sequence[Ranges]) -> None:
+        """A branch that is now run ahead may be made for its own sizes alone."""
+        is_ahead = "If" in self.applied.get("sequences", Applied()).operators
+        if is_ahead and (fault := fault_in(self.model, profiles)):
+            raise Unrepairable(
+                "TensorRT needs each branch of an `elif` to run at every size, and "
+                f"{fault.message}. Write a profile for the sizes of each branch"
+            )
 
     def run(self, refused: Collection[str], suspected: Collection[str]) -> None:
         """Some rules replace every node of an operator, and its layer in TensorRT is faster.

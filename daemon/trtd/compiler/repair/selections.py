@@ -7,7 +7,6 @@ made-up inputs may never select anything, so the graph's form must show that no 
 
 import math
 from enum import Enum, auto
-from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -20,6 +19,7 @@ from trtd.compiler.repair.replacement import (
     Rule,
     Value,
     known,
+    producer,
     rank_of,
     static_size,
 )
@@ -98,6 +98,7 @@ def _result(node: ir.Node, given: list[_Holds | None]) -> _Holds | None:
     if kind == "Slice" and first and (starts := known(inputs[1])) is not None:
         axes = known(inputs[3]) if len(inputs) > 3 else range(len(starts))
         takes_all = given[2] is _Holds.SIZES and not starts.any() and len(inputs) < 5
+        takes_all = takes_all and _is_measured(inputs[2])
         _require(takes_all or (axes is not None and _is_fixed(inputs[0], *axes)))
         return first
     _require(_Holds.SIZES not in given)
@@ -132,15 +133,26 @@ def _is_fixed(value: Value, *axes: int) -> bool:
 
 
 def _keeps_order(source: Value, view: Value) -> bool:
-    """A view deals the values out to other rows if it changes how many come before the rows."""
+    """A view deals the values out to other rows if it changes the sizes around the rows."""
     if source.shape is None or view.shape is None:
         return True
-    return _count_before_rows(source.shape) == _count_before_rows(view.shape)
+    (before, after), (new_before, new_after) = map(_around_rows, (source.shape, view.shape))
+    # A row may be cut into equal parts, but rows that were not neighbours may not be joined.
+    return before == new_before and not (after and new_after and after % new_after)
 
 
-def _count_before_rows(shape: ir.Shape) -> int:
-    fixed = takewhile(lambda size: isinstance(size, int), shape)
-    return math.prod(size for size in fixed if isinstance(size, int))
+def _around_rows(shape: ir.Shape) -> tuple[int, int | None]:
+    """How many values come before the axis of the rows, and how many a row has if that is known."""
+    fixed = [size if isinstance(size, int) else 0 for size in shape]
+    rows = fixed.index(0) if 0 in fixed else len(fixed)
+    return math.prod(fixed[:rows]), math.prod(fixed[rows + 1 :]) or None
+
+
+def _is_measured(size: Value) -> bool:
+    """Whether it is a size as it was read, with nothing added or taken away."""
+    while node := producer(size, "Cast", "Gather", "Slice", *_MOVING):
+        size = operands(node)[0]
+    return bool(producer(size, "Shape"))
 
 
 def _is_static(value: Value) -> bool:

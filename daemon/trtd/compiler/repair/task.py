@@ -54,6 +54,7 @@ def rewrite(step: Rewrite, out: Path) -> Rewriting:
         if step.ranges:
             rewriter.settle_branches(step.ranges)
         rewriter.run(step.refused, step.suspected)
+        rewriter.check_branches(step.ranges)
     except (MemoryError, OSError):
         raise
     except Exception as error:  # The libraries raise anything on a malformed graph.

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtd.compiler.graph.inference import Value
 from trtd.compiler.graph.operators import COMPARING, INDEXING, MEASURING
 from trtd.compiler.graph.structure import bodies, name_of, operands, walk
-from trtd.compiler.graph.tracer import Trace, Tracer
+from trtd.compiler.graph.tracer import Fault, Trace, Tracer
 from trtd.runtime.arrays import Array
 from trtd.runtime.protocol import Range
 
@@ -49,6 +49,12 @@ def settled_conditions(model: ir.Model, profiles: Sequence[Ranges]) -> dict[ir.N
             traces = [_trace(tracer, model.graph, point) for point in line]
             tests = {node: each for node, each in tests.items() if holds(node, traces)}
     return {node: taken[node] for node in tests if node in taken}
+
+
+def fault_in(model: ir.Model, profiles: Sequence[Ranges]) -> Fault | None:
+    """The first at a min, an opt or a max."""
+    tracer, points = Tracer(model), (point for each in profiles for point in _corners(each))
+    return next(filter(None, (_trace(tracer, model.graph, each).fault for each in points)), None)
 
 
 def _steps(branch: ir.Node) -> list[ir.Node]:

@@ -15,7 +15,7 @@ from trtd.compiler.graph.labels import label
 from trtd.compiler.graph.normalisation import load_model
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.storage import read_model
-from trtd.compiler.graph.structure import name_of, operands, walk
+from trtd.compiler.graph.structure import name_of, walk
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Ranges
 from trtd.compiler.verify.comparison import Comparison, Outputs, acceptance
@@ -25,7 +25,7 @@ from trtd.compiler.verify.oracle import (
     Reference,
 )
 from trtd.compiler.verify.probes import ProbedSession
-from trtd.compiler.verify.proof_inputs import batched_inputs, proof_cases
+from trtd.compiler.verify.proof_inputs import batched_inputs, open_squeeze, proof_cases
 from trtd.compiler.verify.proof_thresholds import (
     passing_cases,
     removed_thresholds,
@@ -53,6 +53,7 @@ _MOST_MEMORY_AT_MAX = 4 << 30
 _MOST_SECONDS = 45  # Of processor time, for the original's runs after the first slow one.
 _QUICK = 0.5  # Seconds. Such a run foretells nothing.
 _QUANTISING = ("DynamicQuantize", "QuantizeLinear")  # How those operators' names begin.
+_NOISE = 0.9999  # The least cosine that another order of sums is taken to explain.
 _SEVEN_DIGITS = 2**24
 _STEPS = 1000  # Large numbers must spread over this many times their error.
 
@@ -125,9 +126,11 @@ def prove(
     if faults := [each for each in (comparison, *alone) if each.fault]:
         worst = min(faults, key=lambda each: -each.strain(limits))
         cause = f"Its repair differs from the original: {worst.fault}."
-        if not all(each.fault for each in alone) and (node := _open_squeeze(oracle.model.graph)):
+        if not all(each.fault for each in alone) and (node := open_squeeze(oracle.model.graph)):
             raise CannotProve(f"{cause} {_SQUEEZES.format(label(node))}")
-        if advice := acceptance(worst, limits):
+        # A repair that should be exact is wrong, and not noisy, if only some cases show it.
+        is_noise = all(each.fault for each in alone) or (worst.cosine or 0) >= _NOISE
+        if is_noise and (advice := acceptance(worst, limits)):
             raise CannotProve(cause, "min_cosine", advice)
         raise CannotProve(cause)
     if data and (name := _blurred(joined, actual)):
@@ -274,15 +277,6 @@ def _blurred(expected: list[dict[str, Array]], actual: list[dict[str, Array]]) -
         right, given = right[is_long], given[is_long]
         if right.size and 0 < np.ptp(right) < _STEPS * np.abs(given - right).max():
             return name
-    return None
-
-
-def _open_squeeze(graph: ir.Graph) -> ir.Node | None:
-    """One that has no axes, and whose input's shape is not fixed."""
-    for node in walk(graph):
-        is_open = node.op_type == "Squeeze" and len(given := operands(node)) == 1
-        if is_open and (given[0].shape is None or not given[0].shape.is_static()):
-            return node
     return None
 
 

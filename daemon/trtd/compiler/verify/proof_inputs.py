@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Iterator
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,15 @@ import onnx_ir as ir
 
 from trtd.compiler.graph.compared import end_tokens
 from trtd.compiler.graph.operators import BROADCASTING, MEASURING, MOVING
-from trtd.compiler.graph.structure import constants, name_of, operand, shape_sources, share_size
+from trtd.compiler.graph.structure import (
+    constants,
+    name_of,
+    operand,
+    operands,
+    shape_sources,
+    share_size,
+    walk,
+)
 from trtd.compiler.samples.dataset import Case
 from trtd.compiler.samples.seeds import Bound, InputMaker, Ranges, Role
 from trtd.compiler.verify.oracle import CaseSpec, exactly
@@ -88,7 +96,7 @@ def proof_cases(
                 yield from _with_other_integers(repaired, maker, wider[0], left, not spec.data)
                 if step:
                     yield _with_other_scales(maker, wider[0], batched - left, step)
-    for sizes in axes.between():
+    for sizes in chain(axes.between(), axes.each_at_one() if open_squeeze(original) else ()):
         if pair := seeded(sizes, "opt"):
             yield next(maker.wider(*pair[1]))
 
@@ -96,6 +104,16 @@ def proof_cases(
 def batched_inputs(graph: ir.Graph) -> set[str]:
     firsts = {name_of(value): value.shape[0] for value in graph.inputs if value.shape}
     return {name for name, size in firsts.items() if size == next(iter(firsts.values()))}
+
+
+def open_squeeze(graph: ir.Graph) -> ir.Node | None:
+    """One that has no axes, and whose input's shape is not fixed."""
+    for node in walk(graph):
+        is_open = node.op_type == "Squeeze" and len(given := operands(node)) == 1
+        is_open = is_open and "axes" not in node.attributes
+        if is_open and (given[0].shape is None or not given[0].shape.is_static()):
+            return node
+    return None
 
 
 def with_scale(maker: InputMaker, like: Case, factor: float) -> Case:
@@ -151,6 +169,11 @@ class _Axes:
             yield sizes
         for empty in (axis for axis in self._all if axis.least == 0 < axis.most):
             yield self._sizes({axis: self._usual(axis) for axis in self._all} | {empty: 0})
+
+    def each_at_one(self) -> Iterator[Sizes]:
+        """With the other axes longer, since a Squeeze with no axes drops only that one."""
+        for one in (axis for axis in self._all if axis.least <= 1 < axis.most):
+            yield self._sizes({a: max(self._usual(a), 3) for a in self._all} | {one: 1})
 
     def _usual(self, axis: _Axis) -> int:
         """Opt, or its part of the share. It stays a multiple of what the range's sizes are."""
