@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 from trtd.base import disk
@@ -49,6 +50,19 @@ async def stop_task(task: asyncio.Future[Any]) -> None:
     """Cancels it, and waits for its end, whatever that is."""
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def held_briefly(lock: asyncio.Lock, seconds: float) -> AsyncIterator[None]:
+    """Until the block ends, or has taken that long."""
+    await lock.acquire()
+    release = functools.cache(lock.release)  # Only once.
+    timer = asyncio.get_running_loop().call_later(seconds, release)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        release()
 
 
 class Wakeup:

@@ -78,7 +78,7 @@ def fit_profile(
         raise ProfileError(f"{cause.rstrip('.')}. Put in {_block(lines, found, layers)}")
 
     resolved = resolve(written if answer.axes else assumed or written, inputs, answer.spans)
-    if assumed and resolved == resolve(assumed, inputs):
+    if assumed and (not answer.axes or resolved == resolve(assumed, inputs)):
         notes += _batch_notes(assumed, inputs, is_default=source == "nowhere" or bool(gaps))
     else:
         notes += (f"{a.name} = {a.span}: {a.reason}" for a in answer.axes if a.reason)

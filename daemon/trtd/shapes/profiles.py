@@ -16,6 +16,8 @@ from trtd.shapes.axes import Axes, describe, dynamic_axes, lookup, plain_names
 
 def unmatched(profile: Profile, inputs: tuple[Tensor, ...]) -> list[str]:
     """A sentence for each name in the profile that the model lacks."""
+    if not (profile.inputs or profile.dims):
+        return []
     names, axes = [tensor.name for tensor in inputs], _named_axes(inputs)
     used_inputs, used_dims = _used_inputs(profile, inputs), _used_dims(profile, axes)
     sentences = [_no_input(key, names) for key in profile.inputs if key not in used_inputs]

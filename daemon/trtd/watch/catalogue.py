@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trtd.base import audience, disk
-from trtd.base.concurrency import Wakeup, in_thread
+from trtd.base.concurrency import Wakeup, held_briefly, in_thread
 from trtd.base.logs import log
 from trtd.config.schema import Config
 from trtd.models.discovery import Listing, ModelFile, find_arrival, find_models
@@ -20,6 +20,8 @@ from trtd.watch.pairs import HalfUpdate, half_update, pair_of
 
 WRITER_POLL = 0.25
 READERS = 4
+# Seconds. Short reads are mostly Python, and threads would only slow each other. Long ones hash.
+_QUICK_READ = 0.02
 _UNCHANGED_READ = 0.002  # Seconds, for a model that need not be hashed.
 
 
@@ -76,6 +78,7 @@ class Catalogue:
         self._admitted: dict[str, ModelFile] = {}  # Since the latest scan began.
         self._scanning = asyncio.Lock()
         self._readers = asyncio.Semaphore(READERS)
+        self._quick_read = asyncio.Lock()
         self._scanned = False
 
     @property
@@ -214,7 +217,7 @@ class Catalogue:
         model.timer = loop.call_later(delay, self._read, model, False)
 
     async def _take_reading(self, model: TrackedModel, at_start: bool) -> None:
-        async with self._readers:
+        async with self._readers, held_briefly(self._quick_read, _QUICK_READ):
             model.scanned_meanwhile, began = False, time.monotonic()
             last, poll = self._pairs.get(model.found.name), self._polls.get(model.found.source)
             # A second look at the same file needs no copy.
