@@ -152,5 +152,6 @@ def test_a_traced_batch_that_mixes_samples_is_not_freed(tmp_path):
 
     assert is_rebuilt("batch", "Reshape", 1)
     assert is_rebuilt("operators", "Resize", 1)
+    assert is_rebuilt("masks", "NonZero", 1)
     assert not is_rebuilt("operators", "Resize", outcomes["fused"].manifest.repairs[0].revision)
     assert not is_rebuilt("fused", "BiasGelu", 1)

@@ -23,6 +23,7 @@ REPAIR_REVISION = 2
 CORRECTED_IN = dict.fromkeys(
     (
         "batch",
+        "masks",
         "GroupQueryAttention",
         "MultiHeadAttention",
         "Resize",
