@@ -119,6 +119,12 @@ PADDED = {
         y = ReduceSum(d,i0)""",
         result="float[1,4]",
     ),
+    "one_row_against_all": detector(
+        "top = ReduceMax(s)  j = ArgMax(s)  n = Shape(s)  l = Squeeze(n,i0)  r = Range(s0,l,s1)",
+        "m = Equal(r,j)  z = NonZero(m)  at = Squeeze(z,i0)  one = Gather(b,at)  d = Mul(one,b)",
+        "t = Transpose(d)  e = ReduceSum(t,i1)  y = Add(e,top)",
+        result="float[4,1]",
+    ),
     "summed_in_a_product": detector(
         FILTER, "t = Transpose(b2)  y = MatMul(t,b2)", result="float[4,4]"
     ),
@@ -237,6 +243,7 @@ MARKED_USES = {
 
 def marked(use):
     numbers = {"pairs": i64(-1, 8), "singles": i64(-1, 4), "one": i64(1), "zero": i64(0)}
+    numbers["first"] = np.int64(0)
     used = {name: value for name, value in numbers.items() if name in use}
     ids = np.where(np.isin(np.arange(30), (3, 8, 20, 25)), 4242, 7)
     return graph(MARKED.format(use), feed={"ids": ids}, mark=np.int64(4242), **used)
@@ -258,6 +265,30 @@ def test_the_proof_marks_rows_that_no_made_up_id_would_and_offers_no_lower_limit
     with pytest.raises(CannotProve, match="differs") as refusal:
         prove(original, repair, {}, {}, None, 0.99999)
     assert "min_cosine" not in str(refusal.value)
+
+
+def test_features_that_are_merged_at_marked_tokens_get_a_range_and_their_places(tmp_path):
+    case = graph(
+        """(int64[T] ids, float[F,8] features) => (float[T,8] y) {
+        e = Gather(table,ids)  m = Equal(ids,mark)  z = NonZero(m)  at = Transpose(z)
+        old = GatherND(e,at)  new = Add(old,features)  y = ScatterND(e,at,new) }""",
+        table=rand(200, 8),
+        mark=np.int64(199),
+    )
+    outcome = build_all(tmp_path, {"a": case.model})["a"]
+    assert outcome.state == "repaired", outcome.error
+    assert outcome.manifest.recipe.shapes["features"].max[0] >= 64
+    for marks, rows in ((0, 1), (1, 1), (4, 1), (4, 4), (12, 12)):
+        feed = {"ids": np.where(np.arange(12) * 5 % 12 < marks, 199, 7), "features": rand(rows, 8)}
+        assert_close(run(outcome.graph, feed), run(case.model, feed))
+
+
+def test_a_column_of_places_builds(tmp_path):
+    use = "c = Gather<axis=1>(at,first)  r = Gather(x,c)  p = Reshape(r,pairs)  s = Softmax(p)"
+    case = marked(f"{use}  rows = Reshape(s,singles)  to = Unsqueeze(c,one)")
+    outcome = build_all(tmp_path, {"a": case.model})["a"]
+    assert outcome.state == "repaired", outcome.error
+    assert_close(run(outcome.graph, case.feed), run(case.model, case.feed))
 
 
 def test_a_classifier_that_reads_the_last_end_token_builds(tmp_path):

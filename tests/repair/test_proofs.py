@@ -155,3 +155,33 @@ def test_a_traced_batch_that_mixes_samples_is_not_freed(tmp_path):
     assert is_rebuilt("masks", "NonZero", 1)
     assert not is_rebuilt("operators", "Resize", outcomes["fused"].manifest.repairs[0].revision)
     assert not is_rebuilt("fused", "BiasGelu", 1)
+
+
+HEADS = """h = Gather(table,ids)  v = Reshape(h,heads)  t = Transpose<perm=[0,2,1]>(v)
+    scores = Reshape(t,rows)  is_padding = Equal(ids,pad)  {}
+    masked = Where(mask,zero,scores)  y = Reshape(masked,whole)"""
+SPREAD = {
+    "by_sample": "u = Unsqueeze(is_padding,one)  e = Tile(u,inner)  mask = Reshape(e,rows)",
+    "by_head": "mask = Concat<axis=0>(is_padding,is_padding)",
+}
+FIRST_ROW = """v = Reshape(x,flat)  nan = IsNaN(x)  has = Not(nan)  c = Cast<to=6>(has)
+    at = ArgMax<axis=1>(c)  all = Reshape(x,any)  first = Gather(all,at)  y = Where(nan,first,v)"""
+
+
+def test_a_batch_is_not_freed_if_padding_or_a_gap_would_reach_another_sample(tmp_path):
+    numbers = {"heads": i64(1, 12, 2), "rows": i64(-1, 12), "whole": i64(-1, 24), "one": i64(1)}
+    numbers |= {
+        "inner": i64(1, 2, 1),
+        "pad": np.int64(4999),
+        "zero": f32(0),
+        "table": rand(5000, 2),
+    }
+    models = {}
+    for name, spread in SPREAD.items():
+        text = f"(int64[N,12] ids) => (float[N,24] y) {{ {HEADS.format(spread)} }}"
+        models[name] = graph(text, **{n: x for n, x in numbers.items() if n in text}).model
+    text = f"(float[N,12] x) => (float[N,12] y) {{ {FIRST_ROW} }}"
+    models["gap"] = graph(text, flat=i64(1, 12), any=i64(-1)).model
+    outcomes = build_all(tmp_path, models)
+    freed = [n for n, each in outcomes.items() if each.manifest.recipe.settings.dynamic_batch]
+    assert freed == ["by_sample"]

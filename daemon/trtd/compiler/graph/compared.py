@@ -1,7 +1,7 @@
 """Finds the constants that a graph compares its inputs with, as in `sr == 16000`."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -78,23 +78,33 @@ def tests_of(given: ir.Value, graph: ir.Graph) -> list[Test] | None:
     return tests
 
 
+def marked_inputs(graph: ir.Graph) -> set[str]:
+    """Those in which the graph searches for a token, such as the one that stands for an image."""
+    return {name_of(given) for given, _, _ in _searches(graph)}
+
+
 def end_tokens(graph: ir.Graph) -> dict[str, int]:
     """By input, the id at whose places the graph takes as many rows from each sample.
 
     BART's classifier does, with `hidden[ids == eos].view(batch, -1, width)`.
     """
     return {
-        name_of(given): int(constant)
-        for given in graph.inputs
-        for node, index in readers(given, _SAME_VALUES)
-        if node.op_type == "Equal" and given.dtype and given.dtype.is_integer()
-        for search, _ in readers(node.outputs[0], _SAME_VALUES)
-        if search.op_type == "NonZero"
+        name_of(given): token
+        for given, token, search in _searches(graph)
         for gather, _ in readers(search.outputs[0], ["Transpose"])
         if gather.op_type == "GatherND"
         if any(each.op_type == "Reshape" for each in gather.outputs[0].consumers())
-        for constant in _constants_of(node, index, constants(graph))
     }
+
+
+def _searches(graph: ir.Graph) -> Iterator[tuple[ir.Value, int, ir.Node]]:
+    """Each NonZero of the places where an input of integers has one value."""
+    for given in (each for each in graph.inputs if each.dtype and each.dtype.is_integer()):
+        for node, index in readers(given, _SAME_VALUES):
+            found = readers(node.outputs[0], _SAME_VALUES) if node.op_type == "Equal" else ()
+            for search in (each for each, _ in found if each.op_type == "NonZero"):
+                tokens = _constants_of(node, index, constants(graph))
+                yield from ((given, int(token), search) for token in tokens)
 
 
 def _constants_of(node: ir.Node, index: int, known: Constants) -> list[float]:

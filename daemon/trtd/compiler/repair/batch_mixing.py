@@ -9,8 +9,17 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from trtd.compiler.graph.inference import Value
-from trtd.compiler.graph.operators import MEASURING
-from trtd.compiler.graph.structure import bodies, name_of, operands, opset_of, results, scopes, walk
+from trtd.compiler.graph.operators import COUNTING, INDEXING, MEASURING
+from trtd.compiler.graph.structure import (
+    bodies,
+    downstream,
+    name_of,
+    operands,
+    opset_of,
+    results,
+    scopes,
+    walk,
+)
 from trtd.compiler.graph.tracer import Tracer
 from trtd.compiler.repair.combined_axes import axes_combined
 
@@ -42,6 +51,7 @@ def mixing_node(
 
     samples = {value for value in graph.inputs if value.name in batched}
     samples.update(value for body in scopes(graph)[1:] for value in body.inputs)  # They may be.
+    numbered = downstream(graph, lambda node: node.op_type in (*COUNTING, "CumSum", "Range"))
     for node in walk(graph):
         given = [*operands(node), *(value for body in bodies(node) for value in body.outputs)]
         if node.op_type in _SHAPED_LIKE or samples.isdisjoint(given):
@@ -53,11 +63,21 @@ def mixing_node(
             places = [0] if found is None else [*found, *(axis - rank for axis in found)]
             if not set(places).isdisjoint(axes_combined(node, opset_of(model))):
                 return node
+            # A trace leaves `arange(len(x))` as [0], so every sample would read the first.
+            if found and _indexed_axis(node) in places and node.inputs[1] not in numbered:
+                return node
         has_batch = any(batch_axes(value) for value in given if value in samples)
         # With no axis for the batch the samples have met, and with two each meets every other.
         if has_batch and any(len(axes) != 1 for v in made if (axes := batch_axes(v)) is not None):
             return node
     return None
+
+
+def _indexed_axis(node: ir.Node) -> int | None:
+    """The first, if it has several."""
+    if node.op_type not in INDEXING:
+        return None
+    return node.attributes.get_int("batch_dims" if node.op_type.endswith("ND") else "axis", 0)
 
 
 def _size(size: int | ir.SymbolicDim) -> int | None:

@@ -1,12 +1,13 @@
 """Each operator on padded tensors. See `padding.py`."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import onnx_ir as ir
 import sympy
 
-from trtd.compiler.graph.operators import MOVING
+from trtd.compiler.graph.operators import BROADCASTING, MOVING
 from trtd.compiler.graph.structure import operand, operands
 from trtd.compiler.repair.combined_axes import axes_combined
 from trtd.compiler.repair.counts import Count
@@ -54,6 +55,30 @@ def _row_by_row(p: Padding) -> Made:
     return made
 
 
+def _broadcast(p: Padding) -> Made:
+    """As in `x[mask] + y`, where `y` has a row for each that is selected, or only one is."""
+    op, given = p.op, list(map(p.tensor, operands(p.op.node)))
+    x, axis = next((each, at) for each in given if (at := p.axis(each)) is not None)
+    axis -= len(x.sizes)
+    spans = (each.sizes[axis] for each in given if len(each.sizes) >= -axis)
+    whole = next((size for size in spans if size != 1 and not p.counts.varies(size)), None)
+    if whole is None:
+        return _row_by_row(p)
+    count, own = whole, x.sizes[axis]
+    if not whole.is_Integer:
+        either = op.Where(op.Equal(p.actual(own), 1), p.actual(whole), p.actual(own))
+        count = p.counts.new(either, sympy.Max(own, whole))
+    for at, each in enumerate(given):
+        _require(p.axis(each) in (None, len(each.sizes) + axis))
+        if len(each.sizes) >= -axis and (size := each.sizes[axis]) != 1:
+            _require(size == own or not p.counts.varies(size))
+            places = op.Min(op.arange(p.room(count)), op.Sub(p.actual(size), 1))
+            given[at] = p.rows(each, len(each.sizes) + axis, count, places)
+    result = op.emit(op.node.op_type, 1, *(each.value for each in given), **op.attributes())[0]
+    columns = zip_longest(*(each.sizes[::-1] for each in given), fillvalue=sympy.Integer(1))
+    return p.broadcast(result, list(columns)[::-1])
+
+
 def _non_zero(p: Padding) -> Made:
     op, x = p.op, _first(p)
     _require(bool(x.sizes))
@@ -61,7 +86,10 @@ def _non_zero(p: Padding) -> Made:
     places, count = p.selected(flags, product(x.sizes))
     # Exporters search a mask anew for each tensor that it selects from.
     count = p.searches.setdefault(operand(op.node), count)
-    indices = op.Gather(op.places(flags, len(x.sizes)), places, axis=1)
+    if len(x.sizes) == 1:  # TensorRT can fail on a Gather from a single row.
+        indices = op.Unsqueeze(places, [0])
+    else:
+        indices = op.Gather(op.places(flags, len(x.sizes)), places, axis=1)
     return Tensor(indices, (sympy.Integer(len(x.sizes)), count))
 
 
@@ -119,7 +147,10 @@ def _scatter(p: Padding) -> Made:
     op, x, sizes = p.op, _first(p), _indexed_sizes(p)
     at, updates = _indices(p, sizes), p.tensor(operand(op.node, 2))
     _require(p.axis(x) is None or (p.axis(x) or 0) < len(sizes))
-    _require(p.axis(at) == p.axis(updates))
+    axis = p.axis(at)
+    if axis is not None and len(updates.sizes) > axis and updates.sizes[axis] != at.sizes[axis]:
+        updates = p.rows(updates, axis, at.sizes[axis])  # The original runs only with as many.
+    _require(axis == p.axis(updates))
     is_left_out = op.constant(False) if (is_row := p.is_row(at)) is None else op.Not(is_row)
     return x._replace(
         value=scatter_some(op, x.value, at.value, updates.value, is_left_out, len(sizes))
@@ -306,6 +337,7 @@ def _require(holds: bool) -> None:
 
 
 _RULES: dict[str, Callable[[Padding], Made]] = {
+    **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(("ArgMax", "ArgMin", "TopK"), _rank),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gather),
     **dict.fromkeys(REDUCTIONS, _reduce),

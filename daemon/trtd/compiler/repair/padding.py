@@ -167,6 +167,13 @@ class Padding:
             raise Unrepairable("it mixes rows whose number depends on the data")
         return tensors
 
+    def broadcast(self, value: Value, columns: Iterable[Sequence[Count]]) -> Tensor:
+        """A result whose operands have these sizes on each of its axes."""
+        wide = ({size for size in column if size != 1} or {sympy.Integer(1)} for column in columns)
+        return Tensor(
+            value, self._measured(value, (s.pop() if len(s) == 1 else None for s in wide))
+        )
+
     def _measured(self, value: Value, shape: Iterable[object]) -> tuple[Count, ...]:
         return tuple(
             sympy.sympify(size)

@@ -9,13 +9,15 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.compared import marked_inputs
 from trtd.compiler.graph.constants import ConstantTooLarge
 from trtd.compiler.graph.growth import Growth
 from trtd.compiler.graph.inference import MOST_ELEMENTS, Value
 from trtd.compiler.graph.inputs import Input
 from trtd.compiler.graph.normalisation import infer_shapes
+from trtd.compiler.graph.operators import COUNTING
 from trtd.compiler.graph.session import CannotRunGraph, Session
-from trtd.compiler.graph.structure import name_of, shape_sources
+from trtd.compiler.graph.structure import downstream, name_of, shape_sources, sizing_inputs, walk
 from trtd.compiler.graph.tracer import Fault, Trace, Tracer
 from trtd.compiler.samples.seeds import InputMaker, Role, Shapes
 from trtd.compiler.shapes.memory import scratch
@@ -31,6 +33,7 @@ _MOST_SECONDS_TO_RUN = 15  # Of processor time, as a smaller run foretells it.
 # A few copies of the largest tensor are alive at once.
 _LIVE_COPIES = 3
 _INPUTS_SHOWN = 2
+_FAILED_NODE = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: *")
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
@@ -45,6 +48,9 @@ class Prover:
         self.uses_runtime = False  # Whether `fault` runs what a trace leaves open.
         self.unproved: str | None = None  # Why a run that was needed did not happen.
         self._sizing = set(map(name_of, shape_sources(model.graph)))
+        # Made-up tokens hold none of those that these are searched for.
+        searched = marked_inputs(model.graph) - self.maker.end_tokens.keys()
+        self._marked = {name for name in searched if self.maker.roles[name] is Role.IDS}
         self._too_large: list[Shapes] = []  # Where a run has needed more than its trace showed.
         self._largest_run = (0, 0.0)  # Its dynamic inputs' elements, and its processor time.
 
@@ -110,8 +116,24 @@ class Prover:
         except (parent_link.PastMemoryLimit, ConstantTooLarge):
             self._too_large.append(shapes)
         except CannotRunGraph as error:
-            return Fault(_failure(str(error)), step=RUNTIME_STEP)
+            if not self._counts_rows(str(error), shapes):
+                return Fault(_failure(str(error)), step=RUNTIME_STEP)
+            self.unproved = "it runs only where the data selects the right number of rows"
         return None
+
+    def _counts_rows(self, error: str, shapes: Shapes) -> bool:
+        """Whether it failed on what made-up values selected, which says nothing of the shapes."""
+        found, trace = _FAILED_NODE.search(error), self.trace(shapes)
+        # Exporters may also count the marked places with a sum.
+        sources = COUNTING | {"Equal"} if self._marked else COUNTING
+        selected = downstream(self.model.graph, lambda node: node.op_type in sources)
+        return any(
+            (trace.of(value).data if value in sizing_inputs(node) else trace.of(value).sizes)
+            is None
+            for node in walk(self.model.graph)
+            if found and node.name == found[2]
+            for value in selected.intersection(node.inputs)
+        )
 
     def memory(self, shapes: Shapes) -> int:
         """Roughly what one run needs, besides the weights."""
@@ -179,6 +201,7 @@ class Prover:
     def _traced(self, wanted: Input, shapes: Shapes) -> Value:
         shape = shapes[wanted.name]
         is_data = wanted.dtype.kind == "f" and wanted.name not in self.values
+        is_data |= wanted.name in self._marked
         if is_data or self._is_open(wanted) or math.prod(shape) > MOST_ELEMENTS:
             return Value(ir.DataType.from_numpy(wanted.dtype), shape)
         return Value.of(self._made_up(wanted, shapes))
@@ -191,7 +214,7 @@ class Prover:
 
 def _failure(message: str) -> str:
     """ONNX Runtime's, with the node first and without the status code."""
-    if not (found := re.search(r"running (\w+) node\. Name:'(.*?)' Status Message: *", message)):
+    if not (found := _FAILED_NODE.search(message)):
         return f"ONNX Runtime fails: {message}"
     name = f' "{found[2]}"' if found[2] else ""
     return f"{found[1]} node{name} fails on ONNX Runtime: {message[found.end() :]}"

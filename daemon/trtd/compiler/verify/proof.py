@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -92,7 +93,7 @@ def prove(
         except CannotRunGraph as error:
             raise CannotProve(f"No repair can be proved: {error}.") from None
 
-    cases = _in_time(cases_of(1), cases_of, shapes)
+    cases = _in_time(made := cases_of(1), cases_of, shapes)
     try:
         with oracle:
             ran, expected = _references(oracle, cases, shapes, batched, traced_batch)
@@ -100,7 +101,9 @@ def prove(
             raise CannotProve(_SQUEEZES_ROWS.format(label(node)))
         actual = list(map(Session(after).run, _with_progress(ran, 0.5)))
         if not traced_batch:
-            for outputs, repairs in _past_thresholds(oracle.model, after, ran[0]):
+            # The first case may run only once its masks select something.
+            bases = [ran[0]] if ran[0] is made[0] else [ran[0], made[0]]
+            for outputs, repairs in _past_thresholds(oracle.model, after, bases):
                 ran, expected, actual = [*ran, ran[0]], [*expected, [outputs]], [*actual, repairs]
     except ConstantTooLarge as error:
         raise CannotProve(f"No repair can be proved: {error}") from None
@@ -225,7 +228,7 @@ def _references(
 
 
 def _past_thresholds(
-    original: ir.Model, repaired: ir.Model, case: Case
+    original: ir.Model, repaired: ir.Model, cases: list[Case]
 ) -> Iterator[tuple[Outputs, dict[str, Array]]]:
     """The outputs of both, with more and more of the scores above their thresholds."""
     if not (thresholds := removed_thresholds(original.graph, repaired.graph)):
@@ -233,7 +236,7 @@ def _past_thresholds(
     before, after = (
         Session(with_passing_scores(each, thresholds)) for each in (original, repaired)
     )
-    for inputs in passing_cases(case):
+    for inputs in chain.from_iterable(map(passing_cases, cases)):
         try:
             expected = before.run(inputs)
         except CannotRunGraph:  # It may have room for only so many.

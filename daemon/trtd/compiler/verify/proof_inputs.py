@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtd.compiler.graph.compared import end_tokens
+from trtd.compiler.graph.compared import compared_constants, end_tokens
 from trtd.compiler.graph.operators import BROADCASTING, MEASURING, MOVING
 from trtd.compiler.graph.structure import (
     constants,
@@ -35,6 +35,7 @@ _SMALL = 4096  # Elements of input. A profile's max is tried only if it is no la
 _FEW_POINTS, _MANY_POINTS = 3, 16
 _LIGHT_WEIGHTS, _LIGHT_INPUTS = 1 << 18, 1 << 16  # Elements.
 _LEAST_USUAL = 8
+_MOST_FILLERS = 6
 _UNIX_TIME = 1_700_000_000
 # These take any integer for a number, where others may take it for a place or a count.
 _COUNTING_ON = BROADCASTING | {"Abs", "Cast", "Clip", "Concat", "MatMul", "Neg", "Sign"}
@@ -96,6 +97,7 @@ def proof_cases(
                 yield from _with_other_integers(repaired, maker, wider[0], left, not spec.data)
                 if step:
                     yield _with_other_scales(maker, wider[0], batched - left, step)
+                    yield from _with_uneven_padding(repaired, wider[0], batched - left)
     for sizes in chain(axes.between(), axes.each_at_one() if open_squeeze(original) else ()):
         if pair := seeded(sizes, "opt"):
             yield next(maker.wider(*pair[1]))
@@ -246,6 +248,26 @@ def _with_other_scales(maker: InputMaker, like: Case, names: Collection[str], st
     for name in names:
         case[name][step : 2 * step] = loud[name][step : 2 * step]
     return case
+
+
+def _with_uneven_padding(graph: ir.Graph, like: Case, names: Collection[str]) -> Iterator[Case]:
+    """Samples of one length would hide a mask that goes to another sample.
+
+    Padding is zeros, or what the graph looks for in an input, such as a token or a NaN.
+    """
+    series = sorted(name for name in names if like[name].ndim > 1)
+    fillers: list[dict[str, float]] = [dict.fromkeys(series, 0)]
+    sought = (each for each in compared_constants(graph) if each.input in series)
+    fillers += ({each.input: each.constant} for each in sought if not each.is_ordering)
+    if any(node.op_type == "IsNaN" for node in walk(graph)):
+        fillers += ({name: math.nan} for name in series if like[name].dtype.kind == "f")
+    for filler in fillers[:_MOST_FILLERS] if series else ():
+        case = like | {name: like[name].copy() for name in filler}
+        for name, value in filler.items():
+            count, length = like[name].shape[:2]
+            for sample in range(1, count):
+                case[name][sample, max(length * (count - sample) // count, 1) :] = value
+        yield case
 
 
 def _cache_lengths(graph: ir.Graph, case: Case) -> Case:

@@ -86,7 +86,14 @@ def passing_cases(like: Case) -> Iterator[Case]:
         for name, x in like.items()
         if x.dtype.kind == "f" and x.ndim > 1 and x.size
     }
-    wanted = [(like, 0.0, count) for count in _COUNTS]
+    # A graph may put the rows of one input at the places that another marks.
+    rows = (
+        x.size // x.shape[-1]
+        for x in like.values()
+        if x.dtype.kind == "f" and x.ndim > 1 and x.size
+    )
+    counts = {*_COUNTS, *(rows if len(like) > 1 else ())}
+    wanted = [(like, 0.0, count) for count in sorted(counts)]
     for case, share, more in (*wanted, (like, _FEW, 0), (like, _MOST, 0), (like | alike, _MANY, 0)):
         yield case | {_SHARE: np.array(share, np.float32), _MORE: np.array(more, np.float32)}
 
