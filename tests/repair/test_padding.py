@@ -310,15 +310,15 @@ def test_a_classifier_that_reads_the_last_end_token_builds(tmp_path):
         assert_close(run(outcome.graph, feed), run(case.model, feed))
 
 
-def test_a_squeeze_that_drops_a_single_row_is_repaired_only_if_that_changes_nothing(tmp_path):
+@pytest.mark.parametrize("opset", [9, 17])
+def test_a_squeeze_of_a_single_row_is_repaired_only_if_that_changes_nothing(tmp_path, opset):
     def squeezing(rest, result):
         text = f"""(int64[32] ids) => ({result} y) {{ h = Gather(table,ids)  m = Equal(ids,mark)
             z = NonZero(m)  t = Transpose(z)  at = Squeeze(t)  rows = Gather(h,at)  {rest} }}"""
-        weights = {"zero": i64(0)} if "zero" in rest else {}
-        return graph(text, table=rand(200, 8), mark=np.int64(103), **weights).model
+        return graph(text, opset, table=rand(200, 8), mark=np.int64(103)).model
 
     models = {
-        "along": squeezing("s = ReduceSum<keepdims=0>(rows,zero)  y = Add(h,s)", "float[32,8]"),
+        "along": squeezing("s = ReduceL1<axes=[0],keepdims=0>(rows)  y = Add(h,s)", "float[32,8]"),
         "place": squeezing("y = ArgMax<keepdims=0>(rows)", "int64[?]"),
         "whole": squeezing("s = ReduceSum<keepdims=0>(rows)  y = Add(h,s)", "float[32,8]"),
     }

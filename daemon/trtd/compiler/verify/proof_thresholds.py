@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.normalisation import raise_opset
 from trtd.compiler.graph.operators import COMPARING, COUNTING, RESHAPING
 from trtd.compiler.graph.storage import array
 from trtd.compiler.graph.structure import (
@@ -32,6 +33,7 @@ _SAME_FLAGS = RESHAPING | {"Cast", "Expand"}
 _PASSING_ON = _SAME_FLAGS | {"And", "Not", "Or"}
 # Each place times the first, modulo the second, gives scores in no order and with no ties.
 _STRIDE, _PLACES = 648_391, 1_048_583
+_HAS_RANGE = 11  # The first such opset.
 _HALF = np.float32(0.5)
 
 Thresholds = dict[str, float | None]  # By the name of the scores. A mask has none.
@@ -64,7 +66,7 @@ def removed_thresholds(original: ir.Graph, repaired: ir.Graph) -> Thresholds:
 
 
 def with_passing_scores(model: ir.Model, thresholds: Thresholds) -> ir.Model:
-    copy = model.clone()
+    raise_opset(copy := model.clone(), _HAS_RANGE)
     graph = copy.graph
     graph.inputs.extend(ir.val(name, ir.DataType.FLOAT, []) for name in (_SHARE, _MORE))
     for scores in [each for each in _tensors(graph) if each.name in thresholds]:

@@ -7,6 +7,7 @@ Made-up inputs seldom select exactly one row, so copies of the original are made
 import numpy as np
 import onnx_ir as ir
 
+from trtd.compiler.graph.normalisation import raise_opset
 from trtd.compiler.graph.operators import COUNTING
 from trtd.compiler.graph.session import CannotRunGraph, Session
 from trtd.compiler.graph.structure import (
@@ -16,7 +17,6 @@ from trtd.compiler.graph.structure import (
     new_constant,
     new_node,
     operands,
-    opset_of,
     walk,
 )
 from trtd.compiler.samples.dataset import Case
@@ -29,11 +29,12 @@ def harmful_squeeze(original: ir.Model, case: Case) -> ir.Node | None:
     """The first such Squeeze, if keeping their axes changes any output."""
     if not (squeezes := _squeezes(original.graph)):
         return None
-    dropping, keeping = original.clone(), original.clone()
+    raise_opset(dropping := original.clone(), _AXES_AS_INPUT)
+    keeping = dropping.clone()
     for node in _squeezes(keeping.graph):
         if (shape := operands(node)[0].shape) is None:
             return squeezes[0]
-        _set_axes(node, [axis for axis, size in enumerate(shape) if size == 1], opset_of(keeping))
+        _set_axes(node, [axis for axis, size in enumerate(shape) if size == 1])
     try:
         expected = _with_one_row(dropping, case)
     except CannotRunGraph:  # Then it never gives an answer for one row.
@@ -52,12 +53,10 @@ def _squeezes(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in found if node.outputs[0] in selected]
 
 
-def _set_axes(squeeze: ir.Node, axes: list[int], opset: int) -> None:
+def _set_axes(squeeze: ir.Node, axes: list[int]) -> None:
     squeeze.resize_inputs(1)
     if not axes:
         squeeze.op_type = "Identity"
-    elif opset < _AXES_AS_INPUT:
-        squeeze.attributes.add(ir.AttrInt64s("axes", axes))
     else:
         given = new_constant(f"{name_of(squeeze.outputs[0])}.axes", np.array(axes))
         squeeze.prepend(given)
