@@ -98,7 +98,12 @@ def test_a_large_model_keeps_no_session_and_few_outputs(conversion, work, monkey
 @pytest.mark.parametrize(
     ("original", "repair", "cure"),
     [
-        ("y = Relu(x)", "y = Abs(x)", "min_cosine"),
+        (
+            "y = Identity(x)",
+            "k = Constant<value_float = 1e6>() a = Add(x, k) y = Sub(a, k)",
+            "min_cosine",
+        ),
+        ("y = Relu(x)", "y = Abs(x)", None),  # It is wrong for some inputs, and not noisy.
         ("y = Abs(x)", "a = Abs(x) y = Neg(a)", None),
         (
             "s = Constant<value_ints = [7]>() y = Reshape(x, s)",
