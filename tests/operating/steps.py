@@ -1,6 +1,7 @@
 """Steps that several of these tests share."""
 
 import contextlib
+import glob
 import signal
 import subprocess
 
@@ -25,7 +26,9 @@ def publish(site, *models, name="a"):
 
 
 def stored(site):
-    return {path.parent for path in site.engines.glob(".store/entries/*/*/manifest.json")}
+    """`Path.glob` would raise on a folder that is evicted meanwhile."""
+    found = glob.glob(".store/entries/*/*/manifest.json", root_dir=site.engines)
+    return {(site.engines / name).parent for name in found}
 
 
 def spawn(site, *arguments, prefix=(), **streams):

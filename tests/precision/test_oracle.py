@@ -95,14 +95,14 @@ def test_a_large_model_keeps_no_session_and_few_outputs(conversion, work, monkey
     assert work == {"loads": 1, "sessions": 2, "runs": 4}
 
 
+NOISY = """k = Constant<value_float = 1e3>() share = Constant<value_float = 0.15>()
+    a = Mul(x, k) s = Sin(a) t = Mul(s, share) noise = Mul(t, x) y = Add(x, noise)"""
+
+
 @pytest.mark.parametrize(
     ("original", "repair", "cure"),
     [
-        (
-            "y = Identity(x)",
-            "k = Constant<value_float = 1e6>() a = Add(x, k) y = Sub(a, k)",
-            "min_cosine",
-        ),
+        ("y = Identity(x)", NOISY, "min_cosine"),
         ("y = Relu(x)", "y = Abs(x)", None),  # It is wrong for some inputs, and not noisy.
         ("y = Abs(x)", "a = Abs(x) y = Neg(a)", None),
         (

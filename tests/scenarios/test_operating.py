@@ -6,6 +6,7 @@ import signal
 
 from tests.harness.models import scale_model
 from tests.harness.site import sha256
+from tests.operating.steps import stored
 
 
 def serves(site, slot, factor):
@@ -16,10 +17,6 @@ def publish(site, *factors):
     for factor in factors:
         site.drop("a.onnx", scale_model(factor))
         site.wait()
-
-
-def stored(site):
-    return {path.parent for path in site.engines.glob(".store/entries/*/*/manifest.json")}
 
 
 def test_a_reload_leaves_unaffected_builds_running_and_a_bad_one_is_refused(site, valve):
